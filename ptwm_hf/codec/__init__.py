@@ -1,0 +1,1 @@
+"""Tensors to blobs and back. This layer knows arrays and streams, and no files."""

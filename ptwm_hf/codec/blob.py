@@ -1,0 +1,113 @@
+"""A blob: one tensor, self-describing and checksummed.
+
+    magic | version | method | dtype | rank | shape | root node | padding | page checksums
+"""
+
+import struct
+from collections.abc import Callable
+
+import numpy as np
+
+from ptwm_hf import limits
+from ptwm_hf.codec import pages
+from ptwm_hf.codec.encoder import Encoder
+from ptwm_hf.codec.native.engine import Engine
+from ptwm_hf.codec.nodes.delta import Unchanged
+from ptwm_hf.codec.nodes.lossy import Lossy
+from ptwm_hf.codec.nodes.node import UNSIGNED, BaseTensor, Cursor, Root
+from ptwm_hf.codec.recipe import METHODS, Recipe
+from ptwm_hf.codec.sink import NODE_HEADER, Sink
+from ptwm_hf.dtypes import BY_CODE, ElementType
+from ptwm_hf.errors import UPGRADE, CorruptCheckpointError, UnsupportedFormatError
+
+MAGIC = b"\x89PHF"
+VERSION = 1
+FOREIGN_MAGIC = b"\x89PTW"
+_HEADER = struct.Struct("<4sBBBB")
+_ALIGNMENT = 8  # of a blob's size, so that plain tensors after it in a file stay aligned
+
+
+def check_magic(head: bytes) -> None:
+    """Tell foreign and newer blobs from damaged ones, before their checksums are looked for."""
+    if head[:4] == FOREIGN_MAGIC:
+        raise UnsupportedFormatError("this blob was made by the ptwm package; decode it with that package")
+    if head[:4] != MAGIC or len(head) < 5:
+        raise CorruptCheckpointError("this is not a ptwm_hf blob, or its first bytes are damaged")
+    if head[4] != VERSION:
+        raise UnsupportedFormatError(f"the blob has format version {head[4]}: {UPGRADE}")
+
+
+def _no_base() -> BaseTensor:
+    raise CorruptCheckpointError("the blob is a difference from a base model; read it through its checkpoint")
+
+
+class Blob:
+    """A parsed blob. Parsing checks every size, and reads only headers and block indexes."""
+
+    def __init__(self, body: pages.Pages, find_base: Callable[[], BaseTensor] = _no_base) -> None:
+        head = body.fetch(0, min(body.size, _HEADER.size + 8 * limits.RANK)).tobytes()
+        check_magic(head)
+        _, _, method, code, rank = _HEADER.unpack_from(head.ljust(_HEADER.size))
+        limits.check("the rank", rank, limits.RANK)
+        start = _HEADER.size + 8 * rank
+        if start > len(head):
+            raise CorruptCheckpointError("the compressed data ends early")
+        if method >= len(METHODS) or code not in BY_CODE:
+            raise UnsupportedFormatError(f"the blob has an unknown method or dtype ({method}, {code}): {UPGRADE}")
+        self.pages, self.method, self.element = body, METHODS[method], BY_CODE[code]
+        self.shape: tuple[int, ...] = struct.unpack_from(f"<{rank}Q", head, _HEADER.size)
+        self.size = limits.element_count(self.shape, self.element.size) * self.element.size
+        cursor = Cursor(body, start, body.size, Root(self.element, self.shape, find_base))
+        self.root = cursor.node(self.size, self.element.size)
+        if body.size - cursor.at >= 2 * _ALIGNMENT:
+            raise CorruptCheckpointError("the blob has bytes left over")
+
+    @property
+    def needs_base(self) -> bool:
+        return isinstance(self.root, Unchanged)
+
+    @property
+    def is_lossy(self) -> bool:
+        return isinstance(self.root, Lossy)
+
+    def read(self, start: int, stop: int, out: int, engine: Engine) -> None:
+        """Decode bytes `start` to `stop` of the tensor to the address `out`."""
+        if not 0 <= start <= stop <= self.size or (start | stop) % self.element.size:
+            raise IndexError(f"bytes {start} to {stop} are not whole elements of a tensor of {self.size} bytes")
+        if stop > start:
+            self.root.read(start, stop, out, engine)
+
+
+def encode_bytes(
+    data: np.ndarray,
+    element: ElementType,
+    shape: tuple[int, ...],
+    recipe: Recipe,
+    engine: Engine,
+    base: BaseTensor | None = None,
+    for_device: bool = False,
+) -> np.ndarray:
+    """The blob of a tensor whose bytes are `data`. `for_device` asks for the form that devices decode."""
+    try:
+        limits.element_count(shape, element.size)
+    except CorruptCheckpointError as error:
+        raise ValueError(f"cannot encode this tensor: {error}") from None
+    header = _HEADER.pack(MAGIC, VERSION, METHODS.index(recipe.method), element.code, len(shape))
+    header += struct.pack(f"<{len(shape)}Q", *shape)
+    # Forced on noise, the tiered code can exceed the plain size; nothing else is kept if it does.
+    most = len(header) + NODE_HEADER.size + (4 * len(data) + 4096 if for_device else len(data))
+    sink = Sink(pages.sealed_size(most + 2 * _ALIGNMENT))
+    sink.write(header)
+    encoder, words = Encoder(recipe, engine), data.view(UNSIGNED[element.word])
+    if for_device:
+        encoder.write_tiered(sink, words, element)
+    else:
+        encoder.write_root(sink, words, element, shape, base)
+    body = sink.size
+    while pages.sealed_size(body) % _ALIGNMENT:
+        body += 1
+    blob = sink.buffer
+    blob[sink.size : body] = 0
+    blob.resize(pages.sealed_size(body), refcheck=False)  # shrinks in place; no view of it is used again
+    pages.seal(blob, engine)
+    return blob

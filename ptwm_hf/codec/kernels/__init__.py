@@ -1,0 +1,6 @@
+"""The numba kernels. Only `jobs` is imported at run time; the rest is read by the compiler.
+
+Kernels work on raw addresses and 64-bit integers. A kernel is `body(job, item, scratch) -> status`,
+called once per item on any thread; a non-zero status reports a failure. Python checks every number
+in a job. The bytes inside a block are not trusted: the kernel checks them against the block's size.
+"""

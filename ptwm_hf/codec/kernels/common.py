@@ -1,0 +1,54 @@
+"""Kernels that do not depend on the word size: page checksums, and joining encoded blocks."""
+
+from typing import Any
+
+from ptwm_hf.codec.kernels.jobs import PAGE, Checksum, Concatenate
+from ptwm_hf.codec.native.memory import get8, get32, get64, move, put32, routine
+from ptwm_hf.codec.native.vector import crc8, crc64
+
+_ONES = 0xFFFFFFFF
+
+
+@routine
+def _settle(job: Checksum, page: int, crc: int) -> int:
+    if job.verify:
+        return 0 if get32(job.sums, page) == crc ^ _ONES else 1
+    put32(job.sums, page, crc ^ _ONES)
+    return 0
+
+
+@routine
+def checksum(job: Checksum, item: int, scratch: int) -> int:
+    """CRC-32C of four pages at once, because one chain leaves the CPU's CRC unit mostly idle."""
+    first, whole = 4 * item, job.size // PAGE
+    status = 0
+    if first < whole:
+        second, third, fourth = min(first + 1, whole - 1), min(first + 2, whole - 1), min(first + 3, whole - 1)
+        a = b = c = d = _ONES
+        for i in range(PAGE // 8):
+            a = crc64(a, get64(job.data + first * PAGE, i))
+            b = crc64(b, get64(job.data + second * PAGE, i))
+            c = crc64(c, get64(job.data + third * PAGE, i))
+            d = crc64(d, get64(job.data + fourth * PAGE, i))
+        status = _settle(job, first, a) | _settle(job, second, b) | _settle(job, third, c)
+        status |= _settle(job, fourth, d)
+    rest = job.size - whole * PAGE
+    if rest and first <= whole < first + 4:
+        crc = _ONES
+        for i in range(rest >> 3):
+            crc = crc64(crc, get64(job.data + whole * PAGE, i))
+        for i in range(job.size - (rest & 7), job.size):
+            crc = crc8(crc, get8(job.data, i))
+        status |= _settle(job, whole, crc)
+    return status
+
+
+@routine
+def concatenate(job: Concatenate, item: int, scratch: int) -> int:
+    start = get64(job.offsets, item)
+    move(job.out + start, job.slots + item * job.slot_size, get64(job.offsets, item + 1) - start)
+    return 0
+
+
+def kernels(variant: str, vectorised: bool) -> dict[str, Any]:
+    return {"checksum": (Checksum, checksum), "concatenate": (Concatenate, concatenate)}

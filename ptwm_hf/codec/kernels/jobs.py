@@ -1,0 +1,162 @@
+"""The records that Python hands to kernels, and the sizes that both sides rely on.
+
+Every field is a 64-bit integer. Fields named for an array hold its address.
+"""
+
+from typing import NamedTuple
+
+# Fixed by the format.
+PAGE = 32768  # bytes under one checksum
+TIER_BLOCK = 32768  # words
+MAX_TIERS = 6
+RANS_BLOCK = 65536  # words
+RANS_BITS = 12
+RANS_LANES = 32
+SPARSE_SEGMENT = 65536  # words
+
+TIER_ENTRY = 32  # bytes per tier in a `code` array: 16 of palette, then the width
+DEVICE_TILE = 1024  # words that a device decodes from one entry of its index
+TIER_SCRATCH = 3 * TIER_BLOCK
+RANS_SCRATCH = 16 * RANS_BLOCK
+MAX_BATCH = 8
+
+
+class Control(NamedTuple):
+    """Precedes every job in memory, and is shared by its threads."""
+
+    next_item: int
+    next_worker: int
+    status: int
+    items: int
+    grain: int
+    scratch: int
+    scratch_size: int
+
+
+class FieldMasks(NamedTuple):
+    low_shift: int
+    low_bits: int
+    low_mask: int
+    symbol_shift: int
+    symbol_mask: int
+    high_shift: int
+    high_mask: int
+    raw_bits: int
+    lost_mask: int  # the bits that no field holds
+    constant: int
+    is_bfloat16: int  # the usual split of bfloat16, which has a shortcut
+
+
+class Checksum(NamedTuple):
+    data: int
+    size: int
+    sums: int
+    verify: int  # 1: compare with `sums`; 0: fill them in
+
+
+class Concatenate(NamedTuple):
+    slots: int
+    slot_size: int
+    offsets: int
+    out: int
+
+
+class TierEncode(NamedTuple):
+    masks: int
+    code: int
+    tiers: int
+    words: int
+    length: int
+    first_block: int
+    slots: int
+    slot_size: int
+    sizes: int
+
+
+class TierStream(NamedTuple):
+    masks: int
+    code: int
+    tiers: int
+    length: int  # words in the whole stream
+    offsets: int  # block k lies from origin + offsets[k] to origin + offsets[k + 1]
+
+
+class Decode(NamedTuple):
+    stream: int  # a TierStream or RansStream
+    origin: int
+    start: int
+    stop: int
+    out: int
+
+
+class TierIndex(NamedTuple):
+    stream: int
+    origin: int
+    starts: int  # int64 [block, tier]: where each tier, then the literals, begin
+    positions: int  # int16 [tile, tier]: how many of the block's codes precede the tile
+
+
+class Product(NamedTuple):
+    stream: int
+    origin: int
+    start: int  # the matrix's first word
+    rows: int
+    columns: int
+    rows_per_item: int
+    batch: int
+    x: int
+    bias: int  # or 0
+    out: int
+
+
+class RansStream(NamedTuple):
+    masks: int
+    table: int
+    table_mask: int
+    length: int
+    offsets: int
+    # A word's context is row_contexts[row] + column_contexts[column], or contexts[word], or 0.
+    columns: int
+    row_contexts: int
+    column_contexts: int
+    contexts: int
+
+
+class RansEncode(NamedTuple):
+    stream: int
+    words: int
+    first_block: int
+    slots: int
+    slot_size: int
+    sizes: int
+
+
+class RansCount(NamedTuple):
+    stream: int
+    words: int
+    blocks_per_item: int
+    counts: int  # int64 [item, table, symbol]
+
+
+class RansTable(NamedTuple):
+    frequencies: int  # uint16 [table, symbol]
+    out: int
+
+
+class Scales(NamedTuple):
+    masks: int
+    words: int
+    rows: int
+    columns: int
+    rows_per_item: int
+    floor: int
+    row_sums: int  # int64 [row]
+    column_sums: int  # uint32 [item, column]
+
+
+class Scatter(NamedTuple):
+    kinds: int
+    length: int
+    values: int
+    firsts: int  # int64 [segment + 1]: each segment's first value
+    out: int

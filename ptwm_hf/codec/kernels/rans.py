@@ -1,0 +1,284 @@
+"""Interleaved rANS: 32 states of 32 bits, renormalised 16 bits at a time, with 12-bit frequencies.
+
+    block:  patch count | patch positions | patch words | raw bits | 32 states | 16-bit words
+
+Each word has a context byte. Its low bits choose the frequency table, and the coded symbol is the
+word's symbol minus the context, so one table serves rows and columns of any scale. A word that the
+fields cannot hold, or whose symbol has no frequency, is coded as anything and patched afterwards.
+
+The decoder works on a copy of the 16-bit words, in room for the most that any stream can consume.
+"""
+
+from typing import Any
+
+from numba import types
+
+from ptwm_hf.codec.kernels import fields
+from ptwm_hf.codec.kernels.fields import read_masks
+from ptwm_hf.codec.kernels.jobs import (
+    RANS_BITS,
+    RANS_BLOCK,
+    RANS_LANES,
+    Decode,
+    RansCount,
+    RansEncode,
+    RansStream,
+    RansTable,
+    Scales,
+)
+from ptwm_hf.codec.native import vector as v
+from ptwm_hf.codec.native.memory import (
+    fill,
+    get8,
+    get16,
+    get32,
+    get64,
+    groups_of,
+    move,
+    popcount,
+    put8,
+    put16,
+    put32,
+    put64,
+    reader,
+    record_reader,
+    routine,
+    writer,
+)
+from ptwm_hf.codec.native.vector import below, bits, gather, store, to_bytes, where
+
+_read_stream = record_reader(RansStream)
+_load_states, _load_lane_bytes = v.loader(types.uint32, RANS_LANES), v.loader(types.uint8, RANS_LANES)
+_to_states = v.resizer(types.uint32)
+
+_SLOT_MASK = (1 << RANS_BITS) - 1
+_LOWEST_STATE = 1 << 16
+_STATE_BYTES = 4 * RANS_LANES
+
+# Scratch memory.
+_STATES, _SPARE, _LOST = 0, 128, 1024
+_CONTEXTS = _LOST + RANS_BLOCK // 8
+_SYMBOLS = _CONTEXTS + RANS_BLOCK
+_STREAM = _SYMBOLS + RANS_BLOCK + 64
+_STREAM_END = _STREAM + 2 * RANS_BLOCK
+_WORDS = _STREAM_END + 128
+
+
+@routine
+def _fill_contexts(s: RansStream, first: int, count: int, out: int) -> None:
+    filled = 0
+    if s.contexts:
+        move(out, s.contexts + first, count)
+        filled = count
+    elif s.columns:
+        row, column = first // s.columns, first % s.columns
+        while filled < count:
+            run, shift = min(s.columns - column, count - filled), get8(s.row_contexts, row)
+            for i in range(run):
+                put8(out + filled, i, get8(s.column_contexts + column, i) + shift)
+            row, column, filled = row + 1, 0, filled + run
+    fill(out + filled, 0, 64 * groups_of(count) - filled)
+
+
+# A decoding entry is (frequency - 1) << 20 | (slot - start) << 8 | symbol.
+@routine
+def _vector_pull(s: RansStream, count: int, scratch: int) -> int:
+    """Decode `count` symbols, updating the states. Returns how far the stream was read."""
+    x, at = _load_states(scratch + _STATES), scratch + _STREAM
+    for i in range(0, count, RANS_LANES):
+        context = _load_lane_bytes(scratch + _CONTEXTS + i)
+        entry = gather(s.table, (_to_states(context) & s.table_mask) << RANS_BITS | x & _SLOT_MASK)
+        store(scratch + _SYMBOLS + i, to_bytes(entry) + context)
+        x = ((entry >> 20) + 1) * (x >> RANS_BITS) + (entry >> 8 & _SLOT_MASK)
+        low = below(x, _LOWEST_STATE)
+        mask = bits(low)
+        x = where(low, x << 16 | v.expand16(mask, at), x)
+        at += 2 * popcount(mask)
+    store(scratch + _STATES, x)
+    return at
+
+
+@routine
+def _scalar_pull(s: RansStream, count: int, scratch: int) -> int:
+    at = scratch + _STREAM
+    for i in range(count):
+        x, context = get32(scratch + _STATES, i % RANS_LANES), get8(scratch + _CONTEXTS, i)
+        entry = get32(s.table, (context & s.table_mask) << RANS_BITS | x & _SLOT_MASK)
+        put8(scratch + _SYMBOLS, i, entry + context)
+        x = ((entry >> 20) + 1) * (x >> RANS_BITS) + (entry >> 8 & _SLOT_MASK)
+        if x < _LOWEST_STATE:
+            x = x << 16 | get16(at, 0)
+            at += 2
+        put32(scratch + _STATES, i % RANS_LANES, x)
+    return at
+
+
+# An encoding entry is needs_patch << 31 | frequency << 16 | start.
+@routine
+def _vector_push(s: RansStream, count: int, scratch: int) -> int:
+    """Encode `count` symbols, last first, and mark those to patch. Returns where the stream starts."""
+    x, at = _load_states(scratch + _STATES), scratch + _STREAM_END
+    for i in range(count - RANS_LANES, -1, -RANS_LANES):
+        context = _load_lane_bytes(scratch + _CONTEXTS + i)
+        symbol = _load_lane_bytes(scratch + _SYMBOLS + i) - context
+        entry = gather(s.table, (_to_states(context) & s.table_mask) << 8 | _to_states(symbol))
+        put32(scratch + _LOST, i >> 5, get32(scratch + _LOST, i >> 5) | bits(v.differs(entry >> 31, 0)))
+        frequency = entry >> 16 & 0x1FFF
+        fits = below(x >> 20, frequency)
+        mask = bits(fits) ^ 0xFFFFFFFF
+        # The stream grows downwards, so what the store spills past the new words has to be put back.
+        later = v.load_bytes(at)
+        v.compress16(mask, at - 2 * popcount(mask), x)
+        store(at, later)
+        at -= 2 * popcount(mask)
+        x = where(fits, x, x >> 16)
+        quotient = v.rough_quotient(x, frequency)
+        quotient = quotient - ((x - quotient * frequency) >> 31)
+        quotient = where(below(x - quotient * frequency, frequency), quotient, quotient + 1)
+        x = (quotient << RANS_BITS) + (x - quotient * frequency) + (entry & _SLOT_MASK)
+    store(scratch + _STATES, x)
+    return at
+
+
+@routine
+def _scalar_push(s: RansStream, count: int, scratch: int) -> int:
+    at = scratch + _STREAM_END
+    for i in range(count - 1, -1, -1):
+        x, context = get32(scratch + _STATES, i % RANS_LANES), get8(scratch + _CONTEXTS, i)
+        entry = get32(s.table, (context & s.table_mask) << 8 | (get8(scratch + _SYMBOLS, i) - context) & 255)
+        put32(scratch + _LOST, i >> 5, get32(scratch + _LOST, i >> 5) | (entry >> 31) << (i & 31))
+        frequency = entry >> 16 & 0x1FFF
+        if x >> 20 >= frequency:
+            at -= 2
+            put16(at, 0, x)
+            x >>= 16
+        x = (x // frequency << RANS_BITS) + x % frequency + (entry & _SLOT_MASK)
+        put32(scratch + _STATES, i % RANS_LANES, x)
+    return at
+
+
+@routine
+def _build_table(job: RansTable, item: int, scratch: int) -> int:
+    at = job.out + (4 * item << RANS_BITS)
+    for symbol in range(256):
+        frequency = get16(job.frequencies, 256 * item + symbol)
+        for i in range(frequency):
+            put32(at, i, (frequency - 1) << 20 | i << 8 | symbol)
+        at += 4 * frequency
+    return 0
+
+
+def kernels(variant: str, vectorised: bool) -> dict[str, Any]:
+    size = int(variant)
+    split, join = fields.splitter(size, vectorised), fields.joiner(size, vectorised)
+    pull, push = (_vector_pull, _vector_push) if vectorised else (_scalar_pull, _scalar_push)
+    get_word, put_word = reader(size), writer(size)
+
+    @routine
+    def prepare(s: RansStream, words: int, block: int, scratch: int) -> int:
+        """Put a block's symbols, raw bits and contexts in scratch. Returns its number of words."""
+        first = block * RANS_BLOCK
+        count, source = min(RANS_BLOCK, s.length - first), words + first * size
+        f = read_masks(s.masks)
+        split(f, source, count, scratch + _SYMBOLS, scratch + _WORDS, scratch + _LOST, scratch + _SPARE)
+        _fill_contexts(s, first, count, scratch + _CONTEXTS)
+        return count
+
+    @routine
+    def count_symbols(job: RansCount, item: int, scratch: int) -> int:
+        s = _read_stream(job.stream)
+        counts, first = job.counts + item * (s.table_mask + 1) * 256 * 8, item * job.blocks_per_item
+        for block in range(first, min(first + job.blocks_per_item, (s.length + RANS_BLOCK - 1) // RANS_BLOCK)):
+            count = prepare(s, job.words, block, scratch)
+            for i in range(count):  # apart from the counting, so that this loop is vectorised
+                context = get8(scratch + _CONTEXTS, i)
+                symbol = (get8(scratch + _SYMBOLS, i) - context) & 255
+                put16(scratch + _STREAM, i, (context & s.table_mask) << 8 | symbol)
+            for i in range(count):
+                entry = get16(scratch + _STREAM, i)
+                put64(counts, entry, get64(counts, entry) + 1)
+        return 0
+
+    @routine
+    def encode(job: RansEncode, item: int, scratch: int) -> int:
+        s, block, slot = _read_stream(job.stream), job.first_block + item, job.slots + item * job.slot_size
+        count = prepare(s, job.words, block, scratch)
+        groups, patches = groups_of(count), 0
+        for lane in range(RANS_LANES):
+            put32(scratch + _STATES, lane, _LOWEST_STATE)
+        stream = push(s, 64 * groups, scratch)
+        for g in range(groups):
+            if get64(scratch + _LOST, g):
+                for i in range(64 * g, min(64 * g + 64, count)):
+                    if get64(scratch + _LOST, g) >> (i & 63) & 1:
+                        put16(slot + 4, patches, i)
+                        patches += 1
+        put32(slot, 0, patches)
+        at = slot + 4 + 2 * patches
+        for i in range(patches):
+            put_word(at, i, get_word(job.words, block * RANS_BLOCK + get16(slot + 4, i)))
+        at += size * patches
+        raw_size, stream_size = groups * 8 * read_masks(s.masks).raw_bits, scratch + _STREAM_END - stream
+        move(at, scratch + _WORDS, raw_size)
+        move(at + raw_size, scratch + _STATES, _STATE_BYTES)
+        move(at + raw_size + _STATE_BYTES, stream, stream_size)
+        put32(job.sizes, item, at + raw_size + _STATE_BYTES + stream_size - slot)
+        return 0
+
+    @routine
+    def decode(job: Decode, item: int, scratch: int) -> int:
+        s, block = _read_stream(job.stream), job.start // RANS_BLOCK + item
+        f, first = read_masks(s.masks), block * RANS_BLOCK
+        count = min(RANS_BLOCK, s.length - first)
+        at, end = job.origin + get64(s.offsets, block), job.origin + get64(s.offsets, block + 1)
+        if end - at < 4:
+            return 1
+        groups, patches = groups_of(count), get32(at, 0)
+        raw = at + 4 + (2 + size) * patches
+        states = raw + groups * 8 * f.raw_bits
+        stream_size = end - states - _STATE_BYTES
+        if stream_size < 0 or stream_size > 128 * groups:
+            return 1
+        move(scratch + _STATES, states, _STATE_BYTES)
+        move(scratch + _STREAM, states + _STATE_BYTES, stream_size)
+        _fill_contexts(s, first, count, scratch + _CONTEXTS)
+        if pull(s, 64 * groups, scratch) != scratch + _STREAM + stream_size:
+            return 1
+        for lane in range(RANS_LANES):
+            if get32(scratch + _STATES, lane) != _LOWEST_STATE:
+                return 1
+        start, stop = max(job.start, first), min(job.stop, first + count)
+        out, direct = job.out + (start - job.start) * size, stop - start == 64 * groups
+        words = out if direct else scratch + _WORDS
+        join(f, scratch + _SYMBOLS, raw, groups, words, end)
+        for i in range(patches):
+            position = get16(at + 4, i)
+            if position >= count:
+                return 1
+            put_word(words, position, get_word(at + 4 + 2 * patches, i))
+        if not direct:
+            move(out, words + (start - first) * size, (stop - start) * size)
+        return 0
+
+    @routine
+    def sum_scales(job: Scales, item: int, scratch: int) -> int:
+        """Sum the symbols of each row and column. They are logarithms, so tiny ones are raised to a floor."""
+        f, first = read_masks(job.masks), item * job.rows_per_item
+        sums, magnitude = job.column_sums + 4 * item * job.columns, (1 << 8 * size - 1) - 1
+        for row in range(first, min(first + job.rows_per_item, job.rows)):
+            words, total = job.words + row * job.columns * size, 0
+            for i in range(job.columns):
+                symbol = ((get_word(words, i) & magnitude) - f.constant) >> f.symbol_shift
+                symbol = min(max(symbol, job.floor), 255)
+                put32(sums, i, get32(sums, i) + symbol)
+                total += symbol
+            put64(job.row_sums, row, total)
+        return 0
+
+    return {
+        "count": (RansCount, count_symbols),
+        "encode": (RansEncode, encode),
+        "decode": (Decode, decode),
+        "table": (RansTable, _build_table),
+        "scales": (Scales, sum_scales),
+    }

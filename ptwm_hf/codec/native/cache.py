@@ -1,0 +1,97 @@
+"""Object files of kernels, compiled once and kept on disk.
+
+A file's name holds a hash of all that went into it, instruction set included, and its content is
+checksummed. So a cache may be stale, damaged, shared by different CPUs or written by many processes
+at once. numba's own cache offers none of that, and loading from it costs half a second.
+"""
+
+import contextlib
+import functools
+import os
+import subprocess
+import sys
+import tempfile
+import warnings
+from pathlib import Path
+
+import llvmlite
+import llvmlite.binding as llvm
+import xxhash
+from filelock import FileLock
+
+from ptwm_hf.errors import BackendUnavailableError
+
+_CODEC = Path(__file__).resolve().parents[1]
+_COMPILE_SECONDS = 600
+
+
+def directory() -> Path:
+    if chosen := os.environ.get("PTWM_HF_CACHE"):
+        return Path(chosen)
+    root = os.environ.get("NUMBA_CACHE_DIR") or os.environ.get("XDG_CACHE_HOME") or "~/.cache"
+    return Path(os.path.expanduser(root), "ptwm_hf")
+
+
+def object_code(library: str, variant: str, isa: str) -> bytes:
+    path = directory() / f"{library}-{variant}-{isa}-{_source_hash()}.bin"
+    if code := _read(path):
+        return code
+    with contextlib.ExitStack() as stack:
+        # The lock only spares the other processes the same work, so it may fail.
+        with contextlib.suppress(OSError, NotImplementedError):
+            path.parent.mkdir(parents=True, exist_ok=True)
+            stack.enter_context(FileLock(path.with_suffix(".lock"), timeout=60))
+        if code := _read(path):
+            return code
+        code = run_compiler(library, variant, isa)
+        try:
+            _write(path, code)
+        except OSError as error:
+            warnings.warn(
+                f"ptwm_hf cannot cache its kernels in {path.parent} ({error.strerror}), so each process "
+                "compiles them again. Set PTWM_HF_CACHE to a writable folder.",
+                stacklevel=1,
+            )
+        return code
+
+
+def run_compiler(*arguments: str) -> bytes:
+    """Compile in a process of its own, so that neither the user's numba settings nor LLVM's memory linger."""
+    environment = {name: value for name, value in os.environ.items() if not name.startswith("NUMBA_")}
+    search_path = [str(_CODEC.parents[1]), *filter(None, sys.path)]
+    # Our own pass optimises the linked result, so numba's would be wasted.
+    environment |= {"NUMBA_OPT": "0", "PYTHONPATH": os.pathsep.join(map(str, search_path))}
+    command = [sys.executable, "-P", "-m", "ptwm_hf.codec.native.compiler", *arguments]
+    try:
+        done = subprocess.run(
+            command, env=environment, stdin=subprocess.DEVNULL, capture_output=True, timeout=_COMPILE_SECONDS
+        )
+    except (OSError, subprocess.TimeoutExpired) as error:
+        raise BackendUnavailableError(f"cannot run the kernel compiler: {error}") from error
+    if done.returncode:
+        detail = done.stderr.decode(errors="replace")[-2000:]
+        raise BackendUnavailableError(f"numba could not compile the kernels {arguments}: {detail}")
+    return done.stdout
+
+
+@functools.cache
+def _source_hash() -> str:
+    digest = xxhash.xxh3_64(f"{llvmlite.__version__} {llvm.get_process_triple()}".encode())
+    for path in sorted([*_CODEC.glob("kernels/*.py"), *_CODEC.glob("native/*.py")]):
+        digest.update(path.read_bytes())
+    return digest.hexdigest()
+
+
+def _read(path: Path) -> bytes | None:
+    try:
+        content = path.read_bytes()
+    except OSError:
+        return None
+    return content[16:] if content[:16] == xxhash.xxh3_128_digest(path.name.encode() + content[16:]) else None
+
+
+def _write(path: Path, code: bytes) -> None:
+    with tempfile.TemporaryDirectory(dir=path.parent) as folder:
+        draft = Path(folder, path.name)
+        draft.write_bytes(xxhash.xxh3_128_digest(path.name.encode() + code) + code)
+        draft.replace(path)

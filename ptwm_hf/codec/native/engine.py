@@ -1,0 +1,76 @@
+"""Loads compiled kernels and calls them."""
+
+import ctypes
+import threading
+from array import array
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import llvmlite.binding as llvm
+import numpy as np
+
+from ptwm_hf.codec.kernels.jobs import Control
+from ptwm_hf.codec.native import cache, isa, threads
+
+_Kernel = ctypes.CFUNCTYPE(None, ctypes.c_void_p)
+_STATUS = Control._fields.index("status")
+_kernels: dict[tuple[str, object, str, str], Callable[[int], None]] = {}
+_libraries: dict[tuple[str, object, str], Any] = {}
+_local = threading.local()
+
+
+class Engine(NamedTuple):
+    """Where kernels run: an instruction set and a number of threads. Neither changes any result."""
+
+    isa: str
+    threads: int
+
+    @classmethod
+    def default(cls, thread_count: int | None = None) -> "Engine":
+        return cls(isa.default(), threads.resolve(thread_count))
+
+    def run(
+        self, library: str, variant: object, name: str, job: tuple[int, ...], items: int, scratch: int = 0
+    ) -> int:
+        """Run a kernel on `items` items, with `scratch` bytes for each thread. Returns 0 or a failed status."""
+        key = (library, variant, self.isa, name)
+        kernel = _kernels.get(key) or _load(*key)
+        # OpenMP rebuilds its team when the size changes, so it is all threads or one.
+        workers = self.threads if items > 1 else 1
+        scratch = (scratch + 63) & -64
+        start = workspace("scratch", workers * scratch) if scratch else 0
+        grain = -(-items // (2 * workers)) or 1
+        control = array("q", (0, 0, 0, items, grain, start, scratch, *job))
+        threads.run(kernel, control.buffer_info()[0], workers)
+        return control[_STATUS]
+
+
+def address(data: np.ndarray) -> int:
+    """Where a contiguous array starts. The caller keeps the array alive."""
+    return data.ctypes.data
+
+
+def workspace(name: str, size: int) -> int:
+    """The address of `size` bytes that this thread reuses under `name`, aligned to a cache line."""
+    held = getattr(_local, name, None)
+    if held is None or held[0] < size:
+        buffer = np.empty(size + 64, np.uint8)
+        held = (size, (address(buffer) + 63) & -64, buffer)
+        setattr(_local, name, held)
+    return held[1]
+
+
+def _load(library: str, variant: object, isa_name: str, name: str) -> Callable[[int], None]:
+    # No lock, which a fork could inherit held: if two threads load at once, the first copy is kept.
+    key = (library, variant, isa_name)
+    if key not in _libraries:
+        code = cache.object_code(library, str(variant), isa_name)
+        llvm.initialize_native_target()
+        llvm.initialize_native_asmprinter()
+        machine = llvm.Target.from_triple(llvm.get_process_triple()).create_target_machine(jit=True)
+        linker = llvm.create_mcjit_compiler(llvm.parse_assembly("", llvm.create_context()), machine)
+        linker.add_object_file(llvm.ObjectFileRef.from_data(code))
+        linker.finalize_object()
+        _libraries.setdefault(key, linker)
+    start = _libraries[key].get_function_address(f"ptwm_kernel_{name}")
+    return _kernels.setdefault((*key, name), _Kernel(start))

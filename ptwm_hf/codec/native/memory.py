@@ -1,0 +1,115 @@
+"""Scalar building blocks of kernels. Every integer is an int64, addresses included."""
+
+from collections.abc import Callable
+from typing import Any
+
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
+from numba.extending import intrinsic, register_jitable
+
+I8, I32, I64 = ir.IntType(8), ir.IntType(32), ir.IntType(64)
+INT = types.int64
+
+routine: Callable[[Callable[..., Any]], Any] = register_jitable(
+    _nrt=False, error_model="numpy", forceinline=True
+)
+
+
+def call(builder: Any, name: str, result: Any, *args: Any) -> Any:
+    signature = ir.FunctionType(result, [arg.type for arg in args])
+    return builder.call(cgutils.get_or_insert_function(builder.module, signature, name), args)
+
+
+def pointer(builder: Any, address: Any, element: Any, index: Any = None) -> Any:
+    base = builder.inttoptr(address, element.as_pointer())
+    return base if index is None else builder.gep(base, [index])
+
+
+def reader(size: int) -> Any:
+    """`read(address, i)`: element i of an array of unsigned `size`-byte integers, at any alignment."""
+    element = ir.IntType(8 * size)
+
+    @intrinsic
+    def read(_: Any, address: Any, index: Any) -> Any:
+        return INT(INT, INT), lambda c, b, s, a: b.zext(b.load(pointer(b, a[0], element, a[1]), align=1), I64)
+
+    return read
+
+
+def writer(size: int) -> Any:
+    """`write(address, i, value)`: the counterpart of `reader`; keeps the low `size` bytes."""
+    element = ir.IntType(8 * size)
+
+    @intrinsic
+    def write(_: Any, address: Any, index: Any, value: Any) -> Any:
+        def emit(c: Any, b: Any, s: Any, a: Any) -> None:
+            b.store(b.trunc(a[2], element), pointer(b, a[0], element, a[1]), align=1)
+
+        return types.none(INT, INT, INT), emit
+
+    return write
+
+
+get8, get16, get32, get64 = map(reader, (1, 2, 4, 8))
+put8, put16, put32, put64 = map(writer, (1, 2, 4, 8))
+
+
+def record_reader(record: Any) -> Any:
+    """`read(address)`: the NamedTuple `record`, from consecutive 64-bit integers."""
+    size = len(record._fields)
+    result = types.NamedUniTuple(INT, size, record)
+
+    @intrinsic
+    def read(_: Any, address: Any) -> Any:
+        return result(INT), lambda c, b, s, a: b.load(pointer(b, a[0], ir.ArrayType(I64, size)), align=8)
+
+    return read
+
+
+@intrinsic
+def move(_: Any, target: Any, source: Any, size: Any) -> Any:
+    def emit(c: Any, b: Any, s: Any, a: Any) -> None:
+        cgutils.raw_memmove(b, pointer(b, a[0], I8), pointer(b, a[1], I8), a[2], 1)
+
+    return types.none(INT, INT, INT), emit
+
+
+@intrinsic
+def fill(_: Any, target: Any, byte: Any, size: Any) -> Any:
+    def emit(c: Any, b: Any, s: Any, a: Any) -> None:
+        cgutils.memset(b, pointer(b, a[0], I8), a[2], b.trunc(a[1], I8))
+
+    return types.none(INT, INT, INT), emit
+
+
+@intrinsic
+def prefetch(_: Any, address: Any) -> Any:
+    """A hint that never faults, whatever the address."""
+
+    def emit(c: Any, b: Any, s: Any, a: Any) -> None:
+        call(b, "llvm.prefetch.p0", ir.VoidType(), pointer(b, a[0], I8), I32(0), I32(2), I32(1))
+
+    return types.none(INT), emit
+
+
+@intrinsic
+def fetch_add(_: Any, address: Any, value: Any) -> Any:
+    return INT(INT, INT), lambda c, b, s, a: b.atomic_rmw("add", pointer(b, a[0], I64), a[1], "monotonic")
+
+
+@intrinsic
+def popcount(_: Any, value: Any) -> Any:
+    return INT(INT), lambda c, b, s, a: b.ctpop(a[0])
+
+
+@routine
+def groups_of(count: int) -> int:
+    """How many groups of 64 hold `count` values."""
+    return (count + 63) >> 6
+
+
+@routine
+def first_bits(count: int) -> int:
+    """A mask of the lowest `count` bits, for any count from 0 up."""
+    return -1 if count >= 64 else (1 << count) - 1

@@ -1,0 +1,61 @@
+"""What the two entropy-coded nodes share: bit fields, and blocks that are coded independently."""
+
+from array import array
+from collections.abc import Callable
+from typing import ClassVar
+
+import numpy as np
+
+from ptwm_hf.codec.fields import FIELDS, Fields, kernel_masks
+from ptwm_hf.codec.kernels.jobs import Concatenate, Decode
+from ptwm_hf.codec.native.engine import Engine, address, workspace
+from ptwm_hf.codec.nodes.node import Cursor, Node, running_total, windows
+from ptwm_hf.codec.pages import WINDOW
+from ptwm_hf.codec.sink import Sink
+from ptwm_hf.errors import CorruptCheckpointError
+
+MALFORMED_BLOCK = "a block is malformed, although its checksum holds"
+
+
+class BlockNode(Node):
+    LIBRARY: ClassVar[str]
+    BLOCK: ClassVar[int]
+    SCRATCH: ClassVar[int]
+    offsets: np.ndarray
+
+    def __init__(self, cursor: Cursor, size: int, unit: int) -> None:
+        super().__init__(cursor, size, unit)
+        self.fields = Fields(*cursor.unpack(FIELDS))
+        self.masks = kernel_masks(self.fields, unit)
+        self.length = size // self.fields.word
+        self.blocks = -(-self.length // self.BLOCK)
+
+    def decode(self, stream: array, start: int, stop: int, out: int, engine: Engine) -> None:
+        """Run the decoding kernel on bytes `start` to `stop`."""
+        word = self.fields.word
+        for low, high in windows(start, stop, WINDOW):
+            first, last = low // word // self.BLOCK, -(-(high // word) // self.BLOCK)
+            at = self.offsets.item(first)
+            data = self.pages.fetch(at, self.offsets.item(last))
+            job = Decode(stream.buffer_info()[0], address(data) - at, low // word, high // word, out + low - start)
+            if engine.run(self.LIBRARY, word, "decode", job, last - first, self.SCRATCH):
+                raise CorruptCheckpointError(MALFORMED_BLOCK)
+
+
+def write_blocks(
+    sink: Sink, blocks: int, slot_size: int, encode: Callable[[int, int, int, int], None], engine: Engine
+) -> None:
+    """Write the block sizes, then the blocks.
+
+    A block's place depends on the sizes of those before it. So `encode(first, count, slots, sizes)`
+    puts a window of blocks into slots of the worst-case size, and they are then moved together.
+    """
+    sizes = sink.reserve(4 * blocks).view("<u4")
+    step = 2 * WINDOW // slot_size
+    slots = workspace("slots", 2 * WINDOW)
+    for first, last in windows(0, blocks, step):
+        encode(first, last - first, slots, address(sizes) + 4 * first)
+        offsets = running_total(sizes[first:last])
+        out = sink.reserve(int(offsets[-1]))
+        job = Concatenate(slots, slot_size, address(offsets), address(out))
+        engine.run("common", 0, "concatenate", job, last - first)

@@ -1,0 +1,128 @@
+"""What all nodes share: the interface, and the cursor that parses them."""
+
+import ctypes
+import struct
+from collections.abc import Callable, Iterator
+from typing import Any, ClassVar, NamedTuple, Protocol
+
+import numpy as np
+
+from ptwm_hf import limits
+from ptwm_hf.codec.native.engine import Engine, address
+from ptwm_hf.codec.pages import Pages
+from ptwm_hf.codec.sink import NODE_HEADER, Sink
+from ptwm_hf.dtypes import ElementType
+from ptwm_hf.errors import UPGRADE, CorruptCheckpointError, UnsupportedFormatError
+
+UNSIGNED = {size: np.dtype(f"<u{size}") for size in (1, 2, 4, 8)}
+
+# Writes some node that holds these words.
+ChildWriter = Callable[[Sink, np.ndarray, ElementType], None]
+
+
+class BaseTensor(Protocol):
+    """The tensor of a base model that a difference is taken from."""
+
+    description: str
+    size: int
+
+    def read_bytes(self, start: int, stop: int) -> np.ndarray: ...
+
+
+class Node:
+    """Decodes any range of `size` bytes, made of elements of `unit` bytes. Ranges never cut an element."""
+
+    KIND: ClassVar[int]
+    ROOT_ONLY: ClassVar[bool] = False
+    kinds: ClassVar[dict[int, type["Node"]]] = {}
+    needs_contexts = False
+
+    def __init_subclass__(cls) -> None:
+        if "KIND" in vars(cls):
+            Node.kinds[cls.KIND] = cls
+
+    def __init__(self, cursor: "Cursor", size: int, unit: int) -> None:
+        self.pages, self.size, self.unit = cursor.pages, size, unit
+
+    def read(self, start: int, stop: int, out: int, engine: Engine) -> None:
+        """Write bytes `start` to `stop`, a range that is not empty, to the address `out`."""
+        raise NotImplementedError
+
+    def words(self, start: int, stop: int, engine: Engine) -> np.ndarray:
+        """Elements `start` to `stop` as unsigned integers."""
+        result = np.empty(stop - start, UNSIGNED[self.unit])
+        if stop > start:
+            self.read(start * self.unit, stop * self.unit, address(result), engine)
+        return result
+
+
+class Root(NamedTuple):
+    """What a root node may need to know about its tensor."""
+
+    element: ElementType
+    shape: tuple[int, ...]
+    find_base: Callable[[], BaseTensor]
+
+
+class Cursor:
+    """A position in a blob that cannot pass the end of the node being parsed."""
+
+    def __init__(self, pages: Pages, at: int, end: int, root: Root, depth: int = 0) -> None:
+        self.pages, self.at, self.end, self.root, self.depth = pages, at, end, root, depth
+
+    def skip(self, size: int) -> int:
+        if size > self.end - self.at:
+            raise CorruptCheckpointError("the compressed data ends early")
+        self.at += size
+        return self.at - size
+
+    def take(self, size: int) -> np.ndarray:
+        start = self.skip(size)
+        return self.pages.fetch(start, self.at)
+
+    def unpack(self, layout: struct.Struct) -> tuple[Any, ...]:
+        return layout.unpack(self.take(layout.size).data)
+
+    def block_offsets(self, blocks: int) -> np.ndarray:
+        """Parse the sizes of `blocks` blocks, and pass over the blocks. Returns their `blocks + 1` bounds."""
+        offsets = running_total(self.take(4 * blocks).view("<u4"), self.at)
+        self.skip(int(offsets[-1]) - self.at)
+        return offsets
+
+    def node(self, size: int, unit: int, has_contexts: bool = False) -> Node:
+        limits.check("the depth of nodes", self.depth + 1, limits.NODE_DEPTH)
+        kind, length = self.unpack(NODE_HEADER)
+        if kind not in Node.kinds:
+            raise UnsupportedFormatError(f"unknown kind of node {kind}: {UPGRADE}")
+        if self.depth and Node.kinds[kind].ROOT_ONLY:
+            raise CorruptCheckpointError(f"a node of kind {kind} is inside another")
+        inner = Cursor(self.pages, self.skip(length), self.at, self.root, self.depth + 1)
+        node = Node.kinds[kind](inner, size, unit)
+        if inner.at != inner.end:
+            raise CorruptCheckpointError("a node has bytes left over")
+        if node.needs_contexts and not has_contexts:
+            raise CorruptCheckpointError("a node needs contexts that nothing supplies")
+        return node
+
+
+def running_total(sizes: np.ndarray, start: int = 0) -> np.ndarray:
+    """[start, start + sizes[0], start + sizes[0] + sizes[1], ...] as int64."""
+    totals = np.empty(len(sizes) + 1, np.int64)
+    totals[0], totals[1:] = start, sizes
+    return np.add.accumulate(totals, out=totals)
+
+
+def windows(start: int, stop: int, step: int) -> Iterator[tuple[int, int]]:
+    """The range `start` to `stop`, cut at the multiples of `step`."""
+    while start < stop:
+        end = min(start - start % step + step, stop)
+        yield start, end
+        start = end
+
+
+def memory_at(start: int, size: int) -> np.ndarray:
+    return np.frombuffer(_Anything.from_address(start), np.uint8, size)
+
+
+# One ctypes type for every size: ctypes never frees the array types that it makes.
+_Anything = ctypes.c_uint8 * (1 << 46)
