@@ -1,1 +1,67 @@
+"""Lossless weight compression for Hugging Face Transformers and Accelerate.
+
+Importing this package installs the loading hook. It imports neither torch nor transformers: each
+library is patched when it is imported, and each name below is loaded when it is first used.
+"""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from ptwm_hf.errors import BackendUnavailableError, CorruptCheckpointError, PtwmError, UnsupportedFormatError
+from ptwm_hf.hf.patches import install, uninstall
+
+if TYPE_CHECKING:
+    from ptwm_hf import utils
+    from ptwm_hf.hf.checkpoints import compress_checkpoint, decompress_checkpoint
+    from ptwm_hf.hf.config import PtwmConfig
+    from ptwm_hf.hf.files import load_file, safe_open, save_file
+    from ptwm_hf.runtime.blobs import decode, encode
+    from ptwm_hf.runtime.modules import decompress_model
+
 __version__ = "0.1.0"
+__all__ = [
+    "BackendUnavailableError",
+    "CorruptCheckpointError",
+    "PtwmConfig",
+    "PtwmError",
+    "UnsupportedFormatError",
+    "compress_checkpoint",
+    "decode",
+    "decompress_checkpoint",
+    "decompress_model",
+    "encode",
+    "install",
+    "load_file",
+    "safe_open",
+    "save_file",
+    "uninstall",
+    "utils",
+]
+_HOMES = {
+    "PtwmConfig": "hf.config",
+    "compress_checkpoint": "hf.checkpoints",
+    "decompress_checkpoint": "hf.checkpoints",
+    "load_file": "hf.files",
+    "safe_open": "hf.files",
+    "save_file": "hf.files",
+    "decode": "runtime.blobs",
+    "encode": "runtime.blobs",
+    "decompress_model": "runtime.modules",
+}
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> Any:
+        if name == "utils":
+            return importlib.import_module(f"{__name__}.utils")
+        if name not in _HOMES:
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        globals()[name] = getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)
+        return globals()[name]
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "__version__"]
+
+
+install()

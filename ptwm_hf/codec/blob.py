@@ -1,6 +1,6 @@
 """A blob: one tensor, self-describing and checksummed.
 
-    magic | version | method | dtype | rank | shape | root node | padding | page checksums
+magic | version | method | dtype | rank | shape | root node | padding | page checksums
 """
 
 import struct
@@ -78,6 +78,11 @@ class Blob:
             self.root.read(start, stop, out, engine)
 
 
+def largest_size(size: int, rank: int) -> int:
+    """The most that the blob of a tensor of `size` bytes takes."""
+    return pages.sealed_size(_HEADER.size + 8 * rank + NODE_HEADER.size + size + 2 * _ALIGNMENT)
+
+
 def encode_bytes(
     data: np.ndarray,
     element: ElementType,
@@ -95,8 +100,7 @@ def encode_bytes(
     header = _HEADER.pack(MAGIC, VERSION, METHODS.index(recipe.method), element.code, len(shape))
     header += struct.pack(f"<{len(shape)}Q", *shape)
     # Forced on noise, the tiered code can exceed the plain size; nothing else is kept if it does.
-    most = len(header) + NODE_HEADER.size + (4 * len(data) + 4096 if for_device else len(data))
-    sink = Sink(pages.sealed_size(most + 2 * _ALIGNMENT))
+    sink = Sink(largest_size(4 * len(data) + 4096 if for_device else len(data), len(shape)))
     sink.write(header)
     encoder, words = Encoder(recipe, engine), data.view(UNSIGNED[element.word])
     if for_device:

@@ -25,6 +25,12 @@ class Recipe:
                     f"lossy_bits must be from {bits[0]} to {bits[-1]} for {mode!r}, not {self.lossy_bits!r}"
                 )
 
+    def after(self, earlier: "Recipe | None") -> "Recipe":
+        """This recipe, for values that `earlier` stored. Rounded values stay rounded, so they stay marked so."""
+        if earlier and earlier.lossy and not self.lossy:
+            return Recipe(self.method, earlier.lossy, earlier.lossy_bits, already_rounded=True)
+        return self
+
 
 def _choice(option: str, value: object, choices: tuple[str, ...]) -> str:
     if not isinstance(value, str) or value.lower() not in choices:

@@ -40,12 +40,16 @@ def dtype_of(element: ElementType) -> torch.dtype:
     return _DTYPES[element]
 
 
-def bytes_of(tensor: torch.Tensor) -> np.ndarray:
-    """The tensor's bytes in row-major order: a view of it where they already lie so on the CPU."""
+def check_dense(tensor: object) -> None:
     if not isinstance(tensor, torch.Tensor):
         raise TypeError(f"expected a torch.Tensor, not {type(tensor).__name__}")
     if tensor.layout != torch.strided or tensor.is_nested or tensor.is_meta:
         raise ValueError("only dense tensors that hold data can be stored; this one is sparse, nested or meta")
+
+
+def bytes_of(tensor: torch.Tensor) -> np.ndarray:
+    """The tensor's bytes in row-major order: a view of it where they already lie so on the CPU."""
+    check_dense(tensor)
     element = element_of(tensor.dtype)
     tensor = tensor.detach()
     if type(tensor) is not torch.Tensor:

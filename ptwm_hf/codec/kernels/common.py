@@ -23,7 +23,11 @@ def checksum(job: Checksum, item: int, scratch: int) -> int:
     first, whole = 4 * item, job.size // PAGE
     status = 0
     if first < whole:
-        second, third, fourth = min(first + 1, whole - 1), min(first + 2, whole - 1), min(first + 3, whole - 1)
+        second, third, fourth = (
+            min(first + 1, whole - 1),
+            min(first + 2, whole - 1),
+            min(first + 3, whole - 1),
+        )
         a = b = c = d = _ONES
         for i in range(PAGE // 8):
             a = crc64(a, get64(job.data + first * PAGE, i))

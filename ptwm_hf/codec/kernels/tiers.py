@@ -190,14 +190,22 @@ def block_opener(vectorised: bool) -> Any:
 
 def span_decoder(size: int, vectorised: bool) -> Any:
     """`decode_span(stream, origin, block, start, stop, out, scratch)`: some words of one block."""
-    open_block, resolve, join = block_opener(vectorised), resolver(vectorised), fields.joiner(size, vectorised)
+    open_block, resolve, join = (
+        block_opener(vectorised),
+        resolver(vectorised),
+        fields.joiner(size, vectorised),
+    )
 
     @routine
     def decode_span(s: TierStream, origin: int, block: int, start: int, stop: int, out: int, scratch: int) -> bool:
         deeper = open_block(s, origin, block, scratch)
         if not deeper:
             return False
-        f, raw, ahead = read_masks(s.masks), origin + get64(s.offsets, block), origin + get64(s.offsets, block + 1)
+        f, raw, ahead = (
+            read_masks(s.masks),
+            origin + get64(s.offsets, block),
+            origin + get64(s.offsets, block + 1),
+        )
         symbols, spare = scratch + TILE_SYMBOLS, scratch + _TILE_WORDS
         for first in range(0, stop, TILE):
             last = min(first + TILE, stop)

@@ -29,9 +29,7 @@ class Engine(NamedTuple):
     def default(cls, thread_count: int | None = None) -> "Engine":
         return cls(isa.default(), threads.resolve(thread_count))
 
-    def run(
-        self, library: str, variant: object, name: str, job: tuple[int, ...], items: int, scratch: int = 0
-    ) -> int:
+    def run(self, library: str, variant: object, name: str, job: tuple[int, ...], items: int, scratch: int = 0) -> int:
         """Run a kernel on `items` items, with `scratch` bytes for each thread. Returns 0 or a failed status."""
         key = (library, variant, self.isa, name)
         kernel = _kernels.get(key) or _load(*key)

@@ -11,9 +11,7 @@ from numba.extending import intrinsic, register_jitable
 I8, I32, I64 = ir.IntType(8), ir.IntType(32), ir.IntType(64)
 INT = types.int64
 
-routine: Callable[[Callable[..., Any]], Any] = register_jitable(
-    _nrt=False, error_model="numpy", forceinline=True
-)
+routine: Callable[[Callable[..., Any]], Any] = register_jitable(_nrt=False, error_model="numpy", forceinline=True)
 
 
 def call(builder: Any, name: str, result: Any, *args: Any) -> Any:

@@ -72,7 +72,14 @@ class Rans(BlockNode):
         return out
 
     def _decode(
-        self, start: int, stop: int, out: int, engine: Engine, rows: int = 0, columns: int = 0, contexts: int = 0
+        self,
+        start: int,
+        stop: int,
+        out: int,
+        engine: Engine,
+        rows: int = 0,
+        columns: int = 0,
+        contexts: int = 0,
     ) -> None:
         table = workspace("rans_table", 4 * _TOTAL * PARENT_TABLES)
         engine.run("rans", self.fields.word, "table", jobs.RansTable(address(self._frequencies), table), self._tables)
@@ -100,9 +107,7 @@ class Rans(BlockNode):
             source, tables, lookup = _NONE, 1, (0, 0, 0, 0)
         masks, blocks = kernel_masks(fields, fields.word), -(-len(words) // RANS_BLOCK)
         table = np.empty((tables, 256), np.uint32)
-        stream = array(
-            "q", jobs.RansStream(masks.buffer_info()[0], address(table), tables - 1, len(words), 0, *lookup)
-        )
+        stream = array("q", jobs.RansStream(masks.buffer_info()[0], address(table), tables - 1, len(words), 0, *lookup))
 
         per_item = -(-blocks // engine.threads)
         counts = np.zeros((-(-blocks // per_item), tables, 256), np.int64)

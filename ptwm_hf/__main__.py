@@ -1,0 +1,3 @@
+from ptwm_hf.cli import main
+
+main()

@@ -1,0 +1,5 @@
+"""The `ptwm-hf` command."""
+
+from ptwm_hf.cli.app import main
+
+__all__ = ["main"]

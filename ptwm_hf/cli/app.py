@@ -1,0 +1,185 @@
+"""The commands and their options. Each imports its work only when it runs, so that `--help` is instant."""
+
+import sys
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+import ptwm_hf
+from ptwm_hf.errors import PtwmError, printable
+
+if TYPE_CHECKING:
+    from ptwm_hf.hf.checkpoints import Location
+
+Source = Annotated[str, typer.Argument(metavar="SRC", help="A weight file, a checkpoint folder or a Hub id.")]
+Destination = Annotated[str, typer.Argument(metavar="DST", help="A file if SRC is one, and otherwise a folder.")]
+Revision = Annotated[str | None, typer.Option(help="The branch, tag or commit of a Hub id.")]
+Threads = Annotated[int | None, typer.Option(min=1, help="Threads to use. Default: one for each core.")]
+Quiet = Annotated[bool, typer.Option("--quiet", "-q", help="Print no progress and no summary.")]
+Force = Annotated[bool, typer.Option("--force", "-f", help="Replace files that already exist.")]
+Json = Annotated[bool, typer.Option("--json", help="Print the report as JSON.")]
+MovedBase = Annotated[str | None, typer.Option(help="Where the checkpoint's base model is now.")]
+
+
+def _examples(*lines: str) -> str:
+    return "\b\nExamples:\n" + "\n".join(f"  ptwm-hf {line}" for line in lines)
+
+
+app = typer.Typer(
+    add_completion=False,
+    no_args_is_help=True,
+    rich_markup_mode=None,
+    pretty_exceptions_enable=False,
+    context_settings={"help_option_names": ["-h", "--help"]},
+    epilog=_examples(
+        "info HuggingFaceTB/SmolLM2-135M-Instruct",
+        "compress HuggingFaceTB/SmolLM2-135M-Instruct smol",
+        "verify smol --against HuggingFaceTB/SmolLM2-135M-Instruct",
+        "decompress smol smol-plain",
+    ),
+)
+
+
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        print(f"ptwm-hf {ptwm_hf.__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _root(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, is_eager=True, help="Print the version.")
+    ] = False,
+) -> None:
+    """Lossless compression for Hugging Face checkpoints."""
+
+
+@app.command(
+    epilog=_examples(
+        "compress openai-community/gpt2 gpt2-small",
+        "compress tuned tuned-diff --method rans --base-model HuggingFaceTB/SmolLM2-135M",
+        "compress my-model my-model-ptwm --push-to-hub my-name/my-model",
+    )
+)
+def compress(
+    src: Source,
+    dst: Destination,
+    method: Annotated[str, typer.Option(help="huffman (fastest) or rans (smallest).")] = "huffman",
+    base_model: Annotated[
+        str | None, typer.Option(help="Store only the difference from this folder or Hub id.")
+    ] = None,
+    lossy: Annotated[str | None, typer.Option(help="Round matrices: rowwise or fixed_point. Off by default.")] = None,
+    lossy_bits: Annotated[int | None, typer.Option(help="Bits for --lossy. Default: 8.")] = None,
+    push_to_hub: Annotated[str | None, typer.Option(metavar="REPO", help="Then push DST to this repo.")] = None,
+    revision: Revision = None,
+    threads: Threads = None,
+    force: Force = False,
+    quiet: Quiet = False,
+) -> None:
+    """Compress a checkpoint. Under torchrun, the ranks share its shards."""
+    from ptwm_hf.cli import convert
+    from ptwm_hf.codec.recipe import Recipe
+
+    if lossy_bits is not None and not lossy:
+        raise ValueError("--lossy-bits needs --lossy")
+    recipe = Recipe(method, lossy, 8 if lossy_bits is None else lossy_bits)
+    convert.run(_locate(src, revision, base_model, threads, quiet), dst, recipe, force, quiet, push_to_hub)
+
+
+@app.command(epilog=_examples("decompress gpt2-small gpt2-plain", "decompress small.safetensors plain.safetensors"))
+def decompress(
+    src: Source,
+    dst: Destination,
+    base_model: MovedBase = None,
+    revision: Revision = None,
+    threads: Threads = None,
+    force: Force = False,
+    quiet: Quiet = False,
+) -> None:
+    """Restore the plain checkpoint, byte for byte."""
+    from ptwm_hf.cli import convert
+
+    convert.run(_locate(src, revision, base_model, threads, quiet), dst, None, force, quiet, None)
+
+
+@app.command(epilog=_examples("verify gpt2-small", "verify gpt2-small --against openai-community/gpt2"))
+def verify(
+    src: Source,
+    against: Annotated[str | None, typer.Option(metavar="PLAIN", help="Also compare every bit with this.")] = None,
+    base_model: MovedBase = None,
+    revision: Revision = None,
+    threads: Threads = None,
+    as_json: Json = False,
+    quiet: Quiet = False,
+) -> None:
+    """Check every checksum, and name each bad tensor."""
+    from ptwm_hf.cli import output, verify
+
+    other = _locate(against, None, None, threads, quiet) if against else None
+    report = verify.report(_locate(src, revision, base_model, threads, quiet), other)
+    if as_json or not (quiet and report["ok"]):
+        output.show(report, verify.render, as_json)
+    raise typer.Exit(0 if report["ok"] else 1)
+
+
+@app.command(epilog=_examples("info gpt2-small", "info openai/whisper-tiny --json"))
+def info(
+    src: Source,
+    revision: Revision = None,
+    threads: Threads = None,
+    as_json: Json = False,
+    quiet: Quiet = False,
+) -> None:
+    """Show sizes by dtype and by layer, or estimate the saving."""
+    from ptwm_hf.cli import info, output
+
+    output.show(info.report(_locate(src, revision, None, threads, quiet)), info.render, as_json)
+
+
+@app.command(epilog=_examples("compare openai-community/gpt2", "compare my-model --plot methods.png"))
+def compare(
+    src: Source,
+    plot: Annotated[Path | None, typer.Option(metavar="FILE", help="Draw the result; needs ptwm-hf[plot].")] = None,
+    base_model: MovedBase = None,
+    revision: Revision = None,
+    threads: Threads = None,
+    force: Force = False,
+    as_json: Json = False,
+    quiet: Quiet = False,
+) -> None:
+    """Try our methods and others on a sample of the weights."""
+    from ptwm_hf.cli import chart, compare, output
+
+    if plot:
+        chart.check(plot, force)
+    report = compare.report(_locate(src, revision, base_model, threads, quiet))
+    output.show(report, compare.render, as_json)
+    if plot:
+        chart.draw(report, plot)
+
+
+def _locate(name: str, revision: str | None, base_model: str | None, threads: int | None, quiet: bool) -> "Location":
+    from huggingface_hub.utils import disable_progress_bars
+
+    from ptwm_hf.hf.checkpoints import Location
+
+    if quiet or not sys.stderr.isatty():
+        disable_progress_bars()
+    return Location(name, revision, base_model, threads)
+
+
+def main() -> None:
+    for stream in (sys.stdout, sys.stderr):
+        if hasattr(stream, "reconfigure"):
+            stream.reconfigure(errors="backslashreplace")  # names need not fit the terminal's encoding
+    try:
+        app(prog_name="ptwm-hf")
+    except (PtwmError, OSError, ValueError, MemoryError) as error:
+        if isinstance(error, OSError) and error.filename:
+            message = f"{error.filename}: {error.strerror}"
+        else:
+            message = str(error).strip() or type(error).__name__
+        print(f"Error: {printable(message)}", file=sys.stderr)
+        sys.exit(1)

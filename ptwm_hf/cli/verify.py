@@ -1,0 +1,97 @@
+"""`verify`: every checksum of a checkpoint, and optionally every bit against another."""
+
+import posixpath
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from ptwm_hf.cli import output
+from ptwm_hf.cli.output import Report
+from ptwm_hf.codec.nodes.node import windows
+from ptwm_hf.codec.pages import WINDOW
+from ptwm_hf.container import names
+from ptwm_hf.container.shard import Shard
+from ptwm_hf.errors import CorruptCheckpointError, PtwmError
+from ptwm_hf.hf.checkpoints import Checkpoint, Location, progress
+
+
+def report(location: Location, against: Location | None) -> Report:
+    problems: list[dict[str, Any]] = []
+    found = {
+        "source": location.name,
+        "against": against and against.name,
+        "tensors": 0,
+        "without_checksums": 0,
+    }
+    try:
+        checkpoint = location.open("weights")
+    except CorruptCheckpointError as error:
+        return found | {
+            "ok": False,
+            "problems": [{"file": location.name, "tensor": None, "error": str(error)}],
+        }
+    other = against.open("weights") if against else None
+    # Two checkpoints of one model each are compared whatever their files are called.
+    by_family = other is not None and max(len(checkpoint.models), len(other.models)) > 1
+    twins = {key: shard for key, shard in _tensors(other, by_family)} if other else {}
+    tensors = list(_tensors(checkpoint, by_family))
+
+    with progress("Verifying", sum(shard.plain_size for shard in checkpoint.shards)) as bar:
+        for key, shard in tensors:
+            twin = twins.pop(key, None)
+            try:
+                shard.open(key[1]).verify()
+                if other:
+                    _compare(shard, twin, key[1], other.tree.label)
+            except PtwmError as error:
+                problems.append({"file": shard.source.name, "tensor": key[1], "error": str(error)})
+            bar.update(shard.specs[key[1]].size)
+    for (_, name), shard in twins.items():
+        lacking = f"{location.name}: it lacks tensor {name!r} of {shard.source.name}"
+        problems.append({"file": location.name, "tensor": name, "error": lacking})
+    unchecked = sum(shard.manifest is None for _, shard in tensors)
+    return found | {
+        "tensors": len(tensors),
+        "without_checksums": unchecked,
+        "ok": not problems,
+        "problems": problems,
+    }
+
+
+def render(found: Report) -> None:
+    for problem in found["problems"]:
+        output.line(problem["error"])
+    if not found["ok"]:
+        output.line(f"FAILED: {len(found['problems'])} problem(s) in {found['source']}")
+    elif found["against"]:
+        output.line(f"OK: all {found['tensors']:,} tensors equal those of {found['against']}, bit for bit")
+    elif found["without_checksums"]:
+        output.line(
+            f"Readable, but {found['without_checksums']:,} of {found['tensors']:,} tensors have no ptwm_hf "
+            "checksum; compare them with --against"
+        )
+    else:
+        output.line(f"OK: the checksums of all {found['tensors']:,} tensors hold")
+
+
+def _tensors(checkpoint: Checkpoint, by_family: bool) -> Iterator[tuple[tuple[str, str], Shard]]:
+    for model in checkpoint.models:
+        family = posixpath.normpath(names.family(model.entry)) if by_family else ""
+        yield from (((family, name), shard) for shard in model.shards.values() for name in shard.specs)
+
+
+def _compare(shard: Shard, twin: Shard | None, name: str, label: str) -> None:
+    tensor = shard.open(name)
+    if twin is None:
+        problem = f"it is not in {label}"
+    elif twin.specs[name] != tensor.spec:
+        problem = f"it has another dtype or shape in {twin.source.name}"
+    else:
+        other, spans = twin.open(name), windows(0, tensor.size, 4 * WINDOW)
+        if all(np.array_equal(tensor.read_bytes(*span), other.read_bytes(*span)) for span in spans):
+            return
+        is_lossy = shard.manifest and shard.manifest.recipe.lossy
+        problem = f"it differs from {twin.source.name}" + (", as the checkpoint is lossy" if is_lossy else "")
+    with tensor.located:
+        raise CorruptCheckpointError(problem)

@@ -1,0 +1,68 @@
+"""What the files of a checkpoint are called. All names are relative, with forward slashes."""
+
+import posixpath
+import re
+from collections.abc import Iterable
+
+SUFFIX = ".safetensors"
+CONFIG = "config.json"
+_KINDS = (SUFFIX, ".ptwm", ".bin")  # in order of preference
+_SHARD_NUMBER = re.compile(r"-\d{5}-of-\d{5}")
+# A variant's index is model.safetensors.index.fp16.json.
+_NAME = re.compile(r"(?P<stem>.+?)(?P<kind>\.safetensors|\.ptwm|\.bin)(?P<index>\.index(?P<variant>\..+)?\.json)?")
+_PICKLED_STEM = re.compile(r"(diffusion_)?pytorch_model([.-].*)?")
+
+
+def _match(name: str) -> re.Match[str] | None:
+    return _NAME.fullmatch(posixpath.basename(name))
+
+
+def is_weights(name: str) -> bool:
+    """A weight file or an index. Other .bin files, such as training_args.bin, are not."""
+    match = _match(name)
+    if not match or match["stem"].startswith("._"):  # macOS leaves those beside files on foreign disks
+        return False
+    return match["kind"] != ".bin" or bool(_PICKLED_STEM.fullmatch(match["stem"]))
+
+
+def is_index(name: str) -> bool:
+    return bool((match := _match(name)) and match["index"])
+
+
+def is_safetensors(name: str) -> bool:
+    return bool((match := _match(name)) and match["kind"] == SUFFIX)
+
+
+def as_safetensors(name: str) -> str:
+    """What a weight file or index is called once converted: pytorch_model.bin becomes model.safetensors."""
+    match = _match(name)
+    if not match or match["kind"] == SUFFIX:
+        return name
+    stem = re.sub("^pytorch_model", "model", match["stem"])
+    return posixpath.join(posixpath.dirname(name), stem + SUFFIX + (match["index"] or ""))
+
+
+def family(name: str) -> str:
+    """What all files of one set of weights share: "vae/model.fp16" for its shards, index or single file."""
+    match = _match(as_safetensors(name))
+    if not match:
+        return name
+    return posixpath.join(posixpath.dirname(name), _SHARD_NUMBER.sub("", match["stem"]) + (match["variant"] or ""))
+
+
+def entries_of(family_name: str) -> list[str]:
+    """The files that a family may be entered by, most preferred first."""
+    folder, base = posixpath.split(family_name)
+    entries = []
+    for kind in _KINDS:
+        stem, dot, variant = (re.sub("^model", "pytorch_model", base) if kind == ".bin" else base).partition(".")
+        entries += [f"{stem}{dot}{variant}{kind}", f"{stem}{kind}.index{dot}{variant}.json"]
+        entries += [f"{stem}.{variant}{kind}.index.json"] if variant else []
+    return [posixpath.join(folder, entry) for entry in entries]
+
+
+def superseded(existing: Iterable[str], new: Iterable[str]) -> list[str]:
+    """The safetensors files among `existing` that belong to a family of `new`, but not to `new`."""
+    new = set(new)
+    families = {family(name) for name in new if is_safetensors(name)}
+    return sorted(name for name in existing if is_safetensors(name) and name not in new and family(name) in families)

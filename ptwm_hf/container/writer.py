@@ -1,0 +1,175 @@
+"""Writes safetensors files one tensor at a time, compressed or plain."""
+
+import os
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from ptwm_hf import limits
+from ptwm_hf.codec.blob import encode_bytes, largest_size
+from ptwm_hf.codec.native.engine import Engine
+from ptwm_hf.codec.nodes.node import windows
+from ptwm_hf.codec.pages import WINDOW
+from ptwm_hf.codec.recipe import Recipe
+from ptwm_hf.container import bounded_json, header, manifest
+from ptwm_hf.container.header import Spec
+from ptwm_hf.container.manifest import BaseReference, Manifest
+from ptwm_hf.container.shard import BaseLookup, PlainShard, Shard
+from ptwm_hf.dtypes import BYTE
+from ptwm_hf.errors import CorruptCheckpointError, UnsupportedFormatError, located
+
+Advance = Callable[[int], object]  # told of each tensor's plain size once it is done
+
+_LISTING_COST = 48  # bytes that listing a blob adds to the header, besides its name
+
+
+class Item(NamedTuple):
+    """A tensor to write. `blob` is its lossless "huffman" blob, if there is one at hand."""
+
+    spec: Spec
+    read: Callable[[], np.ndarray]
+    blob: Callable[[], np.ndarray] | None = None
+
+
+@dataclass(frozen=True)
+class Compression:
+    """How to write a compressed file, and what it records about the checkpoint that it is part of."""
+
+    recipe: Recipe
+    engine: Engine
+    base: tuple[BaseReference, BaseLookup] | None = None
+    index: str | None = None
+    parameters: int | None = None
+    original_header: bytes | None = None
+
+
+def write_compressed(
+    path: Path, items: Mapping[str, Item], metadata: dict[str, str] | None, how: Compression, advance: Advance
+) -> str:
+    """Returns the file's checksum."""
+    _check_input(items, metadata)
+    metadata = dict(sorted((metadata or {}).items()))
+    record = Manifest(how.recipe, how.base and how.base[0], how.index)
+    record.original_header = bounded_json.pack(how.original_header) if how.original_header else None
+    if how.parameters is not None and not how.index and manifest.PARAMETERS not in metadata:
+        metadata[manifest.PARAMETERS], record.added_parameters = str(how.parameters), True
+    order = _aligned_order({name: item.spec for name, item in items.items()})
+
+    # The header comes first but is known last, so room is left for the longest that it can be.
+    candidates = {name: items[name].spec for name in order if _may_shrink(name, items[name].spec)}
+    blank = {name: "0" * manifest.DIGITS * -(-items[name].spec.size // manifest.PLAIN_CHUNK) for name in order}
+    longest = replace(
+        record, blobs=candidates, checksums={n: text or "0" * manifest.DIGITS for n, text in blank.items()}
+    )
+    worst = [(name, *_longest_form(items[name].spec, name in candidates)) for name in order]
+    room = len(header.serialise(worst, longest.metadata() | metadata))
+    limits.check("the size of the header", room, limits.HEADER_BYTES)
+
+    written = []
+    with open(path, "wb") as file:
+        file.seek(8 + room)
+        for name in order:
+            spec = items[name].spec
+            data, is_blob = _encode(name, items[name], how, name in candidates)
+            if is_blob:
+                record.blobs[name] = spec
+            record.checksums[name] = manifest.blob_checksum(data) if is_blob else manifest.plain_checksums(data)
+            file.write(data.data)
+            written.append((name, Spec.of(BYTE, (len(data),)) if is_blob else spec, len(data)))
+            del data  # before the next tensor is read
+            advance(spec.size)
+        raw = manifest.seal(header.serialise(written, record.metadata() | metadata).ljust(room))
+        parsed = header.parse(raw)
+        manifest.parse(parsed, raw)  # never publish what we would refuse to read
+        assert len(raw) == room and parsed.metadata
+        file.seek(0)
+        file.write(room.to_bytes(8, "little") + raw)
+    return parsed.metadata[manifest.CHECKSUM]
+
+
+def write_plain(path: Path, shard: Shard, advance: Advance) -> None:
+    """The plain form of `shard`: byte for byte the file that it was compressed from, if there was one."""
+    with located(shard.source.name):
+        raw = original_header(shard) or _fresh_header(shard)
+        entries = header.parse(raw).entries
+        if {name: entry.spec for name, entry in entries.items()} != shard.specs:
+            raise CorruptCheckpointError("the original header that it records does not describe its tensors")
+    with open(path, "wb") as file:
+        file.write(len(raw).to_bytes(8, "little") + raw)
+        for name in entries:
+            tensor = shard.open(name)
+            for start, stop in windows(0, tensor.size, 4 * WINDOW):
+                file.write(tensor.read_bytes(start, stop).data)
+                advance(stop - start)
+
+
+def original_header(shard: Shard) -> bytes | None:
+    if shard.manifest:
+        packed = shard.manifest.original_header
+        return bounded_json.unpack(packed, "the original header") if packed else None
+    return header.read_raw(shard.source) if type(shard) is PlainShard else None
+
+
+def flush_to_disk(path: Path) -> None:
+    """A rename can reach the disk before the data does, unless the data is flushed first."""
+    if path.is_dir() and os.name == "nt":
+        return
+    descriptor = os.open(path, os.O_RDWR if os.name == "nt" else os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+def _check_input(items: Mapping[str, Item], metadata: dict[str, str] | None) -> None:
+    if not all(isinstance(text, str) for pair in (metadata or {}).items() for text in pair):
+        raise TypeError("metadata must map strings to strings")
+    if reserved := set(metadata or ()) & set(manifest.RESERVED):
+        raise ValueError(f"the metadata keys {sorted(reserved)} are reserved")
+    if not all(isinstance(name, str) and name != header.METADATA for name in items):
+        raise ValueError(f"tensor names must be strings other than {header.METADATA!r}")
+    if len(items) > limits.TENSORS:
+        raise ValueError(f"a file holds at most {limits.TENSORS:,} tensors, not {len(items):,}")
+
+
+def _aligned_order(specs: Mapping[str, Spec]) -> list[str]:
+    """Widest elements first, so that every tensor starts aligned."""
+    return sorted(specs, key=lambda name: (-specs[name].element.size, name))
+
+
+def _may_shrink(name: str, spec: Spec) -> bool:
+    return spec.tag is None or (not spec.is_opaque and spec.size > 2 * _LISTING_COST + len(name))
+
+
+def _longest_form(spec: Spec, may_be_blob: bool) -> tuple[Spec, int]:
+    """A spec and size whose header entry is at least as long as the tensor's will be."""
+    size = largest_size(spec.size, len(spec.shape)) if spec.tag is None else spec.size
+    forms = [Spec.of(BYTE, (size,))] * may_be_blob + [spec] * (spec.tag is not None)
+    return max(forms, key=lambda form: len(bounded_json.compact(form[2:]))), size
+
+
+def _encode(name: str, item: Item, how: Compression, may_shrink: bool) -> tuple[np.ndarray, bool]:
+    """The bytes to store, and whether they are a blob."""
+    spec, data = item.spec, None
+    if not may_shrink:
+        return item.read(), False
+    base = how.base[1](name) if how.base else None
+    base = base if base and base.spec[:2] == spec[:2] else None
+    if item.blob and not base and how.recipe.method == "huffman" and not how.recipe.lossy:
+        blob = item.blob()
+    else:
+        blob = encode_bytes(data := item.read(), spec.element, spec.shape, how.recipe, how.engine, base)
+    if spec.tag is None or len(blob) + _LISTING_COST + len(name) < spec.size:
+        return blob, True
+    return item.read() if data is None else data, False
+
+
+def _fresh_header(shard: Shard) -> bytes:
+    for name, spec in shard.specs.items():
+        if spec.tag is None:
+            raise UnsupportedFormatError(f"tensor {name!r}: plain safetensors cannot hold {spec.element.name}")
+    tensors = [(name, shard.specs[name], shard.specs[name].size) for name in _aligned_order(shard.specs)]
+    return header.serialise(tensors, shard.metadata)

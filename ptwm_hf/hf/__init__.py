@@ -1,0 +1,1 @@
+"""Transformers, Accelerate, safetensors and the Hub. This layer knows no bit layouts."""

@@ -1,0 +1,56 @@
+"""Features in [-(N-1)/(2N), 1/2] as N = 2**quantize_bits levels, packed into unsigned words.
+
+With 4 bits in words of 8, the levels 1, 2, 3 become the bytes 0x12, 0x30: first in the highest bits,
+and padded with zeros. A level never spans two words, so 3 bits leave the lowest 2 of each byte zero.
+"""
+
+from typing import Any
+
+import numpy as np
+import torch
+
+
+def pack_features(features: Any, quantize_bits: int = 4, save_bits: int = 8) -> Any:
+    """Quantise and pack the last axis of a tensor or array. The result is of the same kind."""
+    shifts, count = _shifts(quantize_bits, save_bits), 2.0**quantize_bits
+    values = (
+        features.detach().cpu().double().numpy() if isinstance(features, torch.Tensor) else np.asarray(features, float)
+    )
+    if not values.ndim or not ((values >= -(count - 1) / (2 * count)) & (values <= 0.5)).all():
+        raise ValueError(f"features must have an axis, and lie from {-(count - 1) / (2 * count)} to 0.5")
+    # floor(x N + (N - 1) / 2), arranged so that no step rounds at any width.
+    scaled = values * count
+    whole = np.floor(scaled)
+    offset = np.minimum(whole, np.nextafter(2.0**63, 0)).astype(np.int64) - (scaled < whole + 0.5) * (whole < 2.0**63)
+    levels = np.where(values == 0.5, (1 << quantize_bits) - 1, offset.astype(np.uint64) + (1 << quantize_bits - 1))
+    padded = np.pad(levels, [(0, 0)] * (levels.ndim - 1) + [(0, -levels.shape[-1] % len(shifts))])
+    grouped = padded.reshape(*padded.shape[:-1], padded.shape[-1] // len(shifts), len(shifts))
+    return _like(np.bitwise_or.reduce(grouped << shifts, -1).astype(f"u{save_bits // 8}"), features)
+
+
+def unpack_features(features: Any, quantize_bits: int = 4, save_bits: int = 8) -> Any:
+    """The lowest value of each packed level, padding included: in float32, or float64 above 23 bits."""
+    shifts = _shifts(quantize_bits, save_bits)
+    words = features.cpu().numpy() if isinstance(features, torch.Tensor) else np.asarray(features)
+    if (
+        not words.ndim
+        or words.dtype.kind not in "iu"
+        or (words.size and not 0 <= int(words.min()) <= int(words.max()) < 1 << save_bits)
+    ):
+        raise ValueError(f"packed features must have an axis, and be unsigned words of {save_bits} bits")
+    levels = words.astype(np.uint64)[..., None] >> shifts & (1 << quantize_bits) - 1
+    centred = (
+        (levels - (1 << quantize_bits - 1)).view(np.int64).reshape(*words.shape[:-1], words.shape[-1] * len(shifts))
+    )
+    values = (centred + 0.5) / 2.0**quantize_bits
+    return _like(values.astype(np.float32 if quantize_bits <= 23 else np.float64), features)
+
+
+def _shifts(quantize_bits: int, save_bits: int) -> np.ndarray:
+    if save_bits not in (8, 16, 32, 64) or type(quantize_bits) is not int or not 1 <= quantize_bits <= save_bits:
+        raise ValueError("save_bits must be 8, 16, 32 or 64, and quantize_bits from 1 to save_bits")
+    return np.arange(save_bits - quantize_bits, -1, -quantize_bits).astype(np.uint64)
+
+
+def _like(array: np.ndarray, original: Any) -> Any:
+    return torch.from_numpy(array).to(original.device) if isinstance(original, torch.Tensor) else array
