@@ -34,7 +34,7 @@ def report(location: Location, against: Location | None) -> Report:
     other = against.open("weights") if against else None
     # Two checkpoints of one model each are compared whatever their files are called.
     by_family = other is not None and max(len(checkpoint.models), len(other.models)) > 1
-    twins = {key: shard for key, shard in _tensors(other, by_family)} if other else {}
+    twins = dict(_tensors(other, by_family)) if other else {}
     tensors = list(_tensors(checkpoint, by_family))
 
     with progress("Verifying", sum(shard.plain_size for shard in checkpoint.shards)) as bar:

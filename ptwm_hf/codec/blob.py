@@ -25,6 +25,7 @@ VERSION = 1
 FOREIGN_MAGIC = b"\x89PTW"
 _HEADER = struct.Struct("<4sBBBB")
 _ALIGNMENT = 8  # of a blob's size, so that plain tensors after it in a file stay aligned
+MAX_PADDING = 16  # exclusive
 
 
 def check_magic(head: bytes) -> None:
@@ -37,6 +38,19 @@ def check_magic(head: bytes) -> None:
         raise UnsupportedFormatError(f"the blob has format version {head[4]}: {UPGRADE}")
 
 
+def parse_header(head: bytes) -> tuple[str, ElementType, tuple[int, ...], int]:
+    """The method, the element type, the shape, and the decoded size in bytes."""
+    check_magic(head)
+    _, _, method, code, rank = _HEADER.unpack_from(head.ljust(_HEADER.size))
+    limits.check("the rank", rank, limits.RANK)
+    if _HEADER.size + 8 * rank > len(head):
+        raise CorruptCheckpointError("the compressed data ends early")
+    if method >= len(METHODS) or code not in BY_CODE:
+        raise UnsupportedFormatError(f"the blob has an unknown method or dtype ({method}, {code}): {UPGRADE}")
+    element, shape = BY_CODE[code], struct.unpack_from(f"<{rank}Q", head, _HEADER.size)
+    return METHODS[method], element, shape, limits.element_count(shape, element.size) * element.size
+
+
 def _no_base() -> BaseTensor:
     raise CorruptCheckpointError("the blob is a difference from a base model; read it through its checkpoint")
 
@@ -46,20 +60,12 @@ class Blob:
 
     def __init__(self, body: pages.Pages, find_base: Callable[[], BaseTensor] = _no_base) -> None:
         head = body.fetch(0, min(body.size, _HEADER.size + 8 * limits.RANK)).tobytes()
-        check_magic(head)
-        _, _, method, code, rank = _HEADER.unpack_from(head.ljust(_HEADER.size))
-        limits.check("the rank", rank, limits.RANK)
-        start = _HEADER.size + 8 * rank
-        if start > len(head):
-            raise CorruptCheckpointError("the compressed data ends early")
-        if method >= len(METHODS) or code not in BY_CODE:
-            raise UnsupportedFormatError(f"the blob has an unknown method or dtype ({method}, {code}): {UPGRADE}")
-        self.pages, self.method, self.element = body, METHODS[method], BY_CODE[code]
-        self.shape: tuple[int, ...] = struct.unpack_from(f"<{rank}Q", head, _HEADER.size)
-        self.size = limits.element_count(self.shape, self.element.size) * self.element.size
+        self.pages = body
+        self.method, self.element, self.shape, self.size = parse_header(head)
+        start = _HEADER.size + 8 * len(self.shape)
         cursor = Cursor(body, start, body.size, Root(self.element, self.shape, find_base))
         self.root = cursor.node(self.size, self.element.size)
-        if body.size - cursor.at >= 2 * _ALIGNMENT:
+        if body.size - cursor.at >= MAX_PADDING:
             raise CorruptCheckpointError("the blob has bytes left over")
 
     @property
@@ -80,7 +86,7 @@ class Blob:
 
 def largest_size(size: int, rank: int) -> int:
     """The most that the blob of a tensor of `size` bytes takes."""
-    return pages.sealed_size(_HEADER.size + 8 * rank + NODE_HEADER.size + size + 2 * _ALIGNMENT)
+    return pages.sealed_size(_HEADER.size + 8 * rank + NODE_HEADER.size + size + MAX_PADDING)
 
 
 def encode_bytes(

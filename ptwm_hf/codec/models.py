@@ -4,41 +4,59 @@ Choices rest on a fixed sample and on integer arithmetic, so they never depend o
 A sample that misleads costs size, never exactness.
 """
 
-import itertools
+import functools
+from array import array
 from typing import NamedTuple
 
 import numpy as np
 
-from ptwm_hf.codec.fields import Fields, kernel_masks
-from ptwm_hf.codec.kernels.jobs import Scales
+from ptwm_hf.codec.fields import Fields, kernel_masks, signed
+from ptwm_hf.codec.kernels.jobs import Findings, Scales, Survey
 from ptwm_hf.codec.native.engine import Engine, address
 from ptwm_hf.codec.nodes.rans import MAX_COLUMNS, Grid
-from ptwm_hf.codec.nodes.tiered import MAX_WIDTH, palette_size
+from ptwm_hf.codec.nodes.tiered import palette_size
 from ptwm_hf.dtypes import ElementType
 
 _RUN = 32
-_TIERS = 4  # a fifth saves under 0.01 % on real models
-_SHAPES = [w for n in range(1, _TIERS + 1) for w in itertools.product(range(1, MAX_WIDTH + 1), repeat=n)]
-# For each shape of tree and each level of it, literals included: the bits spent, and the symbols ahead.
-_COSTS = np.array([[*w, 8] + [0] * (_TIERS - len(w)) for w in _SHAPES]).T.copy()
-_AHEAD = np.array([[palette_size(w[:level]) for level in range(_TIERS + 1)] for w in _SHAPES]).T.copy()
+WHOLE_BYTE = Fields(1, 0, 0, 0, 8, 0, 0, 0)
 _SCALE_BITS = 2  # mantissa bits in a rANS symbol, so scales come in quarters of an octave
 
 
 class TierCode(NamedTuple):
     bits: int  # for the sample
     fields: Fields
-    widths: tuple[int, ...]
+    widths: bytes
     palette: bytes
 
 
-def sample(words: np.ndarray) -> np.ndarray:
-    """Short runs from all over `words`. An odd step keeps them from falling on the same columns."""
-    runs = min(max(len(words) >> 13, 256), 8192)
-    step = (len(words) // runs - 1) | 1
-    if step <= _RUN:
-        return words
-    return words[: runs * step].reshape(runs, step)[:, :_RUN].reshape(-1)
+class Sample:
+    """Short runs from all over a tensor. An odd step keeps them from falling on the same columns."""
+
+    def __init__(self, words: np.ndarray, element: ElementType, engine: Engine) -> None:
+        self.words, self.element, self._engine = words, element, engine
+        runs = min(max(len(words) >> 13, 256), 2048)
+        step = (len(words) // runs - 1) | 1
+        self._layout = (runs, step, _RUN) if step > _RUN else (1, len(words), len(words))
+        self.count = self._layout[0] * self._layout[2]
+        self._fits: dict[tuple[int, int, int], tuple[Findings, bytes]] = {}
+        # For floats this first fit is usually the only one.
+        self.found = self.fit(0, element.mantissa, min(8, 8 * element.word - 1 - element.mantissa))[0]
+
+    @functools.cached_property
+    def values(self) -> np.ndarray:
+        runs, step, length = self._layout
+        return self.words[: runs * step].reshape(runs, step)[:, :length].reshape(-1)
+
+    def fit(self, constant: int, shift: int, bits: int) -> tuple[Findings, bytes]:
+        """The best tiered code for these bits of each word less `constant`, and its symbols, commonest first."""
+        if (key := (constant, shift, bits)) not in self._fits:
+            size = len(Findings._fields)
+            out = array("Q", bytes(8 * size + 64))
+            start, symbol = out.buffer_info()[0], (signed(constant), shift, (1 << bits) - 1)
+            job = Survey(address(self.words), *self._layout, *symbol, start, start + 8 * size)
+            self._engine.run("huffman", self.element.word, "survey", job, 1, 4096)
+            self._fits[key] = Findings._make(out[:size]), out[size:].tobytes()
+        return self._fits[key]
 
 
 def bit_usage(words: np.ndarray) -> tuple[int, int]:
@@ -47,10 +65,11 @@ def bit_usage(words: np.ndarray) -> tuple[int, int]:
     return int(np.bitwise_or.reduce(words)) ^ always, always
 
 
-def tier_code(words: np.ndarray, seen: np.ndarray, element: ElementType, exact: bool) -> TierCode:
-    """The best code for the sample `seen`. Unless `exact`, floats' constant bits are judged from it too."""
+def tier_code(sample: Sample, exact: bool) -> TierCode:
+    """The best code for the sample. Unless `exact`, floats' constant bits are judged from it too."""
+    words, element = sample.words, sample.element
     if element.mantissa:
-        usage = bit_usage(words if exact else seen)
+        usage = bit_usage(words) if exact else sample.found[:2]
         exponent_bits = 8 * element.word - 1 - element.mantissa
         shifts = range(max(element.mantissa - max(7 - exponent_bits, 0), 0), element.mantissa + 1)
         candidates = [_float_fields(element.word, shift, *usage) for shift in shifts]
@@ -60,15 +79,15 @@ def tier_code(words: np.ndarray, seen: np.ndarray, element: ElementType, exact: 
         bits, dropped = (high - low).bit_length(), _trailing_zeros(bit_usage(words)[0])
         shifts = range(max(bits - 8, dropped), min(bits, 8 * element.word - 1) + 1)
         candidates = [_integer_fields(element.word, low, bits, dropped, shift) for shift in shifts]
-    return min((_fit_tiers(seen, fields) for fields in candidates), key=lambda code: code.bits)
+    return min(_fit_tiers(sample, fields) for fields in candidates)
 
 
-def rans_fields(seen: np.ndarray, element: ElementType) -> Fields:
-    """Fields that hold nearly all words like `seen`; the coder patches the rest."""
-    word = element.word
+def rans_fields(sample: Sample) -> Fields:
+    """Fields that hold nearly all words like the sample's; the coder patches the rest."""
+    element, word = sample.element, sample.element.word
     if word == 1:
-        return Fields(1, 0, 0, 0, 8, 0, 0, 0)
-    varying, always = bit_usage(seen)
+        return WHOLE_BYTE
+    seen, (varying, always) = sample.values, sample.found[:2]
     if element.mantissa:
         shift, sign = element.mantissa - _SCALE_BITS, 8 * word - 1
         fields = _float_fields(word, shift, varying, always)._replace(high_shift=sign, high_bits=varying >> sign)
@@ -84,8 +103,9 @@ def rans_fields(seen: np.ndarray, element: ElementType) -> Fields:
     return _integer_fields(word, low, shift + 8, min(dropped, shift), shift)
 
 
-def scale_grid(words: np.ndarray, seen: np.ndarray, fields: Fields, columns: int, engine: Engine) -> Grid | None:
+def scale_grid(sample: Sample, fields: Fields, columns: int, engine: Engine) -> Grid | None:
     """Each row's and column's scale relative to the matrix's, where that saves more than it costs."""
+    words, seen = sample.words, sample.values
     rows = len(words) // columns
     if min(rows, columns) < 16 or max(rows, columns) > MAX_COLUMNS:
         return None
@@ -123,6 +143,7 @@ def _trailing_zeros(value: int) -> int:
     return max((value & -value).bit_length() - 1, 0)
 
 
+@functools.lru_cache(256)
 def _float_fields(word: int, shift: int, varying: int, always: int) -> Fields:
     symbol_bits = min(8, 8 * word - 1 - shift)
     low, high = varying & (1 << shift) - 1, varying >> shift + symbol_bits << shift + symbol_bits
@@ -140,14 +161,12 @@ def _symbols(words: np.ndarray, fields: Fields) -> np.ndarray:
     return (words - fields.constant >> fields.symbol_shift).astype(np.uint8) & (1 << fields.symbol_bits) - 1
 
 
-def _fit_tiers(seen: np.ndarray, fields: Fields) -> TierCode:
-    raw = fields.raw_bits * len(seen)
+def _fit_tiers(sample: Sample, fields: Fields) -> TierCode:
+    raw = fields.raw_bits * sample.count
     if not fields.symbol_bits:
-        return TierCode(raw, fields, (), b"")
-    counts = np.bincount(_symbols(seen, fields), minlength=256)
-    order = np.argsort(-counts, kind="stable")
-    remaining = np.cumsum(counts[order[::-1]])[::-1]
-    # A tier is charged a little for its palette and padding.
-    costs = ((remaining[_AHEAD] + 16) * _COSTS).sum(0)
-    widths = _SHAPES[best := int(costs.argmin())]
-    return TierCode(raw + int(costs[best]), fields, widths, order[: palette_size(widths)].astype(np.uint8).tobytes())
+        return TierCode(raw, fields, b"", b"")
+    # A float's constant bits lie outside its symbol, so they need no subtracting.
+    constant = 0 if sample.element.mantissa else fields.constant
+    found, symbols = sample.fit(constant, fields.symbol_shift, fields.symbol_bits)
+    widths = found.widths.to_bytes(8, "little").rstrip(b"\0")
+    return TierCode(raw + found.bits, fields, widths, symbols[: palette_size(widths)])

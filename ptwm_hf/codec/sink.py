@@ -6,6 +6,8 @@ from contextlib import contextmanager
 
 import numpy as np
 
+from ptwm_hf.codec.native import huge_pages
+
 NODE_HEADER = struct.Struct("<BQ")  # kind, then the size of the rest
 
 
@@ -17,6 +19,7 @@ class Sink:
     """An append-only buffer. Its capacity is only reserved: pages that are never written cost nothing."""
 
     def __init__(self, capacity: int) -> None:
+        huge_pages.before_allocating(capacity)
         self.buffer = np.empty(capacity, np.uint8)
         self.size, self.limit = 0, capacity
 

@@ -1,7 +1,6 @@
 """Between torch tensors and the bytes that the codec works on."""
 
-import ctypes
-import mmap
+import math
 import sys
 from collections.abc import Sequence
 
@@ -9,7 +8,8 @@ import numpy as np
 import torch
 
 from ptwm_hf.codec.blob import Blob
-from ptwm_hf.codec.native.engine import Engine
+from ptwm_hf.codec.native import huge_pages
+from ptwm_hf.codec.native.engine import Engine, memory_at
 from ptwm_hf.dtypes import BY_NAME, ElementType
 from ptwm_hf.errors import PtwmError, UnsupportedFormatError
 
@@ -18,12 +18,6 @@ _DTYPES = {element: dtype for dtype, element in _ELEMENTS.items()}
 SAME_SIZE_INTEGER = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 CPU = torch.device("cpu")
 
-_HUGE_PAGE = 2 << 20
-_MADV_HUGEPAGE = 14
-_madvise = None
-if sys.platform == "linux":
-    _madvise = ctypes.CDLL(None).madvise
-    _madvise.argtypes = [ctypes.c_size_t, ctypes.c_size_t, ctypes.c_int]
 if sys.byteorder != "little":
     raise ImportError("ptwm_hf needs a little-endian machine")
 
@@ -48,9 +42,14 @@ def check_dense(tensor: object) -> None:
 
 
 def bytes_of(tensor: torch.Tensor) -> np.ndarray:
-    """The tensor's bytes in row-major order: a view of it where they already lie so on the CPU."""
+    """The tensor's bytes in row-major order: a view of it where they already lie so on the CPU.
+
+    Not through `numpy()`, after which torch refuses ever to resize the caller's storage.
+    """
     check_dense(tensor)
     element = element_of(tensor.dtype)
+    if type(tensor) in (torch.Tensor, torch.nn.Parameter) and is_row_major(tensor):
+        return memory_at(tensor.data_ptr(), tensor.nbytes, owner=tensor.untyped_storage())
     tensor = tensor.detach()
     if type(tensor) is not torch.Tensor:
         tensor = tensor.clone()  # a subclass may hold its values in another form
@@ -61,20 +60,26 @@ def bytes_of(tensor: torch.Tensor) -> np.ndarray:
         tensor = torch.view_as_real(tensor)
     # Copying as integers keeps every bit, and works for dtypes that torch has no copy for.
     words = tensor.view(SAME_SIZE_INTEGER[element.word]).cpu().contiguous()
-    # Not `numpy()`, after which torch refuses ever to resize the caller's storage.
-    return np.from_dlpack(words.as_strided((words.numel(),), (1,))).view(np.uint8)
+    if not is_row_major(words):
+        raise ValueError("the tensor's storage is smaller than its shape needs")
+    return bytes_of(words)
+
+
+def is_row_major(tensor: torch.Tensor) -> bool:
+    if not tensor.is_cpu or not tensor.is_contiguous() or tensor.is_conj() or tensor.is_neg():
+        return False
+    return tensor.untyped_storage().nbytes() >= tensor.storage_offset() * tensor.itemsize + tensor.nbytes > 0
 
 
 def allocate(shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
-    """An uninitialised CPU tensor in torch's own, resizable, memory."""
+    """An uninitialised CPU tensor in torch's own memory."""
+    size = math.prod(shape) * dtype.itemsize
+    huge_pages.before_allocating(size)
     try:
         tensor = torch.empty(shape, dtype=dtype, device=CPU)
     except RuntimeError as error:
         raise PtwmError(f"not enough memory for a {dtype} tensor of shape {list(shape)}") from error
-    if _madvise and tensor.nbytes >= _HUGE_PAGE:
-        # Faulting in small pages costs as much as decoding into them.
-        skip = -tensor.data_ptr() % mmap.PAGESIZE
-        _madvise(tensor.data_ptr() + skip, (tensor.nbytes - skip) & -mmap.PAGESIZE, _MADV_HUGEPAGE)
+    huge_pages.after_allocating(tensor.data_ptr(), size)
     return tensor
 
 

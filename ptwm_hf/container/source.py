@@ -11,6 +11,7 @@ import threading
 
 import numpy as np
 
+from ptwm_hf.codec.native import huge_pages
 from ptwm_hf.errors import CorruptCheckpointError, PtwmError
 
 
@@ -25,6 +26,7 @@ class Source:
         raise NotImplementedError
 
     def read(self, start: int, stop: int) -> np.ndarray:
+        huge_pages.before_allocating(stop - start)
         try:
             out = np.empty(stop - start, np.uint8)
         except MemoryError:

@@ -8,8 +8,8 @@ import torch
 
 from ptwm_hf.codec import views
 from ptwm_hf.codec.blob import Blob, check_magic
-from ptwm_hf.codec.native.engine import Engine, address
-from ptwm_hf.codec.nodes.node import BaseTensor, memory_at, windows
+from ptwm_hf.codec.native.engine import Engine, address, memory_at
+from ptwm_hf.codec.nodes.node import BaseTensor, windows
 from ptwm_hf.codec.pages import WINDOW, MemoryPages, Pages, RemotePages
 from ptwm_hf.codec.tensors import allocate, bytes_of, dtype_of
 from ptwm_hf.container import manifest
@@ -30,7 +30,7 @@ class StoredTensor:
 
     def read_bytes(self, start: int, stop: int) -> np.ndarray:
         with self.located:
-            out = np.from_dlpack(allocate((stop - start,), torch.uint8))
+            out = bytes_of(allocate((stop - start,), torch.uint8))
             self._read(start, stop, address(out))
             return out
 

@@ -5,12 +5,13 @@ from typing import TYPE_CHECKING
 import torch
 from torch.utils.weak import WeakTensorKeyDictionary
 
+from ptwm_hf.codec import whole
 from ptwm_hf.codec.blob import Blob, check_magic, encode_bytes
 from ptwm_hf.codec.native.engine import Engine
 from ptwm_hf.codec.nodes.tiered import Tiered
 from ptwm_hf.codec.pages import MemoryPages
 from ptwm_hf.codec.recipe import Recipe
-from ptwm_hf.codec.tensors import bytes_of, dtype_of, element_of, read_tensor
+from ptwm_hf.codec.tensors import bytes_of, dtype_of, element_of, is_row_major, read_tensor
 from ptwm_hf.runtime import backends
 
 if TYPE_CHECKING:
@@ -45,6 +46,10 @@ def decode(
     engine = backends.cpu_engine(backend, threads)
     if not isinstance(blob, torch.Tensor) or blob.dtype != torch.uint8 or blob.dim() != 1:
         raise TypeError("a blob is a 1-D uint8 tensor, as `encode` returns")
+    if out is None and backend not in ("torch", "triton") and type(blob) is torch.Tensor and is_row_major(blob):
+        result = whole.decode(blob.data_ptr(), blob.nbytes, engine)
+        if result is not None:
+            return result
     on_device = backend in ("torch", "triton") or (backend is None and not blob.is_cpu)
     if on_device and (payload := _device_payload(blob, backend)):
         _check_out(out, payload.dtype, payload.shape)
@@ -70,7 +75,7 @@ def decode(
 
 
 def _parse(blob: torch.Tensor, engine: Engine) -> Blob:
-    data = blob.numpy() if blob.is_cpu and blob.is_contiguous() else bytes_of(blob)
+    data = bytes_of(blob)
     check_magic(data[:5].tobytes())
     return Blob(MemoryPages(data, engine))
 

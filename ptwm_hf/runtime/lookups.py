@@ -1,5 +1,6 @@
 """Operations that read some rows of a weight: embeddings, and picking experts. Only those rows are decoded."""
 
+import itertools
 import math
 from typing import Any
 
@@ -29,7 +30,7 @@ def _needed_rows(weight: Any, indices: Any) -> tuple[torch.Tensor, torch.Tensor,
     # Rows that share a block are decoded together.
     apart = ((np.diff(rows) - 1) * width >= TIER_BLOCK // 2) | (np.diff(rows * width // _LONGEST_RUN) > 0)
     bounds = [0, *(np.flatnonzero(apart) + 1).tolist(), len(rows)]
-    for low, high in zip(bounds, bounds[1:], strict=False):
+    for low, high in itertools.pairwise(bounds):
         first, last = int(rows[low]), int(rows[high - 1]) + 1
         span = offset + first * width, offset + last * width
         if last - first == high - low:

@@ -18,16 +18,11 @@ def _settle(job: Checksum, page: int, crc: int) -> int:
 
 
 @routine
-def checksum(job: Checksum, item: int, scratch: int) -> int:
+def check_pages(job: Checksum, first: int) -> int:
     """CRC-32C of four pages at once, because one chain leaves the CPU's CRC unit mostly idle."""
-    first, whole = 4 * item, job.size // PAGE
-    status = 0
+    whole, status = job.size // PAGE, 0
     if first < whole:
-        second, third, fourth = (
-            min(first + 1, whole - 1),
-            min(first + 2, whole - 1),
-            min(first + 3, whole - 1),
-        )
+        second, third, fourth = min(first + 1, whole - 1), min(first + 2, whole - 1), min(first + 3, whole - 1)
         a = b = c = d = _ONES
         for i in range(PAGE // 8):
             a = crc64(a, get64(job.data + first * PAGE, i))
@@ -45,6 +40,11 @@ def checksum(job: Checksum, item: int, scratch: int) -> int:
             crc = crc8(crc, get8(job.data, i))
         status |= _settle(job, whole, crc)
     return status
+
+
+@routine
+def checksum(job: Checksum, item: int, scratch: int) -> int:
+    return check_pages(job, 4 * item)
 
 
 @routine

@@ -9,11 +9,13 @@ from typing import NamedTuple
 PAGE = 32768  # bytes under one checksum
 TIER_BLOCK = 32768  # words
 MAX_TIERS = 6
-RANS_BLOCK = 65536  # words
+MAX_WIDTH = 4  # bits of a code in one tier
+RANS_BLOCK = 131072  # words
 RANS_BITS = 12
-RANS_LANES = 32
+RANS_LANES = 64
 SPARSE_SEGMENT = 65536  # words
 
+FITTED_TIERS = 4  # the most that the encoder uses
 TIER_ENTRY = 32  # bytes per tier in a `code` array: 16 of palette, then the width
 DEVICE_TILE = 1024  # words that a device decodes from one entry of its index
 TIER_SCRATCH = 3 * TIER_BLOCK
@@ -61,6 +63,27 @@ class Concatenate(NamedTuple):
     out: int
 
 
+class Survey(NamedTuple):
+    words: int
+    runs: int
+    step: int
+    run_length: int
+    constant: int
+    symbol_shift: int
+    symbol_mask: int
+    findings: int
+    palette: int
+
+
+class Findings(NamedTuple):
+    varying: int  # bits
+    always: int  # bits that are set in every word
+    zeros: int
+    repeats: int  # words equal to the one before
+    bits: int  # that the sample's symbols take in the fitted code
+    widths: int  # a byte each
+
+
 class TierEncode(NamedTuple):
     masks: int
     code: int
@@ -86,6 +109,19 @@ class Decode(NamedTuple):
     origin: int
     start: int
     stop: int
+    out: int
+
+
+class WholeBlob(NamedTuple):
+    masks: int
+    widths: int  # a byte each
+    length: int
+    palette: int  # this and the next are offsets in the blob
+    sizes: int
+    blob: int
+    body: int  # its size
+    end: int  # of the node
+    blocks_per_item: int
     out: int
 
 
@@ -135,6 +171,7 @@ class RansCount(NamedTuple):
     stream: int
     words: int
     blocks_per_item: int
+    most: int  # words counted in each block
     counts: int  # int64 [item, table, symbol]
 
 

@@ -99,7 +99,8 @@ def kernels(variant: str, vectorised: bool) -> dict[str, Any]:
             while at < stop:
                 block, first = at // TIER_BLOCK, at % TIER_BLOCK
                 count = min(TIER_BLOCK - first, stop - at)
-                if not decode_span(s, job.origin, block, first, first + count, pending + held * size, scratch):
+                out, ahead = pending + held * size, job.origin + get64(s.offsets, block + 1)
+                if not decode_span(s, job.origin, block, first, first + count, out, ahead, scratch):
                     return 1
                 at, held, used = at + count, held + count, 0
                 while held - used >= job.columns:

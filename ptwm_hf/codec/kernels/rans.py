@@ -1,6 +1,6 @@
-"""Interleaved rANS: 32 states of 32 bits, renormalised 16 bits at a time, with 12-bit frequencies.
+"""Interleaved rANS: 64 states of 32 bits, renormalised 16 bits at a time, with 12-bit frequencies.
 
-    block:  patch count | patch positions | patch words | raw bits | 32 states | 16-bit words
+    block:  patch count | patch positions | patch words | raw bits | 64 states | 16-bit words
 
 Each word has a context byte. Its low bits choose the frequency table, and the coded symbol is the
 word's symbol minus the context, so one table serves rows and columns of any scale. A word that the
@@ -48,7 +48,9 @@ from ptwm_hf.codec.native.memory import (
 from ptwm_hf.codec.native.vector import below, bits, gather, store, to_bytes, where
 
 _read_stream = record_reader(RansStream)
-_load_states, _load_lane_bytes = v.loader(types.uint32, RANS_LANES), v.loader(types.uint8, RANS_LANES)
+# The vector kernels take the states in two halves, in turn, so that one works while the other waits.
+_HALF = RANS_LANES // 2
+_load_states, _load_lane_bytes = v.loader(types.uint32, _HALF), v.loader(types.uint8, _HALF)
 _to_states = v.resizer(types.uint32)
 
 _SLOT_MASK = (1 << RANS_BITS) - 1
@@ -56,7 +58,7 @@ _LOWEST_STATE = 1 << 16
 _STATE_BYTES = 4 * RANS_LANES
 
 # Scratch memory.
-_STATES, _SPARE, _LOST = 0, 128, 1024
+_STATES, _INDICES, _SPARE, _LOST = 0, 256, 512, 1024
 _CONTEXTS = _LOST + RANS_BLOCK // 8
 _SYMBOLS = _CONTEXTS + RANS_BLOCK
 _STREAM = _SYMBOLS + RANS_BLOCK + 64
@@ -80,21 +82,31 @@ def _fill_contexts(s: RansStream, first: int, count: int, out: int) -> None:
     fill(out + filled, 0, 64 * groups_of(count) - filled)
 
 
+@routine
+def _look_ahead(s: RansStream, x: Any, i: int, scratch: int) -> None:
+    """Note which table entries the words from `i` on will need."""
+    context = _to_states(_load_lane_bytes(scratch + _CONTEXTS + i))
+    store(scratch + _INDICES + 4 * (i & _HALF), (context & s.table_mask) << RANS_BITS | x & _SLOT_MASK)
+
+
 # A decoding entry is (frequency - 1) << 20 | (slot - start) << 8 | symbol.
 @routine
 def _vector_pull(s: RansStream, count: int, scratch: int) -> int:
     """Decode `count` symbols, updating the states. Returns how far the stream was read."""
-    x, at = _load_states(scratch + _STATES), scratch + _STREAM
-    for i in range(0, count, RANS_LANES):
-        context = _load_lane_bytes(scratch + _CONTEXTS + i)
-        entry = gather(s.table, (_to_states(context) & s.table_mask) << RANS_BITS | x & _SLOT_MASK)
-        store(scratch + _SYMBOLS + i, to_bytes(entry) + context)
+    at = scratch + _STREAM
+    for i in range(0, RANS_LANES, _HALF):
+        _look_ahead(s, _load_states(scratch + _STATES + 4 * i), i, scratch)
+    for i in range(0, count, _HALF):
+        half = 4 * (i & _HALF)
+        x, entry = _load_states(scratch + _STATES + half), gather(s.table, scratch + _INDICES + half)
+        store(scratch + _SYMBOLS + i, to_bytes(entry) + _load_lane_bytes(scratch + _CONTEXTS + i))
         x = ((entry >> 20) + 1) * (x >> RANS_BITS) + (entry >> 8 & _SLOT_MASK)
         low = below(x, _LOWEST_STATE)
         mask = bits(low)
         x = where(low, x << 16 | v.expand16(mask, at), x)
         at += 2 * popcount(mask)
-    store(scratch + _STATES, x)
+        store(scratch + _STATES + half, x)
+        _look_ahead(s, x, i + RANS_LANES, scratch)
     return at
 
 
@@ -113,15 +125,24 @@ def _scalar_pull(s: RansStream, count: int, scratch: int) -> int:
     return at
 
 
+@routine
+def _look_back(s: RansStream, i: int, scratch: int) -> None:
+    context = _load_lane_bytes(scratch + _CONTEXTS + i)
+    symbol = _to_states(_load_lane_bytes(scratch + _SYMBOLS + i) - context)
+    store(scratch + _INDICES + 4 * (i & _HALF), (_to_states(context) & s.table_mask) << 8 | symbol)
+
+
 # An encoding entry is needs_patch << 31 | frequency << 16 | start.
 @routine
 def _vector_push(s: RansStream, count: int, scratch: int) -> int:
     """Encode `count` symbols, last first, and mark those to patch. Returns where the stream starts."""
-    x, at = _load_states(scratch + _STATES), scratch + _STREAM_END
-    for i in range(count - RANS_LANES, -1, -RANS_LANES):
-        context = _load_lane_bytes(scratch + _CONTEXTS + i)
-        symbol = _load_lane_bytes(scratch + _SYMBOLS + i) - context
-        entry = gather(s.table, (_to_states(context) & s.table_mask) << 8 | _to_states(symbol))
+    at = scratch + _STREAM_END
+    _look_back(s, count - _HALF, scratch)
+    _look_back(s, count - RANS_LANES, scratch)
+    for i in range(count - _HALF, -1, -_HALF):
+        half = 4 * (i & _HALF)
+        x, entry = _load_states(scratch + _STATES + half), gather(s.table, scratch + _INDICES + half)
+        _look_back(s, i - RANS_LANES, scratch)
         put32(scratch + _LOST, i >> 5, get32(scratch + _LOST, i >> 5) | bits(v.differs(entry >> 31, 0)))
         frequency = entry >> 16 & 0x1FFF
         fits = below(x >> 20, frequency)
@@ -136,7 +157,7 @@ def _vector_push(s: RansStream, count: int, scratch: int) -> int:
         quotient = quotient - ((x - quotient * frequency) >> 31)
         quotient = where(below(x - quotient * frequency, frequency), quotient, quotient + 1)
         x = (quotient << RANS_BITS) + (x - quotient * frequency) + (entry & _SLOT_MASK)
-    store(scratch + _STATES, x)
+        store(scratch + _STATES + half, x)
     return at
 
 
@@ -175,10 +196,10 @@ def kernels(variant: str, vectorised: bool) -> dict[str, Any]:
     get_word, put_word = reader(size), writer(size)
 
     @routine
-    def prepare(s: RansStream, words: int, block: int, scratch: int) -> int:
+    def prepare(s: RansStream, words: int, block: int, most: int, scratch: int) -> int:
         """Put a block's symbols, raw bits and contexts in scratch. Returns its number of words."""
         first = block * RANS_BLOCK
-        count, source = min(RANS_BLOCK, s.length - first), words + first * size
+        count, source = min(most, s.length - first), words + first * size
         f = read_masks(s.masks)
         split(f, source, count, scratch + _SYMBOLS, scratch + _WORDS, scratch + _LOST, scratch + _SPARE)
         _fill_contexts(s, first, count, scratch + _CONTEXTS)
@@ -189,7 +210,7 @@ def kernels(variant: str, vectorised: bool) -> dict[str, Any]:
         s = _read_stream(job.stream)
         counts, first = job.counts + item * (s.table_mask + 1) * 256 * 8, item * job.blocks_per_item
         for block in range(first, min(first + job.blocks_per_item, (s.length + RANS_BLOCK - 1) // RANS_BLOCK)):
-            count = prepare(s, job.words, block, scratch)
+            count = prepare(s, job.words, block, job.most, scratch)
             for i in range(count):  # apart from the counting, so that this loop is vectorised
                 context = get8(scratch + _CONTEXTS, i)
                 symbol = (get8(scratch + _SYMBOLS, i) - context) & 255
@@ -202,7 +223,7 @@ def kernels(variant: str, vectorised: bool) -> dict[str, Any]:
     @routine
     def encode(job: RansEncode, item: int, scratch: int) -> int:
         s, block, slot = _read_stream(job.stream), job.first_block + item, job.slots + item * job.slot_size
-        count = prepare(s, job.words, block, scratch)
+        count = prepare(s, job.words, block, RANS_BLOCK, scratch)
         groups, patches = groups_of(count), 0
         for lane in range(RANS_LANES):
             put32(scratch + _STATES, lane, _LOWEST_STATE)
@@ -211,12 +232,12 @@ def kernels(variant: str, vectorised: bool) -> dict[str, Any]:
             if get64(scratch + _LOST, g):
                 for i in range(64 * g, min(64 * g + 64, count)):
                     if get64(scratch + _LOST, g) >> (i & 63) & 1:
-                        put16(slot + 4, patches, i)
+                        put32(slot + 4, patches, i)
                         patches += 1
         put32(slot, 0, patches)
-        at = slot + 4 + 2 * patches
+        at = slot + 4 + 4 * patches
         for i in range(patches):
-            put_word(at, i, get_word(job.words, block * RANS_BLOCK + get16(slot + 4, i)))
+            put_word(at, i, get_word(job.words, block * RANS_BLOCK + get32(slot + 4, i)))
         at += size * patches
         raw_size, stream_size = groups * 8 * read_masks(s.masks).raw_bits, scratch + _STREAM_END - stream
         move(at, scratch + _WORDS, raw_size)
@@ -234,7 +255,7 @@ def kernels(variant: str, vectorised: bool) -> dict[str, Any]:
         if end - at < 4:
             return 1
         groups, patches = groups_of(count), get32(at, 0)
-        raw = at + 4 + (2 + size) * patches
+        raw = at + 4 + (4 + size) * patches
         states = raw + groups * 8 * f.raw_bits
         stream_size = end - states - _STATE_BYTES
         if stream_size < 0 or stream_size > 128 * groups:
@@ -252,10 +273,10 @@ def kernels(variant: str, vectorised: bool) -> dict[str, Any]:
         words = out if direct else scratch + _WORDS
         join(f, scratch + _SYMBOLS, raw, groups, words, end)
         for i in range(patches):
-            position = get16(at + 4, i)
+            position = get32(at + 4, i)
             if position >= count:
                 return 1
-            put_word(words, position, get_word(at + 4 + 2 * patches, i))
+            put_word(words, position, get_word(at + 4 + 4 * patches, i))
         if not direct:
             move(out, words + (start - first) * size, (stop - start) * size)
         return 0

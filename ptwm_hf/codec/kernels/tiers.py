@@ -17,7 +17,7 @@ from numba import types
 
 from ptwm_hf.codec.kernels import fields
 from ptwm_hf.codec.kernels.fields import read_masks
-from ptwm_hf.codec.kernels.jobs import TIER_BLOCK, TIER_ENTRY, Decode, TierEncode, TierStream
+from ptwm_hf.codec.kernels.jobs import TIER_BLOCK, TIER_ENTRY, TierStream
 from ptwm_hf.codec.native import vector as v
 from ptwm_hf.codec.native.memory import (
     fill,
@@ -28,7 +28,6 @@ from ptwm_hf.codec.native.memory import (
     move,
     popcount,
     put8,
-    put32,
     put64,
     record_reader,
     routine,
@@ -40,11 +39,11 @@ _load_palette = v.loader(types.uint8, 16)
 
 # Scratch memory. Vector moves may touch 64 bytes past the last symbol, so each symbol buffer has slack.
 TILE = 2048  # words joined at a time, few enough to stay in the first-level cache
-_SYMBOL_ROOM = TIER_BLOCK + 192
+SYMBOL_ROOM = TIER_BLOCK + 192
 STARTS, COUNTS = 0, 64
 TILE_SYMBOLS = 128
-_TILE_WORDS = TILE_SYMBOLS + TILE
-_SYMBOLS = _TILE_WORDS + 8 * TILE
+TILE_WORDS = TILE_SYMBOLS + TILE
+SYMBOLS = TILE_WORDS + 8 * TILE
 
 
 @routine
@@ -165,6 +164,10 @@ def _scalar_pack(symbols: int, count: int, width: int, palette: int, planes: int
     return escaped
 
 
+def packer(vectorised: bool) -> Any:
+    return _vector_pack if vectorised else _scalar_pack
+
+
 def resolver(vectorised: bool) -> Any:
     return _vector_resolve if vectorised else _scalar_resolve
 
@@ -177,7 +180,7 @@ def block_opener(vectorised: bool) -> Any:
     def open_block(s: TierStream, origin: int, block: int, scratch: int) -> int:
         if not measure(s, origin, block, scratch):
             return 0
-        deeper, other = scratch + _SYMBOLS, scratch + _SYMBOLS + _SYMBOL_ROOM
+        deeper, other = scratch + SYMBOLS, scratch + SYMBOLS + SYMBOL_ROOM
         move(deeper, get64(scratch + STARTS, s.tiers), get64(scratch + COUNTS, s.tiers))
         for tier in range(s.tiers - 1, 0, -1):
             planes, groups = get64(scratch + STARTS, tier), groups_of(get64(scratch + COUNTS, tier))
@@ -189,7 +192,10 @@ def block_opener(vectorised: bool) -> Any:
 
 
 def span_decoder(size: int, vectorised: bool) -> Any:
-    """`decode_span(stream, origin, block, start, stop, out, scratch)`: some words of one block."""
+    """`decode_span(stream, origin, block, start, stop, out, ahead, scratch)`: some words of one block.
+
+    Memory from the address `ahead` on is prefetched.
+    """
     open_block, resolve, join = (
         block_opener(vectorised),
         resolver(vectorised),
@@ -197,16 +203,14 @@ def span_decoder(size: int, vectorised: bool) -> Any:
     )
 
     @routine
-    def decode_span(s: TierStream, origin: int, block: int, start: int, stop: int, out: int, scratch: int) -> bool:
+    def decode_span(
+        s: TierStream, origin: int, block: int, start: int, stop: int, out: int, ahead: int, scratch: int
+    ) -> bool:
         deeper = open_block(s, origin, block, scratch)
         if not deeper:
             return False
-        f, raw, ahead = (
-            read_masks(s.masks),
-            origin + get64(s.offsets, block),
-            origin + get64(s.offsets, block + 1),
-        )
-        symbols, spare = scratch + TILE_SYMBOLS, scratch + _TILE_WORDS
+        f, raw = read_masks(s.masks), origin + get64(s.offsets, block)
+        symbols, spare = scratch + TILE_SYMBOLS, scratch + TILE_WORDS
         for first in range(0, stop, TILE):
             last = min(first + TILE, stop)
             groups = groups_of(last - first)
@@ -224,39 +228,3 @@ def span_decoder(size: int, vectorised: bool) -> Any:
         return True
 
     return decode_span
-
-
-def kernels(variant: str, vectorised: bool) -> dict[str, Any]:
-    size = int(variant)
-    split, decode_span = fields.splitter(size, vectorised), span_decoder(size, vectorised)
-    pack = _vector_pack if vectorised else _scalar_pack
-
-    @routine
-    def encode(job: TierEncode, item: int, scratch: int) -> int:
-        """Fails if a word has bits that the fields do not hold."""
-        f, first = read_masks(job.masks), (job.first_block + item) * TIER_BLOCK
-        count, slot = min(TIER_BLOCK, job.length - first), job.slots + item * job.slot_size
-        symbols, deeper = scratch + _SYMBOLS, scratch + _SYMBOLS + _SYMBOL_ROOM
-        if split(f, job.words + first * size, count, symbols, slot, scratch + _TILE_WORDS, scratch):
-            return 1
-        at = slot + groups_of(count) * 8 * f.raw_bits
-        for tier in range(job.tiers):
-            width = width_of(job.code, tier)
-            escaped = pack(symbols, count, width, job.code + tier * TIER_ENTRY, at, deeper)
-            at += 8 * width * groups_of(count)
-            symbols, deeper, count = deeper, symbols, escaped
-        literals = count if job.tiers else 0
-        move(at, symbols, literals)
-        put32(job.sizes, item, at + literals - slot)
-        return 0
-
-    @routine
-    def decode(job: Decode, item: int, scratch: int) -> int:
-        block = job.start // TIER_BLOCK + item
-        first = block * TIER_BLOCK
-        start, stop = max(job.start, first), min(job.stop, first + TIER_BLOCK)
-        out = job.out + (start - job.start) * size
-        done = decode_span(read_stream(job.stream), job.origin, block, start - first, stop - first, out, scratch)
-        return 0 if done else 1
-
-    return {"encode": (TierEncode, encode), "decode": (Decode, decode)}

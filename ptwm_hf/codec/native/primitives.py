@@ -92,18 +92,13 @@ def _shuffle(b: Any, isa: str, table: Any, index: Any) -> Any:
 def _lookup_and_gather(module: ir.Module, isa: str) -> None:
     with _define(module, "lookup", BYTES, V(I8, 16), BYTES) as (b, table, x):
         b.ret(_shuffle(b, isa, _pick(b, table, [i % 16 for i in range(64)]), x))
-    with _define(module, "gather", STATES, I64, STATES) as (b, address, x):
-        if isa == "neon":
-            result = STATES(ir.Undefined)
-            for i in range(32):
-                index = b.zext(b.extract_element(x, I32(i)), I64)
-                result = b.insert_element(result, b.load(pointer(b, address, I32, index), align=4), I32(i))
-            b.ret(result)
-        else:
-            eight, base = V(I32, 8), pointer(b, address, I8)
-            name = "llvm.x86.avx2.gather.d.d.256"
-            parts = [call(b, name, eight, eight(None), base, p, eight([-1] * 8), I8(4)) for p in _cut(b, x, 8)]
-            b.ret(_join(b, parts))
+    with _define(module, "gather", STATES, I64, I64) as (b, address, indices):
+        # Single loads: NEON has no gather, and x86's is microcoded on AMD and on patched Intel CPUs.
+        result = STATES(ir.Undefined)
+        for i in range(32):
+            index = b.zext(b.load(pointer(b, indices, I32, I64(i)), align=4), I64)
+            result = b.insert_element(result, b.load(pointer(b, address, I32, index), align=4), I32(i))
+        b.ret(result)
 
 
 def _masked_moves(module: ir.Module) -> None:

@@ -223,8 +223,8 @@ blend = _primitive("blend", _BYTES(INT, _BYTES, _BYTES))
 expand = _primitive("expand", _BYTES(INT, INT, _BYTES))
 # compress(mask, address, x): stores the set lanes side by side and returns their number. Writes up to 64.
 compress = _primitive("compress", INT(INT, INT, _BYTES))
-# gather(address, x): the 32-bit integers at the indices x.
-gather = _primitive("gather", _STATES(INT, _STATES))
+# gather(table, indices): 32-bit integers from `table`. Both are addresses.
+gather = _primitive("gather", _STATES(INT, INT))
 # expand16(mask, address): as `expand` for 16-bit values; the other lanes hold anything. Reads up to 64 bytes.
 expand16 = _primitive("expand16", _STATES(INT, INT))
 # compress16(mask, address, x): as `compress` for the low 16 bits of each lane. Writes up to 64 bytes.

@@ -6,7 +6,7 @@ from typing import ClassVar
 
 import numpy as np
 
-from ptwm_hf.codec.fields import FIELDS, Fields, kernel_masks
+from ptwm_hf.codec.fields import Fields, kernel_masks
 from ptwm_hf.codec.kernels.jobs import Concatenate, Decode
 from ptwm_hf.codec.native.engine import Engine, address, workspace
 from ptwm_hf.codec.nodes.node import Cursor, Node, running_total, windows
@@ -23,9 +23,9 @@ class BlockNode(Node):
     SCRATCH: ClassVar[int]
     offsets: np.ndarray
 
-    def __init__(self, cursor: Cursor, size: int, unit: int) -> None:
+    def __init__(self, cursor: Cursor, size: int, unit: int, fields: Fields) -> None:
         super().__init__(cursor, size, unit)
-        self.fields = Fields(*cursor.unpack(FIELDS))
+        self.fields = fields
         self.masks = kernel_masks(self.fields, unit)
         self.length = size // self.fields.word
         self.blocks = -(-self.length // self.BLOCK)
@@ -51,8 +51,8 @@ def write_blocks(
     puts a window of blocks into slots of the worst-case size, and they are then moved together.
     """
     sizes = sink.reserve(4 * blocks).view("<u4")
-    step = 2 * WINDOW // slot_size
-    slots = workspace("slots", 2 * WINDOW)
+    step = max(2 * WINDOW // slot_size, 2 * engine.threads)
+    slots = workspace("slots", step * slot_size)
     for first, last in windows(0, blocks, step):
         encode(first, last - first, slots, address(sizes) + 4 * first)
         offsets = running_total(sizes[first:last])

@@ -13,8 +13,8 @@ import numpy as np
 import xxhash
 
 from ptwm_hf.codec.kernels.jobs import RANS_BLOCK
-from ptwm_hf.codec.native.engine import Engine
-from ptwm_hf.codec.nodes.node import UNSIGNED, BaseTensor, Cursor, Node, memory_at, windows
+from ptwm_hf.codec.native.engine import Engine, memory_at
+from ptwm_hf.codec.nodes.node import UNSIGNED, BaseTensor, Cursor, Node, windows
 from ptwm_hf.codec.nodes.rans import Rans
 from ptwm_hf.codec.pages import WINDOW
 from ptwm_hf.codec.sink import Sink
@@ -22,7 +22,7 @@ from ptwm_hf.dtypes import ElementType
 from ptwm_hf.errors import CorruptCheckpointError
 
 _TOP_EXPONENT = struct.Struct("<H")
-_STEP = 8 * RANS_BLOCK
+_STEP = 4 * RANS_BLOCK
 _CLASSES = 16
 
 # Writes some node that holds a plane of digits, given a context for each.

@@ -9,8 +9,8 @@ from typing import ClassVar
 import numpy as np
 import torch
 
-from ptwm_hf.codec.native.engine import Engine
-from ptwm_hf.codec.nodes.node import UNSIGNED, ChildWriter, Cursor, Node, memory_at, windows
+from ptwm_hf.codec.native.engine import Engine, memory_at
+from ptwm_hf.codec.nodes.node import UNSIGNED, ChildWriter, Cursor, Node, windows
 from ptwm_hf.codec.scaling import divide_int, multiply_if_max_below
 from ptwm_hf.codec.sink import Sink
 from ptwm_hf.dtypes import BY_NAME, BYTE, ElementType

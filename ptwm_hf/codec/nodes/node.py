@@ -1,6 +1,5 @@
 """What all nodes share: the interface, and the cursor that parses them."""
 
-import ctypes
 import struct
 from collections.abc import Callable, Iterator
 from typing import Any, ClassVar, NamedTuple, Protocol
@@ -118,11 +117,3 @@ def windows(start: int, stop: int, step: int) -> Iterator[tuple[int, int]]:
         end = min(start - start % step + step, stop)
         yield start, end
         start = end
-
-
-def memory_at(start: int, size: int) -> np.ndarray:
-    return np.frombuffer(_Anything.from_address(start), np.uint8, size)
-
-
-# One ctypes type for every size: ctypes never frees the array types that it makes.
-_Anything = ctypes.c_uint8 * (1 << 46)

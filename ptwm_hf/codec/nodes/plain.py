@@ -1,15 +1,19 @@
 """Nodes that need no kernel of ours: stored bytes, one repeated element, and zstd for repetition."""
 
+import threading
+from typing import Any
+
 import numpy as np
 import zstandard
 
-from ptwm_hf.codec.native.engine import Engine
-from ptwm_hf.codec.nodes.node import Cursor, Node, memory_at, windows
+from ptwm_hf.codec.native.engine import Engine, memory_at
+from ptwm_hf.codec.nodes.node import Cursor, Node, windows
 from ptwm_hf.codec.pages import WINDOW
 from ptwm_hf.codec.sink import Sink
 from ptwm_hf.errors import CorruptCheckpointError
 
 ZSTD_BLOCK = 1 << 20
+_local = threading.local()
 
 
 class Stored(Node):
@@ -70,15 +74,23 @@ class Zstd(Node):
                 sizes[block] = len(frame)
 
 
+def _context(kind: type, *arguments: int) -> Any:
+    """This thread's own compressor or decompressor: making one costs more than a small frame does."""
+    contexts = vars(_local)
+    if (key := f"{kind.__name__}{arguments}") not in contexts:
+        contexts[key] = kind(*arguments)
+    return contexts[key]
+
+
 def deflate(data: np.ndarray, level: int = 3) -> bytes:
-    return zstandard.ZstdCompressor(level).compress(data.data)
+    return _context(zstandard.ZstdCompressor, level).compress(data.data)
 
 
 def inflate(frame: np.ndarray, size: int) -> np.ndarray:
     """The content of a zstd frame that must declare, and hold, exactly `size` bytes."""
     try:
         if zstandard.frame_content_size(frame.data) == size:
-            content = zstandard.ZstdDecompressor().decompress(frame.data, allow_extra_data=False)
+            content = _context(zstandard.ZstdDecompressor).decompress(frame.data, allow_extra_data=False)
             return np.frombuffer(content, np.uint8)
     except zstandard.ZstdError as error:
         raise CorruptCheckpointError(f"malformed zstd frame ({error})") from error

@@ -21,6 +21,7 @@ from ptwm_hf.errors import CorruptCheckpointError
 _HEADER = struct.Struct("<BBII")  # source of contexts, tables, columns, size of the frequencies' frame
 _NONE, _GRID, _PARENT = range(3)
 _TOTAL = 1 << RANS_BITS
+_FULLY_COUNTED = 1 << 19  # words; above this a quarter of them gives frequencies as good
 MAX_COLUMNS = 1 << 24
 GRID_TABLES, PARENT_TABLES = 4, 32
 
@@ -37,7 +38,7 @@ class Rans(BlockNode):
     LIBRARY, BLOCK, SCRATCH = "rans", RANS_BLOCK, RANS_SCRATCH
 
     def __init__(self, cursor: Cursor, size: int, unit: int) -> None:
-        super().__init__(cursor, size, unit)
+        super().__init__(cursor, size, unit, Fields(*cursor.unpack(FIELDS)))
         source, self._tables, self._columns, frame_size = cursor.unpack(_HEADER)
         is_grid = 0 < self._columns <= MAX_COLUMNS and self.length % self._columns == 0
         valid_source = is_grid if source == _GRID else source in (_NONE, _PARENT) and not self._columns
@@ -109,15 +110,16 @@ class Rans(BlockNode):
         table = np.empty((tables, 256), np.uint32)
         stream = array("q", jobs.RansStream(masks.buffer_info()[0], address(table), tables - 1, len(words), 0, *lookup))
 
+        most = RANS_BLOCK // 4 if len(words) > _FULLY_COUNTED else RANS_BLOCK
         per_item = -(-blocks // engine.threads)
         counts = np.zeros((-(-blocks // per_item), tables, 256), np.int64)
-        count_job = jobs.RansCount(stream.buffer_info()[0], address(words), per_item, address(counts))
+        count_job = jobs.RansCount(stream.buffer_info()[0], address(words), per_item, most, address(counts))
         engine.run("rans", fields.word, "count", count_job, len(counts), RANS_SCRATCH)
         frequencies = _frequencies(counts.sum(0))
         table[:] = _encoding_table(frequencies)
         frame = deflate(np.stack([frequencies & 255, frequencies >> 8]).astype(np.uint8))
         # At worst every word is patched, and costs a 16-bit word besides its raw bits.
-        slot_size = 64 + 4 * RANS_LANES + RANS_BLOCK * (4 + 2 * fields.word)
+        slot_size = 64 + 4 * RANS_LANES + RANS_BLOCK * (6 + 2 * fields.word)
 
         def encode(first: int, count: int, slots: int, sizes: int) -> None:
             job = jobs.RansEncode(stream.buffer_info()[0], address(words), first, slots, slot_size, sizes)

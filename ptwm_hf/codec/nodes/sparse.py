@@ -6,8 +6,8 @@ Pruning by a mask leaves -0 wherever a weight was negative, so both zeros have t
 import numpy as np
 
 from ptwm_hf.codec.kernels.jobs import SPARSE_SEGMENT, Scatter
-from ptwm_hf.codec.native.engine import Engine, address
-from ptwm_hf.codec.nodes.node import UNSIGNED, ChildWriter, Cursor, Node, memory_at, running_total, windows
+from ptwm_hf.codec.native.engine import Engine, address, memory_at
+from ptwm_hf.codec.nodes.node import UNSIGNED, ChildWriter, Cursor, Node, running_total, windows
 from ptwm_hf.codec.sink import Sink
 from ptwm_hf.dtypes import BYTE, ElementType
 from ptwm_hf.errors import CorruptCheckpointError

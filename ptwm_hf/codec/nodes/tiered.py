@@ -7,14 +7,12 @@ import numpy as np
 
 from ptwm_hf.codec.fields import FIELDS, Fields, kernel_masks
 from ptwm_hf.codec.kernels import jobs
-from ptwm_hf.codec.kernels.jobs import MAX_TIERS, TIER_BLOCK, TIER_ENTRY, TIER_SCRATCH
+from ptwm_hf.codec.kernels.jobs import MAX_TIERS, MAX_WIDTH, TIER_BLOCK, TIER_ENTRY, TIER_SCRATCH
 from ptwm_hf.codec.native.engine import Engine, address
 from ptwm_hf.codec.nodes.blocks import BlockNode, write_blocks
 from ptwm_hf.codec.nodes.node import Cursor
 from ptwm_hf.codec.sink import Sink
 from ptwm_hf.errors import CorruptCheckpointError
-
-MAX_WIDTH = 4
 
 
 class BitsLost(Exception):
@@ -23,13 +21,11 @@ class BitsLost(Exception):
 
 class Tiered(BlockNode):
     KIND = 3
-    LIBRARY, BLOCK, SCRATCH = "tiers", TIER_BLOCK, TIER_SCRATCH
+    LIBRARY, BLOCK, SCRATCH = "huffman", TIER_BLOCK, TIER_SCRATCH
 
     def __init__(self, cursor: Cursor, size: int, unit: int) -> None:
-        super().__init__(cursor, size, unit)
-        self.widths = cursor.take(MAX_TIERS).tobytes().rstrip(b"\0")
-        if not all(1 <= w <= MAX_WIDTH for w in self.widths) or bool(self.widths) != bool(self.fields.symbol_bits):
-            raise CorruptCheckpointError(f"invalid code widths {list(self.widths)}")
+        fields, _, self.widths = check_code(cursor.take(FIELDS.size + MAX_TIERS).tobytes(), unit)
+        super().__init__(cursor, size, unit, fields)
         self.code = _kernel_code(self.widths, cursor.take(palette_size(self.widths)).tobytes())
         self.offsets = cursor.block_offsets(self.blocks)
         self.stream = array(
@@ -68,6 +64,14 @@ class Tiered(BlockNode):
         with sink.node(cls.KIND):
             sink.write(FIELDS.pack(*fields) + bytes(widths).ljust(MAX_TIERS, b"\0") + palette)
             write_blocks(sink, -(-len(words) // TIER_BLOCK), slot_size, encode, engine)
+
+
+def check_code(header: bytes, unit: int) -> tuple[Fields, array, bytes]:
+    """The fields, their masks and the tiers' widths, from the start of a node."""
+    fields, widths = Fields(*FIELDS.unpack_from(header)), header[FIELDS.size :].rstrip(b"\0")
+    if not all(1 <= width <= MAX_WIDTH for width in widths) or bool(widths) != bool(fields.symbol_bits):
+        raise CorruptCheckpointError(f"invalid code widths {list(widths)}")
+    return fields, kernel_masks(fields, unit), widths
 
 
 def palette_size(widths: Sequence[int]) -> int:

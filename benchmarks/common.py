@@ -1,0 +1,70 @@
+"""What the benchmarks share: models, timing, child processes and tables."""
+
+import json
+import statistics
+import subprocess
+import sys
+import time
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+SMOL_BASE = "HuggingFaceTB/SmolLM2-135M"
+
+
+def snapshot(repo: str) -> Path:
+    from huggingface_hub import snapshot_download
+
+    return Path(snapshot_download(repo, allow_patterns=["model.safetensors", "*config.json", "tokenizer.json"]))
+
+
+def race(entrants: Mapping[str, Callable[[], float]], rounds: int) -> dict[str, float]:
+    """Each entrant's median result. They take turns, so that a slow spell of the machine hits them all."""
+    for run in entrants.values():
+        run()
+    results = [{name: run() for name, run in entrants.items()} for _ in range(rounds)]
+    return {name: statistics.median(result[name] for result in results) for name in entrants}
+
+
+def seconds(work: Callable[[], Any]) -> float:
+    start = time.perf_counter()
+    result = work()
+    elapsed = time.perf_counter() - start
+    del result  # freeing it is not part of the work
+    return elapsed
+
+
+def in_child(script: str, *arguments: object, env: dict[str, str] | None = None) -> Any:
+    """Run `script --child ARGUMENTS` in a new process, and return the JSON on its last line."""
+    command = [sys.executable, script, "--child", *map(str, arguments)]
+    done = subprocess.run(command, capture_output=True, text=True, env=env)
+    if done.returncode:
+        raise RuntimeError(done.stderr)
+    return json.loads(done.stdout.splitlines()[-1])
+
+
+def memory(field: str) -> int:
+    """A line of /proc/self/status, such as VmHWM or RssAnon, in bytes."""
+    lines = dict(line.split(":", 1) for line in Path("/proc/self/status").read_text().splitlines())
+    return 1024 * int(lines[field].split()[0])
+
+
+def reset_peak() -> int:
+    """Restart VmHWM, the peak of resident memory including mapped files. Returns the present level."""
+    Path("/proc/self/clear_refs").write_text("5")
+    return memory("VmRSS")
+
+
+def at_least(value: float, target: float) -> str:
+    return f"at least {target:g}" + ("" if value >= target else " (missed)")
+
+
+def at_most(value: float, target: float) -> str:
+    return f"at most {target:g}" + ("" if value <= target else " (missed)")
+
+
+def table(title: str, headings: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+    print(f"\n### {title}\n\n| {' | '.join(headings)} |\n|{'---|' * len(headings)}")
+    for row in rows:
+        print(f"| {' | '.join(map(str, row))} |", flush=True)

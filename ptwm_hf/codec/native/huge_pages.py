@@ -1,0 +1,38 @@
+"""Asks Linux for huge pages under fresh output, because faulting in small ones costs more than decoding.
+
+A large buffer is advised where it lies. A smaller one cannot hold a huge page of its own, but malloc
+carves consecutive ones from the same heap. So now and then we advise a stretch of that heap and hand it
+straight back, untouched. The memory stays torch's own, which FSDP needs in order to resize it.
+"""
+
+import ctypes
+import mmap
+import sys
+
+_LARGE, _STRETCH = 8 << 20, 24 << 20  # glibc serves at most 32 MiB at a time from its heap
+_SMALL = 64 << 10
+_MADV_HUGEPAGE = 14
+_advised = 0  # bytes left of the last stretch; races between threads only make it inexact
+
+_libc = ctypes.CDLL(None) if sys.platform == "linux" else None
+if _libc:
+    _libc.madvise.argtypes = [ctypes.c_size_t, ctypes.c_size_t, ctypes.c_int]
+    _libc.malloc.argtypes, _libc.malloc.restype = [ctypes.c_size_t], ctypes.c_size_t
+    _libc.free.argtypes, _libc.free.restype = [ctypes.c_size_t], None
+
+
+def before_allocating(size: int) -> None:
+    global _advised
+    if _libc and _SMALL <= size < _LARGE:
+        _advised -= size
+        if _advised < 0:
+            _advised = _STRETCH // 2
+            stretch = _libc.malloc(_STRETCH)
+            after_allocating(stretch, _STRETCH)
+            _libc.free(stretch)
+
+
+def after_allocating(start: int, size: int) -> None:
+    if _libc and start and size >= _LARGE:
+        skip = -start % mmap.PAGESIZE
+        _libc.madvise(start + skip, (size - skip) & -mmap.PAGESIZE, _MADV_HUGEPAGE)
