@@ -19,6 +19,16 @@ def snapshot(repo: str) -> Path:
     return Path(snapshot_download(repo, allow_patterns=["model.safetensors", "*config.json", "tokenizer.json"]))
 
 
+def random_llama(config: Any, device: str) -> Any:
+    """A bf16 Llama whose matrices are drawn from a normal distribution."""
+    import torch
+    from transformers import AutoModelForCausalLM
+
+    torch.manual_seed(0)
+    with torch.device(device):
+        return AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).eval()
+
+
 def race(entrants: Mapping[str, Callable[[], float]], rounds: int) -> dict[str, float]:
     """Each entrant's median result. They take turns, so that a slow spell of the machine hits them all."""
     for run in entrants.values():

@@ -33,8 +33,8 @@ class _Plan(NamedTuple):
     masks: object  # kept alive
 
 
-def decode(start: int, size: int, engine: Engine) -> torch.Tensor | None:
-    """The tensor of the `size`-byte blob at the address `start`, or None."""
+def decode(start: int, size: int, engine: Engine, expected: object = None) -> torch.Tensor | None:
+    """The tensor of the `size`-byte blob at the address `start`, or None. `expected` is a (dtype, shape)."""
     if size < _HEAD:
         return None
     head = ctypes.string_at(start, _HEAD)
@@ -47,6 +47,8 @@ def decode(start: int, size: int, engine: Engine) -> torch.Tensor | None:
     body, end = size - 4 * pages, code + int.from_bytes(head[node + 1 : code], "little")
     # Blocks of constant bits are empty, so a damaged shape could otherwise ask for any amount of memory.
     if plan is None or not 0 <= body - end < blobs.MAX_PADDING or body <= (pages - 1) * PAGE or 4 * plan.blocks > size:
+        return None
+    if expected and expected != (plan.dtype, plan.shape):
         return None
     try:
         tensor = allocate(plan.shape, plan.dtype)

@@ -4,6 +4,7 @@ Files are read, never mapped: mapped bytes can change after their checksum was v
 mapping kills the process, and mapped pages count against its memory.
 """
 
+import ctypes
 import errno
 import os
 import stat
@@ -11,8 +12,13 @@ import threading
 
 import numpy as np
 
+from ptwm_hf.codec.kernels.jobs import Read
 from ptwm_hf.codec.native import huge_pages
+from ptwm_hf.codec.native.engine import Engine, address
 from ptwm_hf.errors import CorruptCheckpointError, PtwmError
+
+_PREAD = ctypes.cast(ctypes.CDLL(None).pread, ctypes.c_void_p).value if os.name == "posix" else None
+_WORTH_THREADS = 128 << 10
 
 
 class Source:
@@ -22,16 +28,17 @@ class Source:
     size: int
     path: str | None = None
 
-    def read_into(self, start: int, out: np.ndarray) -> None:
+    def read_into(self, start: int, out: np.ndarray, engine: Engine | None = None) -> None:
         raise NotImplementedError
 
-    def read(self, start: int, stop: int) -> np.ndarray:
+    def read(self, start: int, stop: int, engine: Engine | None = None) -> np.ndarray:
+        """With an `engine`, its threads may share the copying."""
         huge_pages.before_allocating(stop - start)
         try:
             out = np.empty(stop - start, np.uint8)
         except MemoryError:
             raise PtwmError(f"not enough memory to read {stop - start:,} bytes") from None
-        self.read_into(start, out)
+        self.read_into(start, out, engine)
         return out
 
 
@@ -40,7 +47,7 @@ class MemorySource(Source):
         self._data = np.frombuffer(data, np.uint8)
         self.name, self.size = name, len(self._data)
 
-    def read_into(self, start: int, out: np.ndarray) -> None:
+    def read_into(self, start: int, out: np.ndarray, engine: Engine | None = None) -> None:
         out[:] = self._data[start : start + len(out)]
 
 
@@ -63,7 +70,12 @@ class FileSource(Source):
         if hasattr(self, "_file"):
             self._file.close()
 
-    def read_into(self, start: int, out: np.ndarray) -> None:
+    def read_into(self, start: int, out: np.ndarray, engine: Engine | None = None) -> None:
+        if engine and engine.threads > 1 and _PREAD and len(out) >= _WORTH_THREADS:
+            per_item = min(-(-len(out) // engine.threads), 1 << 30)
+            job = Read(_PREAD, self._file.fileno(), start, len(out), per_item, address(out))
+            if not engine.run("common", 0, "read", job, -(-len(out) // per_item)):
+                return
         done = 0
         while done < len(out):
             piece = out[done : done + (1 << 30)].data

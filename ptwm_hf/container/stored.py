@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from ptwm_hf.codec import views
+from ptwm_hf.codec import views, whole
 from ptwm_hf.codec.blob import Blob, check_magic
 from ptwm_hf.codec.native.engine import Engine, address, memory_at
 from ptwm_hf.codec.nodes.node import BaseTensor, windows
@@ -75,7 +75,7 @@ class PlainTensor(StoredTensor):
             return
         target = memory_at(out, stop - start)
         if self._checksums is None:
-            self._source.read_into(self._offset + start, target)
+            self._source.read_into(self._offset + start, target, self.engine)
             return
         for low, high in windows(start, stop, manifest.PLAIN_CHUNK):
             number = low // manifest.PLAIN_CHUNK
@@ -107,6 +107,16 @@ class CodedTensor(StoredTensor):
         with self.located:
             return self._load()
 
+    def tensor(self) -> torch.Tensor:
+        if self.stored_size <= WINDOW:
+            with self.located:
+                data = self._source.read(self._offset, self._offset + self.stored_size, self.engine)
+                if manifest.blob_checksum(data) == self._checksum:
+                    tensor = whole.decode(address(data), len(data), self.engine, (self._dtype(), self.spec.shape))
+                    if tensor is not None:
+                        return tensor
+        return super().tensor()
+
     def verify(self) -> None:
         with self.located:
             self._lazy().pages.verify_all()
@@ -117,7 +127,7 @@ class CodedTensor(StoredTensor):
         (self._load() if at_once else self._lazy()).read(start, stop, out, self.engine)
 
     def _load(self) -> Blob:
-        data = self._source.read(self._offset, self._offset + self.stored_size)
+        data = self._source.read(self._offset, self._offset + self.stored_size, self.engine)
         check_magic(data[:5].tobytes())
         pages = MemoryPages(data, self.engine)
         pages.verify_all()
@@ -125,13 +135,17 @@ class CodedTensor(StoredTensor):
 
     def _lazy(self) -> Blob:
         if self._remote is None:
-            source, offset = self._source, self._offset  # not `self`: a cycle would keep the file open
+            source, offset, engine = (
+                self._source,
+                self._offset,
+                self.engine,
+            )  # not `self`: a cycle would keep the file open
             check_magic(source.read(offset, offset + min(self.stored_size, 5)).tobytes())
             self._remote = self._parse(
                 RemotePages(
-                    lambda start, stop: source.read(offset + start, offset + stop),
+                    lambda start, stop: source.read(offset + start, offset + stop, engine),
                     self.stored_size,
-                    self.engine,
+                    engine,
                 )
             )
         return self._remote

@@ -37,12 +37,12 @@ def _section(repo: str, models: Sequence[Weights], auto_class: str | None) -> st
     if record is None:
         return ""
     plain, stored = sum(shard.plain_size for shard in shards), sum(shard.source.size for shard in shards)
-    recipe = record.recipe
+    recipe, parameters = record.recipe, sum(map(parameter_count, models))
     if recipe.lossy:
         quality = f"**Lossy:** matrices were rounded (`{recipe.lossy}`, {recipe.lossy_bits} bits)."
     else:
         quality = "It is lossless: the weights load bit for bit."
-    # Repo ids are the only text here that is not ours, and they hold nothing that Markdown interprets in code.
+    # Repo ids are the only text here that is not ours, and they cannot hold markup.
     base = f" It stores only the difference from `{record.base}`, which is fetched on load." if record.base else ""
     load = f'from transformers import {auto_class}\n\nmodel = {auto_class}.from_pretrained("{repo}")'
     return f"""{_START}
@@ -52,7 +52,7 @@ The weights are compressed with ptwm-hf, method `{recipe.method}`. {quality}{bas
 
 | Parameters | Plain size | Compressed size | Ratio |
 |---|---|---|---|
-| {sum(map(parameter_count, models)):,} | {plain / 1e6:,.2f} MB | {stored / 1e6:,.2f} MB | {stored / max(plain, 1):.3f} |
+| {parameters:,} | {plain / 1e6:,.2f} MB | {stored / 1e6:,.2f} MB | {stored / max(plain, 1):.3f} |
 
 Install ptwm-hf, and import it before loading:
 

@@ -26,6 +26,7 @@ from huggingface_hub.errors import (
 )
 from huggingface_hub.utils import build_hf_headers, hf_raise_for_status, validate_repo_id
 
+from ptwm_hf.codec.native.engine import Engine
 from ptwm_hf.container import names
 from ptwm_hf.container.manifest import inside_name
 from ptwm_hf.container.source import FileSource, Source
@@ -139,7 +140,7 @@ class _RemoteFile(Source):
         with errors_of(self.name):
             self.size = (get_hf_file_metadata(self._url).size or 0) if size is None else size
 
-    def read_into(self, start: int, out: np.ndarray) -> None:
+    def read_into(self, start: int, out: np.ndarray, engine: Engine | None = None) -> None:
         if not len(out):
             return
         headers = build_hf_headers() | {

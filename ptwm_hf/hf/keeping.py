@@ -12,8 +12,13 @@ from ptwm_hf.hf.safetensors_hooks import is_compressed
 from ptwm_hf.hf.state import LOAD
 
 
+def schedule(original: Any, thread_pool: Any, tensor: Any, *args: Any, **kwargs: Any) -> Any:
+    """Our tensors are read one at a time, each on all threads; the loader's own threads would compete."""
+    return original(None if isinstance(tensor, SafeSlice) else thread_pool, tensor, *args, **kwargs)
+
+
 def materialize(original: Any, tensor: Any, device: Any = None, dtype: Any = None, *args: Any, **kwargs: Any) -> Any:
-    """Where transformers reads a tensor. It may run on one of the loader's threads."""
+    """Where transformers reads a tensor."""
     if not isinstance(tensor, SafeSlice):
         return original(tensor, device, dtype, *args, **kwargs)
     stored, load, target = tensor.stored, tensor.load, CPU if device is None else torch.device(device)

@@ -40,6 +40,7 @@ _PATCHES = [
     Patch(_MODELING, "get_hf_quantizer", "loading.get_hf_quantizer"),
     Patch(_MODELING, "_get_resolved_checkpoint_files", "loading.resolve_files"),
     Patch(_MODELING, "load_state_dict", "loading.load_state_dict"),
+    Patch(_LOADER, "spawn_materialize", "keeping.schedule"),
     Patch(_LOADER, "_materialize_copy", "keeping.materialize"),
     Patch(_LOADER, "set_param_for_module", "keeping.set_parameter"),
     Patch(_MODELING, "PreTrainedModel.get_memory_footprint", "keeping.memory_footprint"),

@@ -1,7 +1,7 @@
 """The quantizer registered as "ptwm". Importing this module registers it, and its config.
 
-It is attached only while a `keep_compressed` model loads, for two effects: `device_map` planning
-learns the compressed sizes, and the loader fetches one tensor at a time instead of all at once.
+It is attached only while a `keep_compressed` model loads, so that `device_map` planning learns the
+compressed sizes, and the loader does not run ahead of the encoder.
 It leaves no mark on the model, because transformers forbids `.half()` and training on a marked one.
 """
 

@@ -14,7 +14,7 @@ from collections.abc import Callable
 import numpy as np
 import torch
 
-BAND_BYTES = 4 << 20
+BAND_BYTES = 8 << 20
 MAX_BATCH = 8  # larger products are limited by arithmetic, and come in too many shapes to try
 
 
@@ -35,7 +35,7 @@ def banded(
 
 
 def is_exact(x: torch.Tensor, rows: int, has_bias: bool) -> bool:
-    if not x.is_cpu or len(x) > MAX_BATCH or not x.is_contiguous() or rows <= 2 * band_rows(x.shape[1], x.dtype):
+    if not x.is_cpu or len(x) > MAX_BATCH or not x.is_contiguous() or rows <= band_rows(x.shape[1], x.dtype):
         return False
     if x.dtype not in (torch.bfloat16, torch.float16, torch.float32) or not hasattr(mmap, "MAP_PRIVATE"):
         return False

@@ -51,7 +51,7 @@ class CompressedTensor(torch.Tensor):
         store: Storage,
         size: Sequence[int] | None = None,
         stride: Sequence[int] | None = None,
-        offset: Any = 0,
+        offset: Any = None,
         dtype: torch.dtype | None = None,
     ) -> "CompressedTensor":
         """A view of `store`; by default all of it."""

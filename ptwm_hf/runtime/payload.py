@@ -60,7 +60,8 @@ class HostPayload(Payload):
         self.parsed, self.data = parsed, parsed.pages.blob
         with torch.inference_mode(False):
             super().__init__(torch.from_numpy(self.data), dtype_of(parsed.element), parsed.shape)
-        _by_address[CPU, self.blob.data_ptr()] = self
+        self._tiered, self._origin = parsed.root if isinstance(parsed.root, Tiered) else None, self.blob.data_ptr()
+        _by_address[CPU, self._origin] = self
 
     @classmethod
     def encode(cls, tensor: torch.Tensor, for_device: bool = False) -> "HostPayload":
@@ -77,7 +78,11 @@ class HostPayload(Payload):
 
     def read_into(self, start: int, stop: int, out: torch.Tensor) -> None:
         unit = self.parsed.element.size
-        self.parsed.read(start * unit, stop * unit, out.data_ptr(), Engine.default())
+        if self._tiered and 0 <= start < stop <= self.numel:  # every layer of every token comes this way
+            node = self._tiered
+            node.run(node.stream, self._origin, start * unit, stop * unit, out.data_ptr(), Engine.default())
+        else:
+            self.parsed.read(start * unit, stop * unit, out.data_ptr(), Engine.default())
 
     def to(self, device: torch.device) -> Payload:
         return self if device.type == "cpu" else self.upload(device)

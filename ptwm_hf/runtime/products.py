@@ -24,7 +24,7 @@ def _scratch(count: int, dtype: torch.dtype, device: torch.device) -> torch.Tens
     if device.type != "cpu" or count * dtype.itemsize > _KEPT_SCRATCH:
         return empty(count, dtype, device)
     held = getattr(_local, "buffer", None)
-    if held is None or held.dtype != dtype or len(held) < count:
+    if held is None or held.dtype != dtype or held.numel() < count:
         _local.buffer = held = None
         with torch.inference_mode(False):
             _local.buffer = held = empty(count, dtype, device)
@@ -64,7 +64,11 @@ def _multiply(x: Any, weight: Any, bias: Any) -> Any:
         result = fused.product(store.payload, start, outputs, transposed, x, bias)
         if result is not None:
             return result
-    if transposed and banding.is_exact(x, outputs, bias is not None):
+    if (
+        transposed
+        and inputs * outputs * x.itemsize > banding.BAND_BYTES
+        and banding.is_exact(x, outputs, bias is not None)
+    ):
         return banding.banded(
             x, outputs, bias, lambda a, b: _decoded(store, start + a * inputs, (b - a, inputs), (inputs, 1))
         )

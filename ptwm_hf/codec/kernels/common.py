@@ -1,9 +1,9 @@
-"""Kernels that do not depend on the word size: page checksums, and joining encoded blocks."""
+"""Kernels that do not depend on the word size: page checksums, joining blocks, and reading on threads."""
 
 from typing import Any
 
-from ptwm_hf.codec.kernels.jobs import PAGE, Checksum, Concatenate
-from ptwm_hf.codec.native.memory import get8, get32, get64, move, put32, routine
+from ptwm_hf.codec.kernels.jobs import PAGE, Checksum, Concatenate, Read
+from ptwm_hf.codec.native.memory import get8, get32, get64, move, pread, put32, routine
 from ptwm_hf.codec.native.vector import crc8, crc64
 
 _ONES = 0xFFFFFFFF
@@ -54,5 +54,13 @@ def concatenate(job: Concatenate, item: int, scratch: int) -> int:
     return 0
 
 
+@routine
+def read(job: Read, item: int, scratch: int) -> int:
+    """Fails on any short read; the caller then reads in the ordinary way, and learns why."""
+    start = item * job.per_item
+    size = min(job.per_item, job.size - start)
+    return 0 if pread(job.pread, job.descriptor, job.out + start, size, job.offset + start) == size else 1
+
+
 def kernels(variant: str, vectorised: bool) -> dict[str, Any]:
-    return {"checksum": (Checksum, checksum), "concatenate": (Concatenate, concatenate)}
+    return {"checksum": (Checksum, checksum), "concatenate": (Concatenate, concatenate), "read": (Read, read)}

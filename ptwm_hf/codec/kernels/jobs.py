@@ -26,13 +26,15 @@ MAX_BATCH = 8
 class Control(NamedTuple):
     """Precedes every job in memory, and is shared by its threads."""
 
-    next_item: int
+    next_share: int
     next_worker: int
     status: int
     items: int
-    grain: int
+    shares: int
     scratch: int
     scratch_size: int
+    team_rank: int  # omp_get_thread_num and omp_get_num_threads, or 0 outside OpenMP
+    team_size: int
 
 
 class FieldMasks(NamedTuple):
@@ -60,6 +62,15 @@ class Concatenate(NamedTuple):
     slots: int
     slot_size: int
     offsets: int
+    out: int
+
+
+class Read(NamedTuple):
+    pread: int
+    descriptor: int
+    offset: int
+    size: int
+    per_item: int
     out: int
 
 

@@ -14,29 +14,32 @@ from numba import cfunc, types
 from ptwm_hf.codec.kernels.jobs import Control
 from ptwm_hf.codec.native import primitives
 from ptwm_hf.codec.native.isa import ISAS
-from ptwm_hf.codec.native.memory import fetch_add, put64, record_reader
+from ptwm_hf.codec.native.memory import ask, fetch_add, put64, record_reader
 
-_NEXT_ITEM, _NEXT_WORKER, _STATUS = map(Control._fields.index, ("next_item", "next_worker", "status"))
+_NEXT_SHARE, _NEXT_WORKER, _STATUS = map(Control._fields.index, ("next_share", "next_worker", "status"))
 _JOB = 8 * len(Control._fields)
 _FROM_LIBC = {"memcpy", "memmove", "memset"}
 
 
 def _worker(job_type: Any, body: Any) -> Any:
-    """The function that each thread runs: it takes items, `grain` at a time, until none is left."""
+    """The function that each thread runs. In an OpenMP team it takes its fixed share; else what is left."""
     read_control, read_job = record_reader(Control), record_reader(job_type)
 
     def worker(address: int) -> None:
         control, job = read_control(address), read_job(address + _JOB)
-        scratch = control.scratch + fetch_add(address + 8 * _NEXT_WORKER, 1) * control.scratch_size
-        while True:
-            first = fetch_add(address + 8 * _NEXT_ITEM, control.grain)
-            if first >= control.items:
-                return
-            for item in range(first, min(first + control.grain, control.items)):
+        if control.team_rank:
+            rank, shares = ask(control.team_rank), ask(control.team_size)
+        else:
+            rank, shares = fetch_add(address + 8 * _NEXT_WORKER, 1), control.shares
+        scratch = control.scratch + rank * control.scratch_size
+        share = rank if control.team_rank else fetch_add(address + 8 * _NEXT_SHARE, 1)
+        while share < shares:
+            for item in range(share * control.items // shares, (share + 1) * control.items // shares):
                 status = body(job, item, scratch)
                 if status:
                     put64(address, _STATUS, status)
                     return
+            share = shares if control.team_rank else fetch_add(address + 8 * _NEXT_SHARE, 1)
 
     return cfunc(types.void(types.int64), _nrt=False, error_model="numpy")(worker)
 

@@ -38,9 +38,9 @@ class Engine(NamedTuple):
         workers = self.threads if items > 1 else 1
         scratch = (scratch + 63) & -64
         start = workspace("scratch", workers * scratch) if scratch else 0
-        grain = -(-items // (2 * workers)) or 1
-        control = array("q", (0, 0, 0, items, grain, start, scratch, *job))
-        threads.run(kernel, control.buffer_info()[0], workers)
+        team = threads.team_functions() if workers > 1 else (0, 0)
+        control = array("q", (0, 0, 0, items, 2 * workers, start, scratch, *team, *job))
+        threads.run(kernel, control.buffer_info()[0], workers, bool(team[0]))
         return control[_STATUS]
 
 

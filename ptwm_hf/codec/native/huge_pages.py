@@ -12,24 +12,26 @@ import sys
 _LARGE, _STRETCH = 8 << 20, 24 << 20  # glibc serves at most 32 MiB at a time from its heap
 _SMALL = 64 << 10
 _MADV_HUGEPAGE = 14
-_advised = 0  # bytes left of the last stretch; races between threads only make it inexact
+_heap_end = 0  # when a stretch was last advised; races between threads only make this inexact
+_allocated = 0  # bytes since then
 
 _libc = ctypes.CDLL(None) if sys.platform == "linux" else None
 if _libc:
     _libc.madvise.argtypes = [ctypes.c_size_t, ctypes.c_size_t, ctypes.c_int]
     _libc.malloc.argtypes, _libc.malloc.restype = [ctypes.c_size_t], ctypes.c_size_t
+    _libc.sbrk.argtypes, _libc.sbrk.restype = [ctypes.c_ssize_t], ctypes.c_size_t
     _libc.free.argtypes, _libc.free.restype = [ctypes.c_size_t], None
 
 
 def before_allocating(size: int) -> None:
-    global _advised
+    global _heap_end, _allocated
     if _libc and _SMALL <= size < _LARGE:
-        _advised -= size
-        if _advised < 0:
-            _advised = _STRETCH // 2
+        _allocated += size
+        if _allocated > _STRETCH // 2 or _libc.sbrk(0) != _heap_end:  # a heap that shrank lost its advice
             stretch = _libc.malloc(_STRETCH)
             after_allocating(stretch, _STRETCH)
             _libc.free(stretch)
+            _heap_end, _allocated = _libc.sbrk(0), 0
 
 
 def after_allocating(start: int, size: int) -> None:

@@ -97,6 +97,19 @@ def fetch_add(_: Any, address: Any, value: Any) -> Any:
 
 
 @intrinsic
+def ask(_: Any, function: Any) -> Any:
+    """Call the C function `int function(void)` at an address."""
+    return INT(INT), lambda c, b, s, a: b.zext(b.call(pointer(b, a[0], ir.FunctionType(I32, [])), []), I64)
+
+
+@intrinsic
+def pread(_: Any, function: Any, descriptor: Any, out: Any, size: Any, offset: Any) -> Any:
+    """Call the C library's `pread`, whose address is `function`."""
+    kind = ir.FunctionType(I64, [I32, I64, I64, I64])
+    return INT(*[INT] * 5), lambda c, b, s, a: b.call(pointer(b, a[0], kind), [b.trunc(a[1], I32), *a[2:]])
+
+
+@intrinsic
 def popcount(_: Any, value: Any) -> Any:
     return INT(INT), lambda c, b, s, a: b.ctpop(a[0])
 

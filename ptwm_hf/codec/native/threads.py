@@ -30,12 +30,26 @@ def resolve(threads: int | None) -> int:
     return min(threads, MOST)
 
 
-def run(function: Callable[[int], None], argument: int, threads: int) -> None:
-    """Call `function(argument)` on up to `threads` threads. Any one call finishes what the others leave."""
+@functools.cache
+def team_functions() -> tuple[int, int]:
+    """The addresses of OpenMP's functions for a thread's number and its team's size, or zeros without it.
+
+    With them work is shared out as torch shares it, so each core's cache keeps what that core wrote.
+    """
+    if not (openmp := _openmp()):
+        return 0, 0
+    rank, size = (
+        ctypes.cast(f, ctypes.c_void_p).value for f in (openmp.omp_get_thread_num, openmp.omp_get_num_threads)
+    )
+    return rank or 0, size or 0
+
+
+def run(function: Callable[[int], None], argument: int, threads: int, as_team: bool) -> None:
+    """Call `function(argument)` on up to `threads` threads. Outside a team, any call finishes what others leave."""
     if threads == 1:
         function(argument)
-    elif openmp := _openmp():
-        openmp.GOMP_parallel(function, argument, threads, 0)
+    elif as_team:
+        _openmp().GOMP_parallel(function, argument, threads, 0)
     else:
         helpers = []
         try:
@@ -85,6 +99,7 @@ def _openmp() -> Any:
 def _forget_threads() -> None:
     _pool.cache_clear()
     _openmp.cache_clear()
+    team_functions.cache_clear()
 
 
 if hasattr(os, "register_at_fork"):

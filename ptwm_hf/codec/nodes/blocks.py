@@ -32,14 +32,19 @@ class BlockNode(Node):
 
     def decode(self, stream: array, start: int, stop: int, out: int, engine: Engine) -> None:
         """Run the decoding kernel on bytes `start` to `stop`."""
-        word = self.fields.word
+        block_size = self.BLOCK * self.fields.word
         for low, high in windows(start, stop, WINDOW):
-            first, last = low // word // self.BLOCK, -(-(high // word) // self.BLOCK)
-            at = self.offsets.item(first)
-            data = self.pages.fetch(at, self.offsets.item(last))
-            job = Decode(stream.buffer_info()[0], address(data) - at, low // word, high // word, out + low - start)
-            if engine.run(self.LIBRARY, word, "decode", job, last - first, self.SCRATCH):
-                raise CorruptCheckpointError(MALFORMED_BLOCK)
+            at = self.offsets.item(low // block_size)
+            data = self.pages.fetch(at, self.offsets.item(-(-high // block_size)))
+            self.run(stream, address(data) - at, low, high, out + low - start, engine)
+
+    def run(self, stream: array, origin: int, start: int, stop: int, out: int, engine: Engine) -> None:
+        """`origin` is where the blob would begin, given where the range's verified blocks lie."""
+        word = self.fields.word
+        job = Decode(stream.buffer_info()[0], origin, start // word, stop // word, out)
+        blocks = -(-job.stop // self.BLOCK) - job.start // self.BLOCK
+        if engine.run(self.LIBRARY, word, "decode", job, blocks, self.SCRATCH):
+            raise CorruptCheckpointError(MALFORMED_BLOCK)
 
 
 def write_blocks(

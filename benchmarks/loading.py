@@ -1,0 +1,142 @@
+"""Time and memory to load a compressed checkpoint, to start a process, and to convert. Needs Linux."""
+
+import json
+import os
+import sys
+import tempfile
+import threading
+import time
+from functools import partial
+from pathlib import Path
+
+from common import SMOL, at_most, in_child, memory, race, reset_peak, seconds, snapshot, table
+
+MB = 1e6
+
+
+def load(folder: str, cache: str) -> float:
+    """Seconds for `from_pretrained` and one forward pass, in a new process whose imports are done."""
+    import torch
+    from transformers import AutoModelForCausalLM, LlamaForCausalLM  # noqa: F401
+
+    import ptwm_hf
+
+    first_use()
+    ptwm_hf.PtwmConfig()
+    if cache == "cold":
+        descriptor = os.open(Path(folder, "model.safetensors"), os.O_RDONLY)
+        os.posix_fadvise(descriptor, 0, 0, os.POSIX_FADV_DONTNEED)
+    with torch.no_grad():
+        return seconds(lambda: AutoModelForCausalLM.from_pretrained(folder)(torch.tensor([[1, 2, 3, 4]])))
+
+
+def load_memory(folder: str) -> tuple[int, int, int]:
+    """The peak of anonymous memory while loading, the model's size, and its largest tensor's."""
+    from transformers import AutoModelForCausalLM, LlamaForCausalLM  # noqa: F401
+
+    import ptwm_hf  # noqa: F401
+
+    first_use()
+    peak = before = memory("RssAnon")
+    done = threading.Event()
+
+    def watch() -> None:
+        nonlocal peak
+        while not done.wait(0.001):
+            peak = max(peak, memory("RssAnon"))
+
+    threading.Thread(target=watch).start()
+    sizes = [weight.nbytes for weight in AutoModelForCausalLM.from_pretrained(folder).parameters()]
+    done.set()
+    return max(peak, memory("RssAnon")) - before, sum(sizes), max(sizes)
+
+
+def first_use() -> float:
+    """Seconds that ptwm_hf adds to a process that has torch: its imports, and a first encode and decode."""
+    import torch
+
+    tensor, start = torch.randn(100_000).bfloat16(), time.perf_counter()
+    import ptwm_hf
+
+    assert ptwm_hf.load_file and torch.equal(ptwm_hf.decode(ptwm_hf.encode(tensor)), tensor)
+    return time.perf_counter() - start
+
+
+def worker_start(plugin: str) -> float:
+    import multiprocessing
+
+    if plugin == "with":
+        import ptwm_hf  # noqa: F401
+    process = multiprocessing.get_context("spawn").Process(target=int)
+    return seconds(lambda: (process.start(), process.join()))
+
+
+def convert(action: str, source: str, destination: str) -> int:
+    """The peak of resident memory over the imports."""
+    import ptwm_hf
+
+    work, before = getattr(ptwm_hf, f"{action}_checkpoint"), reset_peak()
+    work(source, destination)
+    return memory("VmHWM") - before
+
+
+def write_random_file(path: Path, tensors: int) -> int:
+    """`tensors` copies of a 100 MB matrix. Returns that size."""
+    import torch
+
+    data = (torch.randn(10_000, 5_000) * 0.02).bfloat16().view(torch.uint8).numpy()
+    spans = ([i * data.nbytes, (i + 1) * data.nbytes] for i in range(tensors))
+    header = {f"w{i}": {"dtype": "BF16", "shape": [10_000, 5_000], "data_offsets": s} for i, s in enumerate(spans)}
+    with open(path, "wb") as file:
+        file.write(len(raw := json.dumps(header).encode()).to_bytes(8, "little") + raw)
+        for _ in range(tensors):
+            file.write(data)
+    return data.nbytes
+
+
+def main(out: Path) -> None:
+    import ptwm_hf
+
+    child = partial(in_child, __file__)
+    ptwm_hf.compress_checkpoint(snapshot(SMOL), out / "compressed")
+    ptwm_hf.decompress_checkpoint(out / "compressed", out / "plain")
+    rows = []
+    for cache in ("warm", "cold"):
+        plain, packed = race({k: partial(child, "load", out / k, cache) for k in ("plain", "compressed")}, 5).values()
+        target = at_most(packed / plain, 1.5) if cache == "warm" else ""
+        rows.append((cache, f"{plain:.3f}", f"{packed:.3f}", f"{packed / plain:.2f}", target))
+    table("Loading and one forward pass", ("Page cache", "Plain, s", "Compressed, s", "Ratio", "Target"), rows)
+
+    compiling = child("first_use", env=os.environ | {"PTWM_HF_CACHE": str(out / "empty-cache")})
+    cached = race({"cached": partial(child, "first_use")}, 3)["cached"]
+    alone, patched = race({how: partial(child, "worker_start", how) for how in ("without", "with")}, 7).values()
+    rows = [
+        (label, f"{value:.2f}", at_most(value, target))
+        for label, value, target in [
+            ("A new process", cached, 1),
+            ("The first process, which compiles", compiling, 15),
+            ("A spawned child that reads no weights", patched - alone, 0.1),
+        ]
+    ]
+    table("Start-up", ("Added to", "Seconds", "Target"), rows)
+
+    peak, model, largest = child("load_memory", out / "compressed")
+    peaks = [("Loading SmolLM2, anonymous memory", peak, 1.1 * model + largest)]
+    for tensors in (5, 50):
+        allowed = 256 * MB + 2 * write_random_file(out / "big", tensors)
+        peaks.append(
+            (f"compress, {tensors / 10:g} GB", child("convert", "compress", out / "big", out / "small"), allowed)
+        )
+        peaks.append(
+            (f"decompress, {tensors / 10:g} GB", child("convert", "decompress", out / "small", out / "big"), allowed)
+        )
+    rows = [(label, f"{used / MB:.0f}", at_most(used / MB, round(allowed / MB))) for label, used, allowed in peaks]
+    table("Peak memory over the imports", ("Task", "MB", "Target"), rows)
+
+
+if __name__ == "__main__":
+    if sys.argv[1:2] == ["--child"]:
+        print(json.dumps(globals()[sys.argv[2]](*sys.argv[3:])))
+    else:
+        with tempfile.TemporaryDirectory() as folder:
+            main(Path(folder))

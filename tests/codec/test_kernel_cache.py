@@ -1,0 +1,49 @@
+"""The kernel cache may be cold, damaged, unwritable or shared."""
+
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from ptwm_hf.codec.native import cache, isa
+from tests.support.files import run_code
+
+ROUND_TRIP = """
+import sys, torch, ptwm_hf
+tensor = torch.arange(5000.0).bfloat16()
+assert torch.equal(ptwm_hf.decode(ptwm_hf.encode(tensor)), tensor)
+assert "numba" not in sys.modules and "transformers" not in sys.modules
+"""
+
+
+@pytest.fixture
+def compilations(monkeypatch, tmp_path):
+    made = []
+    monkeypatch.setenv("PTWM_HF_CACHE", str(tmp_path))
+    monkeypatch.setattr(cache, "run_compiler", lambda *arguments: made.append(arguments) or repr(arguments).encode())
+    return made
+
+
+def test_eight_processes_start_cold_together(tmp_path):
+    environment = {"PTWM_HF_CACHE": str(tmp_path), "NUMBA_DISABLE_JIT": "1"}
+    with ThreadPoolExecutor(8) as pool:
+        list(pool.map(lambda _: run_code(ROUND_TRIP, env=environment), range(8)))
+    assert len(list(tmp_path.glob(f"huffman-2-{isa.default()}-*.bin"))) == 1
+
+
+def test_two_kinds_of_cpu_share_a_cache(compilations):
+    codes = [cache.object_code("common", "0", name) for name in ("avx2", "neon", "avx2", "neon")]
+    assert codes[0] == codes[2] != codes[1] == codes[3] and len(compilations) == 2
+
+
+def test_damaged_code_is_never_run(compilations, tmp_path):
+    code = cache.object_code("common", "0", "scalar")
+    (path,) = tmp_path.glob("*.bin")
+    path.write_bytes(path.read_bytes()[:-1] + b"?")
+    assert cache.object_code("common", "0", "scalar") == code and len(compilations) == 2
+
+
+def test_no_writable_cache(compilations, monkeypatch, tmp_path):
+    (tmp_path / "file").touch()
+    monkeypatch.setenv("PTWM_HF_CACHE", str(tmp_path / "file/cache"))
+    with pytest.warns(UserWarning, match="PTWM_HF_CACHE"):
+        assert cache.object_code("common", "0", "scalar")

@@ -1,0 +1,88 @@
+"""The NEON kernels compile for aarch64 and, under qemu where it is installed, match this CPU's byte for byte."""
+
+import ctypes
+import functools
+import shutil
+import subprocess
+
+import numpy as np
+import pytest
+import torch
+
+import ptwm_hf
+from ptwm_hf.codec.native import cache, isa
+from ptwm_hf.codec.native import engine as engines
+from ptwm_hf.codec.native.engine import Engine
+from ptwm_hf.runtime import fused
+from ptwm_hf.runtime.payload import HostPayload
+from tests.support import tensors as t
+from tests.support.files import ROOT
+
+EMULATOR, COMPILER = shutil.which("qemu-aarch64"), shutil.which("aarch64-linux-gnu-gcc")
+needs_emulator = pytest.mark.skipif(
+    not (EMULATOR and COMPILER) or "neon" in isa.supported(), reason="needs qemu-user and an aarch64 gcc, on x86"
+)
+pytestmark = pytest.mark.xdist_group("neon")
+PAGE = 4096
+
+
+@functools.cache
+def compiled(library, variant):
+    return cache.run_compiler(library, str(variant), "neon", "aarch64-unknown-linux-gnu")
+
+
+def emulate(program, control):
+    process = subprocess.Popen([EMULATOR, program, str(control)], stdin=subprocess.PIPE, stdout=subprocess.PIPE)
+    with process:
+        pages = {}
+        while page := int.from_bytes(process.stdout.read(8), "little"):
+            pages[page] = ctypes.string_at(page, PAGE)
+            process.stdin.write(pages[page])
+            process.stdin.flush()
+        for page, before in pages.items():  # only what the kernel changed: Python has used these pages since
+            after = np.frombuffer(process.stdout.read(PAGE), np.uint8)
+            np.copyto(engines.memory_at(page, PAGE), after, where=after != np.frombuffer(before, np.uint8))
+    assert process.returncode == 0
+
+
+@pytest.fixture(scope="module")
+def neon(tmp_path_factory):
+    folder, load = tmp_path_factory.mktemp("neon"), engines._load
+
+    @functools.cache
+    def load_emulated(library, variant, instructions, name):
+        if instructions != "neon":
+            return load(library, variant, instructions, name)
+        program, code = folder / f"{library}-{variant}-{name}", folder / "kernels.o"
+        code.write_bytes(compiled(library, variant))
+        source = ROOT / "tests/support/arm_runner.c"
+        subprocess.run([COMPILER, "-static", f"-DKERNEL=ptwm_kernel_{name}", source, code, "-o", program], check=True)
+        return functools.partial(emulate, program)
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(engines, "_load", load_emulated)
+        yield Engine("neon", 1)
+
+
+@pytest.mark.parametrize(("library", "variant"), [("common", 0), ("huffman", 2), ("rans", 2), ("products", "bfloat16")])
+def test_it_compiles(library, variant):
+    code = compiled(library, variant)
+    assert code[:4] == b"\x7fELF" and code[18] == 183  # EM_AARCH64
+
+
+@needs_emulator
+@pytest.mark.parametrize("name", ["tiered", "tiered-float32", "rans", "rans-grid", "sparse"])
+def test_the_same_bytes(neon, name):
+    tensor, recipe, _ = t.specimens(270, 131)[name]
+    blob = t.encode(tensor, recipe)
+    assert np.array_equal(t.encode(tensor, recipe, engine=neon), blob)
+    assert t.same(t.decode(blob, engine=neon), tensor)
+
+
+@needs_emulator
+def test_the_same_products_and_shortcut(neon, monkeypatch):
+    payload, x = HostPayload.encode(t.weights(300, 128)), t.weights(3, 128, seed=1)
+    expected = [fused.product(payload, 0, 300, True, rows, None) for rows in (x, x[:1])]
+    monkeypatch.setattr(Engine, "default", lambda threads=None: neon)
+    assert all(map(t.same, [fused.product(payload, 0, 300, True, rows, None) for rows in (x, x[:1])], expected))
+    assert t.same(ptwm_hf.decode(torch.from_numpy(payload.data)), t.weights(300, 128))

@@ -1,0 +1,58 @@
+import os
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+from tests.support.hub import Hub
+
+os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
+os.environ.setdefault("OMP_WAIT_POLICY", "passive")  # test processes share the cores
+os.environ["HF_HUB_DISABLE_XET"] = os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
+os.environ["DISABLE_SAFETENSORS_CONVERSION"] = "1"
+settings.register_profile(
+    "seeded", derandomize=True, database=None, deadline=None, max_examples=60, suppress_health_check=list(HealthCheck)
+)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session")
+def saved(tmp_path_factory):
+    """saved(architecture, compress, **options): a folder with that tiny model, which tests must not change."""
+    import ptwm_hf  # noqa: F401
+    from tests.support.models import build
+
+    folders = {}
+
+    def save(name="llama", compress=True, seed=0, **options):
+        key = repr((name, compress, seed, options))
+        if key not in folders:
+            folders[key] = tmp_path_factory.mktemp(name)
+            build(name, seed=seed).save_pretrained(folders[key], compress=compress or None, **options)
+        return folders[key]
+
+    return save
+
+
+@pytest.fixture
+def hub(monkeypatch, tmp_path):
+    """Points the real client, here and in child processes, at a loopback Hub with an empty cache."""
+    import huggingface_hub
+    import transformers.utils.hub
+    from huggingface_hub import constants
+
+    server, cache = Hub(), str(tmp_path / "hub-cache")
+    for name, value in {"HF_ENDPOINT": server.url, "HF_HUB_CACHE": cache, "HF_TOKEN": "hf_loopback"}.items():
+        monkeypatch.setenv(name, value)
+    template = constants.HUGGINGFACE_CO_URL_TEMPLATE.replace(constants.ENDPOINT, server.url)
+    monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
+    monkeypatch.setattr(constants, "ENDPOINT", server.url)
+    monkeypatch.setattr(constants, "HF_HUB_CACHE", cache)
+    if hasattr(constants, "HF_URL_HOSTS"):
+        monkeypatch.setattr(constants, "HF_URL_HOSTS", {*constants.HF_URL_HOSTS, "127.0.0.1"})
+    shared = getattr(transformers.utils.hub, "hf_api", None)
+    for api in (huggingface_hub.hf_api.api, *([shared()] if callable(shared) else [])):
+        monkeypatch.setattr(api, "endpoint", server.url)
+    assert huggingface_hub.HfApi().endpoint == server.url
+    yield server
+    server.shutdown()
+    server.server_close()
