@@ -91,8 +91,11 @@ def rans_fields(sample: Sample) -> Fields:
     if element.mantissa:
         shift, sign = element.mantissa - _SCALE_BITS, 8 * word - 1
         fields = _float_fields(word, shift, varying, always)._replace(high_shift=sign, high_bits=varying >> sign)
-        # The symbol spans 64 octaves, which end a little above the largest value seen.
-        lowest = max((int((seen << 1).max()) >> shift + 1) - 232 & -4, 0)
+        # The symbol spans 64 octaves, most of them below the typical value. Outliers must not move it.
+        magnitudes = np.sort(seen[::31] << 1)
+        zeros = len(magnitudes) - np.count_nonzero(magnitudes)
+        typical = int(magnitudes[(zeros + len(magnitudes) - 1) // 2]) >> shift + 1
+        lowest = max(typical - 176 & -4, 0)
         outside = always & ((1 << shift) - 1 | 1 << sign) & ~fields.held
         return fields._replace(constant=outside | lowest << shift)
     ordered = np.sort(seen.view(f"i{word}") if element.signed else seen)

@@ -3,7 +3,7 @@
 import functools
 import os
 import posixpath
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 
 from ptwm_hf import limits
@@ -65,8 +65,19 @@ class Opener:
         tree, entry = self.locate(reference, source, self.moved_base)
         weights = Weights(tree, entry, replace(self, moved_base=None, chain=chain))
         if any(_identity(opened.source) in chain for opened in weights.shards.values()):
+            if self.moved_base:  # the checkpoint itself, named as the base of later saves
+                return replace(self, moved_base=None).base(reference, source)
             raise CorruptCheckpointError(f"its base models form a cycle, through {tree.label}")
         return weights
+
+    def ancestors(self, shards: Iterable[Shard]) -> list["Weights"]:
+        """The base model of these shards, that one's base, and so on."""
+        for opened in shards:
+            if opened.manifest and opened.manifest.base:
+                with located(opened.source.name):
+                    base = self.base(opened.manifest.base, opened.source)
+                    return [base, *base.ancestors()]
+        return []
 
     def _base_lookup(self, reference: BaseReference | None, source: Source) -> BaseLookup:
         assert reference
@@ -89,6 +100,10 @@ class Weights:
     def files(self) -> set[str]:
         return {self.entry, *(posixpath.join(self.folder, file) for file in self.shards)}
 
+    @property
+    def paths(self) -> list[str]:
+        return [str(opened.source.path) for opened in self.shards.values()]
+
     def counterpart(self, name: str) -> StoredTensor | None:
         """The tensor called `name`, give or take the prefix that a task head puts before its base model."""
         for candidate in (name, name.partition(".")[2], self._by_suffix.get(name)):
@@ -97,13 +112,7 @@ class Weights:
         return None
 
     def ancestors(self) -> list["Weights"]:
-        """Its base model, that one's base, and so on."""
-        for opened in self.shards.values():
-            if opened.manifest and opened.manifest.base:
-                with located(opened.source.name):
-                    base = self.opener.base(opened.manifest.base, opened.source)
-                    return [base, *base.ancestors()]
-        return []
+        return self.opener.ancestors(self.shards.values())
 
     @functools.cached_property
     def _by_suffix(self) -> dict[str, str]:

@@ -62,17 +62,18 @@ class ChosenBase:
         chain = [weights, *weights.ancestors()]
         if len(chain) > limits.BASE_CHAIN:
             raise PtwmError(f"{self._name}: a chain of base models may be at most {limits.BASE_CHAIN} long")
-        refuse_overwrite(chain, self._destination, posixpath.dirname(family))
+        for link in chain:
+            refuse_overwrite(link.paths, self._destination, posixpath.dirname(family))
         if isinstance(tree, Folder):
             return BaseReference(names.family(entry), path=settle(self._name)), weights.counterpart
         repo, revision = tree.repo, tree.revision  # type: ignore[attr-defined]
         return BaseReference(names.family(entry), repo, revision), weights.counterpart
 
 
-def refuse_overwrite(chain: list[Weights], destination: Path, subfolder: str) -> None:
+def refuse_overwrite(base_files: Iterable[str], destination: Path, subfolder: str) -> None:
     """`destination` is the file to be written, or the folder whose `subfolder` gets the new weights."""
     written = {os.path.realpath(destination), os.path.realpath(destination / subfolder)}
-    for path in (str(shard.source.path) for weights in chain for shard in weights.shards.values()):
+    for path in base_files:
         if written & {os.path.realpath(path), os.path.realpath(os.path.dirname(path))}:
             raise PtwmError(f"{destination}: saving there would overwrite the base model ({path})")
 

@@ -119,7 +119,7 @@ def run(location: Location, dst: PathLike, recipe: Recipe | None, team: Team | N
         base = bases.ChosenBase(location.base_model, location.opener, destination)
         base.require_any(names.family(model.entry) for model in checkpoint.models)
     for ancestor in (ancestor for model in checkpoint.models for ancestor in model.ancestors()):
-        bases.refuse_overwrite([ancestor], destination, ancestor.folder)
+        bases.refuse_overwrite(ancestor.paths, destination, ancestor.folder)
 
     target, shards = Target(recipe, base), checkpoint.shards
     label, total = (

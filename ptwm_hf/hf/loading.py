@@ -202,4 +202,6 @@ def _remember(model: Any, load: Load) -> None:
         else Recipe(earlier.method if earlier else "huffman")
     )
     base = config and config.base_model and bases.settle(config.base_model)
-    setattr(model, SETTINGS, {"recipe": dataclasses.asdict(asked.after(earlier)), "base_model": base})
+    needed = [path for weights in _opener(load).ancestors(load.shards.values()) for path in weights.paths]
+    recipe = dataclasses.asdict(asked.after(earlier))
+    setattr(model, SETTINGS, {"recipe": recipe, "base_model": base, "base_files": needed})

@@ -81,6 +81,7 @@ def _write(original: Any, call: inspect.BoundArguments, area: Path, destination:
     base = bases.ChosenBase(settings["base_model"], opener, destination) if settings.get("base_model") else None
     family = ".".join(filter(None, ["model", call.arguments.get("variant")]))
     single, index_name = names.entries_of(family)[:2]
+    bases.refuse_overwrite(settings.get("base_files", []), destination, "")
     if base and compress:
         base.require_any([family])
     elif base and destination.resolve() == Path(settings["base_model"]).resolve():

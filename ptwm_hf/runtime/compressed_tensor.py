@@ -95,7 +95,9 @@ class CompressedTensor(torch.Tensor):
         if func in SHORTCUTS and (result := SHORTCUTS[func](func, *args, **kwargs)) is not NotImplemented:
             return result
         if func.has_kernel_for_dispatch_key(_COMPOSITE):  # these arrive whole in inference mode
-            return func._op_dk(_COMPOSITE, *args, **kwargs)
+            # With view tracking back on: matmul picks its kernel by whether `weight.t()` requires grad.
+            with torch._C._SetExcludeDispatchKeyGuard(torch._C.DispatchKey.ADInplaceOrView, False):
+                return func._op_dk(_COMPOSITE, *args, **kwargs)
         if func.is_view:
             return _view(func, args, kwargs)
         if func._schema.is_mutable:

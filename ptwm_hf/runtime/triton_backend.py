@@ -21,7 +21,9 @@ _RUN_TIME = ["size", "length", "tiers", "layout", "constant", "start", "stop", "
 
 
 @triton.jit
-def _bit_planes(base: Any, room: Any, group: Any, lane: Any, count: Any, wanted: Any) -> Any:
+def _bit_planes(
+    base: tl.tensor, room: tl.tensor, group: tl.tensor, lane: tl.tensor, count: tl.tensor, wanted: tl.tensor
+) -> tl.tensor:
     value = tl.zeros([_TILE], tl.int32)
     for plane in range(count):
         at = group + 8 * plane + (lane >> 3)
@@ -31,16 +33,16 @@ def _bit_planes(base: Any, room: Any, group: Any, lane: Any, count: Any, wanted:
 
 
 @triton.jit
-def _room(size: Any, offset: Any) -> Any:
+def _room(size: tl.tensor, offset: tl.tensor) -> tl.tensor:
     """The bytes of the blob from `offset` on, capped so that places within a block stay 32-bit."""
     return tl.minimum(size - offset, 1 << 30).to(tl.int32)
 
 
 @triton.jit
 def _tile_words(
-    blob: Any, offsets: Any, starts: Any, positions: Any, code: Any,
-    size: Any, length: Any, tiers: Any, layout: Any, constant: Any, tile: Any, WORD: tl.constexpr,
-) -> Any:  # fmt: skip
+    blob: tl.tensor, offsets: tl.tensor, starts: tl.tensor, positions: tl.tensor, code: tl.tensor,
+    size: tl.tensor, length: tl.tensor, tiers: tl.tensor, layout: tl.tensor, constant: tl.tensor, tile: tl.tensor, WORD: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
     """The words of one tile, as integers of type WORD. `layout` packs the six shifts and widths."""
     block = tile // (_BLOCK // _TILE)
     place = (tile % (_BLOCK // _TILE)).to(tl.int32) * _TILE + tl.arange(0, _TILE)
@@ -74,9 +76,9 @@ def _tile_words(
 
 @triton.jit(do_not_specialize=_RUN_TIME)
 def decode_kernel(
-    blob: Any, offsets: Any, starts: Any, positions: Any, code: Any,
+    blob: tl.tensor, offsets: tl.tensor, starts: tl.tensor, positions: tl.tensor, code: tl.tensor,
     size: tl.int64, length: tl.int64, tiers: tl.int32, layout: tl.int64, constant: tl.int64,
-    start: tl.int64, stop: tl.int64, out: Any, WORD: tl.constexpr,
+    start: tl.int64, stop: tl.int64, out: tl.tensor, WORD: tl.constexpr,
 ) -> None:  # fmt: skip
     tile = start.to(tl.int64) // _TILE + tl.program_id(0)
     words = _tile_words(blob, offsets, starts, positions, code, size, length, tiers, layout, constant, tile, WORD)
@@ -86,9 +88,9 @@ def decode_kernel(
 
 @triton.jit(do_not_specialize=_RUN_TIME)
 def product_kernel(
-    blob: Any, offsets: Any, starts: Any, positions: Any, code: Any,
+    blob: tl.tensor, offsets: tl.tensor, starts: tl.tensor, positions: tl.tensor, code: tl.tensor,
     size: tl.int64, length: tl.int64, tiers: tl.int32, layout: tl.int64, constant: tl.int64,
-    start: tl.int64, columns: tl.int32, batch: tl.int32, x: Any, out: Any, BATCH: tl.constexpr,
+    start: tl.int64, columns: tl.int32, batch: tl.int32, x: tl.tensor, out: tl.tensor, BATCH: tl.constexpr,
 ) -> None:  # fmt: skip
     """out[b, row] = sum over c of x[b, c] * matrix[row, c], in float32. One program for each row."""
     row = tl.program_id(0)

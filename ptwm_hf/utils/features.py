@@ -19,10 +19,11 @@ def pack_features(features: Any, quantize_bits: int = 4, save_bits: int = 8) -> 
     if not values.ndim or not ((values >= -(count - 1) / (2 * count)) & (values <= 0.5)).all():
         raise ValueError(f"features must have an axis, and lie from {-(count - 1) / (2 * count)} to 0.5")
     # floor(x N + (N - 1) / 2), arranged so that no step rounds at any width.
-    scaled = values * count
-    whole = np.floor(scaled)
-    offset = np.minimum(whole, np.nextafter(2.0**63, 0)).astype(np.int64) - (scaled < whole + 0.5) * (whole < 2.0**63)
-    levels = np.where(values == 0.5, (1 << quantize_bits) - 1, offset.astype(np.uint64) + (1 << quantize_bits - 1))
+    is_top = values == 0.5  # set apart, as it would overflow 64 bits
+    scaled = np.where(is_top, 0, values) * count
+    offsets = np.floor(scaled).astype(np.int64) - (scaled - np.floor(scaled) < 0.5)
+    levels = offsets.astype(np.uint64) + (1 << quantize_bits - 1)
+    levels[is_top] = (1 << quantize_bits) - 1
     padded = np.pad(levels, [(0, 0)] * (levels.ndim - 1) + [(0, -levels.shape[-1] % len(shifts))])
     grouped = padded.reshape(*padded.shape[:-1], padded.shape[-1] // len(shifts), len(shifts))
     return _like(np.bitwise_or.reduce(grouped << shifts, -1).astype(f"u{save_bits // 8}"), features)

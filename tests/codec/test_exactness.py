@@ -9,6 +9,9 @@ from hypothesis import strategies as st
 import ptwm_hf
 from ptwm_hf.codec.native import isa, threads
 from ptwm_hf.codec.native.engine import Engine
+from ptwm_hf.codec.nodes.rans import Rans
+from ptwm_hf.codec.nodes.sparse import Sparse
+from ptwm_hf.codec.recipe import Recipe
 from tests.support import reference
 from tests.support import tensors as t
 from tests.support.tensors import DTYPES, FLOATS, METHODS, noise, raw, same, weights, with_outliers
@@ -23,6 +26,16 @@ def test_every_dtype(dtype, method):
         assert same(ptwm_hf.decode(blob), tensor)
         assert raw(tensor) == before
         assert reference.decode_blob(raw(blob)) == (list(tensor.shape), before)
+
+
+@pytest.mark.parametrize("dtype", [*FLOATS, torch.float64, torch.complex64, torch.int16, torch.int64], ids=str)
+def test_rans_itself_in_every_word_size(dtype, monkeypatch):
+    monkeypatch.setattr(Sparse, "write", lambda sink, **_: sink.reserve(1 << 40))  # so that it never wins
+    scale = 1 if dtype.is_floating_point and dtype.itemsize > 1 else 2000
+    tensor = with_outliers((t.scaled(400, 401, torch.float32) * scale).to(dtype))
+    blob = t.encode(tensor, Recipe("rans"))
+    assert isinstance(t.parse(blob).root, Rans) and same(t.decode(blob), tensor)
+    assert reference.decode_blob(blob.tobytes())[1] == raw(tensor)
 
 
 @pytest.mark.parametrize("method", METHODS)
@@ -64,6 +77,15 @@ def test_more_than_2_to_the_31_elements():
     blob = ptwm_hf.encode(tensor.view(torch.float8_e5m2))
     assert len(blob) < 0.85 * len(tensor)
     assert torch.equal(ptwm_hf.decode(blob).view(torch.int64), tensor.view(torch.int64))
+
+
+@pytest.mark.parametrize("size", [(129, 256), (270, 131), (270, 520)])
+def test_the_specimens_are_what_they_claim(size):
+    roots = [type(t.parse(t.encode(*specimen)).root).__name__ for specimen in t.specimens(*size).values()]
+    assert (
+        " ".join(roots)
+        == "Stored Constant Zstd Tiered Tiered Rans Rans Sparse Unchanged Delta Delta FixedPoint Rowwise"
+    )
 
 
 @pytest.mark.parametrize("name", t.specimens())

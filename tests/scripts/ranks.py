@@ -31,7 +31,8 @@ def main(plain, compressed, out):
     assert all_same(local(model), local(expected)) and same(run(model), run(expected))
     assert set(decoded[128, 64]) == {0.5}, "a rank decodes only its own rows"
     model.save_pretrained(out)
-    assert all_same(ptwm_hf.load_file(f"{out}/model.safetensors"), ptwm_hf.load_file(f"{plain}/model.safetensors"))
+    expected.save_pretrained(f"{out}/plain", compress=False)
+    assert all_same(ptwm_hf.load_file(f"{out}/model.safetensors"), ptwm_hf.load_file(f"{out}/plain/model.safetensors"))
 
     mesh = init_device_mesh("cpu", (2,))
     expected, model = (fully_shard(Auto.from_pretrained(folder), mesh=mesh) for folder in (plain, compressed))

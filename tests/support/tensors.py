@@ -102,10 +102,10 @@ def specimens(rows=40, columns=130):
     return {
         "stored": (noise(rows * columns // 50, torch.int16), None, None),
         "constant": (torch.full((rows, columns), 1.5), None, None),
-        "zstd": (torch.ones(rows, columns).tril(), None, None),
+        "zstd": (torch.ones(rows, columns).tril() + 1, None, None),
         "tiered": (with_outliers(matrix), None, None),
         "tiered-float32": (matrix.half().float(), None, None),
-        "rans": (with_outliers(weights(4 * rows, columns, dtype=torch.float8_e4m3fn)), rans, None),
+        "rans": (with_outliers(weights(4 * rows, columns, dtype=torch.int8) * 7), rans, None),
         "rans-grid": (with_outliers(scaled(4 * rows, columns)), rans, None),
         "sparse": (pruned, None, None),
         "unchanged": (matrix, None, matrix),
