@@ -37,8 +37,8 @@ def report(location: Location) -> Report:
     codecs, size, results = _codecs(threads, pieces), sum(piece.nbytes for piece, _ in pieces), []
     with progress("Comparing", size * len(codecs)) as bar:
         for name, codec in codecs.items():
-            blobs, encoding = _fastest(codec.encode, lambda codec=codec: [codec.prepare(piece) for piece, _ in pieces])
-            restored, decoding = _fastest(codec.decode, lambda blobs=blobs: blobs)
+            blobs, encoding = _fastest(codec.encode, codec.prepare, [piece for piece, _ in pieces])
+            restored, decoding = _fastest(codec.decode, lambda blob: blob, blobs)
             for (piece, _), result in zip(pieces, restored, strict=True):
                 if (result if isinstance(result, bytes) else bytes_of(result).tobytes()) != bytes_of(piece).tobytes():
                     raise PtwmError(f"{name} did not give the sample back exactly")
@@ -100,11 +100,11 @@ def _codecs(threads: int, pieces: list[tuple[torch.Tensor, int]]) -> dict[str, _
     }
 
 
-def _fastest(work: Callable[[Any], Any], inputs: Callable[[], list[Any]]) -> tuple[list[Any], float]:
-    work(inputs()[0])  # any loading or compiling
+def _fastest(work: Callable[[Any], Any], prepare: Callable[[Any], Any], inputs: list[Any]) -> tuple[list[Any], float]:
+    work(prepare(inputs[0]))  # any loading or compiling
     times: list[float] = []
     while sum(times) < _SECONDS and len(times) < 20:
-        given, start = inputs(), time.perf_counter()
+        given, start = list(map(prepare, inputs)), time.perf_counter()
         results = [work(item) for item in given]
         times.append(time.perf_counter() - start)
     return results, min(times)

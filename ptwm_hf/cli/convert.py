@@ -21,7 +21,8 @@ def run(location: Location, dst: str, recipe: Recipe | None, force: bool, quiet:
         publishing.refuse_local_base(location.base_model)
     started = time.perf_counter()
     with launched_team() as team:
-        team.together(lambda: force or _refuse_existing(Path(location.name).expanduser(), Path(dst).expanduser()))
+        if not force:
+            team.together(lambda: _refuse_existing(Path(location.name).expanduser(), Path(dst).expanduser()))
         done = checkpoints.run(location, dst, recipe, team)
     if team.rank:
         return

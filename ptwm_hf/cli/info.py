@@ -6,7 +6,6 @@ from typing import Any
 
 from ptwm_hf.cli import output, sampling
 from ptwm_hf.cli.output import Report
-from ptwm_hf.container.convert import parameter_count
 from ptwm_hf.container.header import Spec
 from ptwm_hf.hf.checkpoints import Checkpoint, Location
 from ptwm_hf.runtime.blobs import encode
@@ -30,7 +29,7 @@ def report(location: Location) -> Report:
         "lossy_bits": lossy.lossy_bits if lossy else None,
         "files": len(shards),
         "tensors": sum(len(shard.specs) for shard in shards),
-        "parameters": sum(map(parameter_count, checkpoint.models)),
+        "parameters": sum(model.parameters for model in checkpoint.models),
         "plain_bytes": plain,
         "stored_bytes": stored,
         "ratio": stored / plain if plain else None,

@@ -1,6 +1,5 @@
 """Compresses and decompresses whole files and folders."""
 
-import math
 import os
 import posixpath
 import shutil
@@ -128,10 +127,6 @@ def refuse_overwrite(precious: Sequence[str | Path], outputs: Sequence[Path], wh
             raise PtwmError(f"{output}: writing it would overwrite {what}; choose another destination")
 
 
-def parameter_count(weights: Weights) -> int:
-    return sum(math.prod(spec.file_shape) for shard in weights.shards.values() for spec in shard.specs.values())
-
-
 def _convert_shard(shard: Shard, weights: Weights, path: Path, target: Target, advance: Advance) -> str | None:
     if target.recipe is None:
         writer.write_plain(path, shard, advance)
@@ -143,7 +138,7 @@ def _convert_shard(shard: Shard, weights: Weights, path: Path, target: Target, a
         shard.engine,
         base=target.choose_base(names.family(weights.entry)) if target.choose_base else None,
         index=posixpath.basename(names.as_safetensors(weights.entry)) if weights.index else None,
-        parameters=parameter_count(weights),
+        parameters=weights.parameters,
         original_header=original,
     )
     items = {name: Item(spec, partial(_read_whole, shard, name)) for name, spec in shard.specs.items()}
@@ -160,7 +155,7 @@ def _write_index(weights: Weights, area: Path, checksums: dict[str, Any] | None)
         text = weights.index.plain(renamed)
         if checksums:
             own = {new: checksums[posixpath.join(weights.folder, old)] for old, new in renamed.items()}
-            text = index.compressed(text, own, parameter_count(weights))
+            text = index.compressed(text, own, weights.parameters)
         _new_file(area, names.as_safetensors(weights.entry)).write_bytes(text)
 
 

@@ -2,6 +2,7 @@
 
 import importlib
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -81,7 +82,7 @@ class _PtwmArchive(Shard):
         self._payload, self.metadata, self.specs = payload, {"format": "pt"}, {}
         core = importlib.import_module("ptwm._rust")  # its public index opens paths only
         for name in _guarded(lambda: core.list_tensor_names(payload)):
-            shape, dtype = _guarded(lambda name=name: core.decode_tensor_shape(payload, name)) or (None, None)
+            shape, dtype = _guarded(partial(core.decode_tensor_shape, payload, name)) or ((), None)
             if dtype not in BY_NAME:
                 raise UnsupportedFormatError(f"tensor {name!r}: the ptwm archive records no known dtype and shape")
             limits.element_count(shape, BY_NAME[dtype].size)

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeGuard
 
 from ptwm_hf import limits
 from ptwm_hf.container import bounded_json
@@ -95,7 +95,7 @@ def serialise(tensors: Iterable[tuple[str, Spec, int]], metadata: dict[str, str]
     return raw + b" " * (-len(raw) % 8)
 
 
-def is_shape(value: object) -> bool:
+def is_shape(value: object) -> TypeGuard[list[int]]:
     return isinstance(value, list) and all(type(size) is int and 0 <= size < 1 << 63 for size in value)
 
 
@@ -103,12 +103,12 @@ def _entry(name: str, value: Any) -> Entry:
     try:
         if not isinstance(value, dict) or type(value.get("dtype")) is not str:
             raise CorruptCheckpointError("it has no dtype")
-        tag, shape, offsets = value["dtype"], value.get("shape"), value.get("data_offsets")
-        if not is_shape(shape) or not is_shape(offsets) or len(offsets) != 2:
+        tag, sizes, offsets = value["dtype"], value.get("shape"), value.get("data_offsets")
+        if not is_shape(sizes) or not is_shape(offsets) or len(offsets) != 2:
             raise CorruptCheckpointError("its shape or offsets are invalid")
         if tag not in TAG_BITS:
             raise UnsupportedFormatError(f"its dtype {tag[:40]!r} is unknown: it is damaged, or upgrade ptwm-hf")
-        size, shape = offsets[1] - offsets[0], tuple(shape)
+        size, shape = offsets[1] - offsets[0], tuple(sizes)
         if limits.element_count(shape, -(-TAG_BITS[tag] // 8)) * TAG_BITS[tag] != 8 * size:
             raise CorruptCheckpointError(f"its {size:,} bytes do not match its dtype and shape")
     except (CorruptCheckpointError, UnsupportedFormatError) as error:

@@ -1,6 +1,7 @@
 """Opens weight files of any format, alone or as the set of shards under an index, with their base models."""
 
 import functools
+import math
 import os
 import posixpath
 from collections.abc import Callable, Iterable
@@ -99,6 +100,10 @@ class Weights:
     @property
     def files(self) -> set[str]:
         return {self.entry, *(posixpath.join(self.folder, file) for file in self.shards)}
+
+    @functools.cached_property
+    def parameters(self) -> int:
+        return sum(math.prod(spec.file_shape) for opened in self.shards.values() for spec in opened.specs.values())
 
     @property
     def paths(self) -> list[str]:

@@ -5,7 +5,6 @@ from collections.abc import Sequence
 
 from huggingface_hub import ModelCard
 
-from ptwm_hf.container.convert import parameter_count
 from ptwm_hf.container.weights import Weights
 
 TAG = "ptwm"
@@ -37,7 +36,7 @@ def _section(repo: str, models: Sequence[Weights], auto_class: str | None) -> st
     if record is None:
         return ""
     plain, stored = sum(shard.plain_size for shard in shards), sum(shard.source.size for shard in shards)
-    recipe, parameters = record.recipe, sum(map(parameter_count, models))
+    recipe, parameters = record.recipe, sum(weights.parameters for weights in models)
     if recipe.lossy:
         quality = f"**Lossy:** matrices were rounded (`{recipe.lossy}`, {recipe.lossy_bits} bits)."
     else:

@@ -50,9 +50,8 @@ class Location:
             files = tree.names()
         elif not hub.is_repo_id(self.name):
             raise FileNotFoundError(errno.ENOENT, "No such file, folder or Hub id", self.name)
-        elif fetch == "headers" and not hub.constants.HF_HUB_OFFLINE:
-            tree = hub.RemoteRepo(self.name, self.revision)
-            files = tree.names()
+        elif fetch == "headers" and (remote := hub.RemoteRepo.of_safetensors(self.name, self.revision)):
+            tree, files = remote, remote.names()
         else:
             tree, files = hub.download(self.name, self.revision, weights_only=fetch != "all")
         return Checkpoint(tree, files, weights.open_all(tree, files, self.opener), False)

@@ -55,5 +55,8 @@ class PtwmConfig(QuantizationConfigMixin):
         self.keep_compressed, self.fused, self.modules_to_not_convert = keep_compressed, fused, excluded
         self.base_model = None if base_model is None else os.fspath(base_model)
 
+    def to_diff_dict(self) -> dict[str, Any]:  # transformers 5.0 calls this without defining it
+        return self.to_dict()
+
     def __eq__(self, other: Any) -> bool:  # the base class compares only quant_method
         return isinstance(other, PtwmConfig) and vars(self) == vars(other)

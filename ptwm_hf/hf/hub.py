@@ -125,6 +125,13 @@ class RemoteRepo(Tree):
             info = HfApi().model_info(repo, revision=revision, files_metadata=True)
         self._commit, self._sizes = info.sha, {file.rfilename: file.size for file in info.siblings or []}
 
+    @classmethod
+    def of_safetensors(cls, repo: str, revision: str | None) -> "RemoteRepo | None":
+        """None if the weights have to be downloaded after all: offline, or in a format without a header."""
+        remote = None if constants.HF_HUB_OFFLINE else cls(repo, revision)
+        weights = list(filter(names.is_weights, _needed(remote.names(), True))) if remote else []
+        return remote if all(map(names.is_safetensors, weights)) else None
+
     def names(self) -> list[str]:
         return sorted(self._sizes)
 

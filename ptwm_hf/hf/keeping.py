@@ -22,8 +22,8 @@ def materialize(original: Any, tensor: Any, device: Any = None, dtype: Any = Non
     if not isinstance(tensor, SafeSlice):
         return original(tensor, device, dtype, *args, **kwargs)
     stored, load, target = tensor.stored, tensor.load, CPU if device is None else torch.device(device)
-    is_usable = isinstance(stored, CodedTensor) and dtype in (None, dtype_of(stored.spec.element))
-    if load and load.keeps_compressed and is_usable and target.type != "meta":
+    is_adoptable = target.type != "meta" and dtype in (None, dtype_of(stored.spec.element))
+    if load and load.keeps_compressed and is_adoptable and isinstance(stored, CodedTensor):
         from ptwm_hf.runtime import modules
         from ptwm_hf.runtime.payload import HostPayload
 

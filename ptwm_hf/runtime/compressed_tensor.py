@@ -80,7 +80,7 @@ class CompressedTensor(torch.Tensor):
 
     def decoded(self) -> torch.Tensor:
         """The values, with this tensor's strides: torch picks kernels, and so rounding, by strides."""
-        store, offset = self.store, self.storage_offset()
+        store, offset = self.store, int(self.storage_offset())
         if self.dtype != store.dtype:
             return self._within(store.read(0, store.payload.numel))
         span = extent(self.shape, self.stride())
@@ -105,7 +105,7 @@ class CompressedTensor(torch.Tensor):
         args, kwargs = tree_map_only(CompressedTensor, CompressedTensor.decoded, (args, kwargs))
         return func(*args, **kwargs)
 
-    @property  # type: ignore[override]
+    @property
     def data(self) -> torch.Tensor:
         return _DATA.__get__(self)
 
@@ -135,7 +135,7 @@ class CompressedTensor(torch.Tensor):
     def __dlpack__(self, *args: Any, **kwargs: Any) -> Any:
         raise _needs_plain("DLPack export")
 
-    def __repr__(self, *, tensor_contents: Any = None) -> str:
+    def __repr__(self) -> str:  # type: ignore[override]
         return f"CompressedTensor(shape={tuple(self.shape)}, dtype={self.dtype}, device={self.device})"
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "CompressedTensor":

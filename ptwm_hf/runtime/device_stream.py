@@ -4,13 +4,13 @@ The index is built on the CPU, from verified bytes, by the kernel that also chec
 not part of the format, and adds about 0.5 % of the plain size.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
 from ptwm_hf.codec.fields import Fields
-from ptwm_hf.codec.kernels.jobs import DEVICE_TILE, MAX_TIERS, TIER_BLOCK, TIER_ENTRY, TIER_SCRATCH, TierIndex
+from ptwm_hf.codec.kernels.jobs import DEVICE_TILE, MAX_TIERS, TIER_ENTRY, TIER_SCRATCH, TierIndex
 from ptwm_hf.codec.native.engine import Engine, address
 from ptwm_hf.codec.nodes.blocks import MALFORMED_BLOCK
 from ptwm_hf.codec.nodes.tiered import Tiered
@@ -38,15 +38,13 @@ class DeviceStream(NamedTuple):
         if engine.run("tier_index", 0, "index", job, node.blocks, TIER_SCRATCH):
             raise CorruptCheckpointError(MALFORMED_BLOCK)
         code = np.array(node.code, np.uint8).reshape(MAX_TIERS, TIER_ENTRY)
-        tables = map(torch.from_numpy, (node.offsets, starts, positions, code))
-        return cls(blob, *tables, node.fields, tuple(node.widths), node.length)  # type: ignore[call-arg]
+        tables: list[Any] = [torch.from_numpy(table) for table in (node.offsets, starts, positions, code)]
+        return cls._make([blob, *tables, node.fields, tuple(node.widths), node.length])
 
     def to(self, device: torch.device) -> "DeviceStream":
-        return self._make([part.to(device) if isinstance(part, torch.Tensor) else part for part in self])
+        parts: list[Any] = [part.to(device) if isinstance(part, torch.Tensor) else part for part in self]
+        return DeviceStream(*parts)
 
     @property
     def nbytes(self) -> int:
         return sum(part.nbytes for part in self if isinstance(part, torch.Tensor))
-
-
-TILES_PER_BLOCK = TIER_BLOCK // DEVICE_TILE

@@ -9,7 +9,7 @@ import torch
 from ptwm_hf.codec.fields import signed
 from ptwm_hf.codec.kernels.jobs import DEVICE_TILE, TIER_BLOCK
 from ptwm_hf.codec.nodes.node import windows
-from ptwm_hf.runtime.device_stream import TILES_PER_BLOCK, DeviceStream
+from ptwm_hf.runtime.device_stream import DeviceStream
 
 WINDOW = 512 * DEVICE_TILE  # words; about 50 MB of temporaries, whatever the tensor's size
 
@@ -23,7 +23,7 @@ def decode(stream: DeviceStream, start: int, stop: int, out: torch.Tensor) -> No
 
 
 def _decode_tiles(stream: DeviceStream, tiles: torch.Tensor) -> torch.Tensor:
-    f, blocks = stream.fields, tiles // TILES_PER_BLOCK
+    f, blocks = stream.fields, tiles // (TIER_BLOCK // DEVICE_TILE)
     index = tiles[:, None] * DEVICE_TILE + torch.arange(DEVICE_TILE, device=tiles.device)
     place = index % TIER_BLOCK
 

@@ -41,7 +41,8 @@ def _room(size: tl.tensor, offset: tl.tensor) -> tl.tensor:
 @triton.jit
 def _tile_words(
     blob: tl.tensor, offsets: tl.tensor, starts: tl.tensor, positions: tl.tensor, code: tl.tensor,
-    size: tl.tensor, length: tl.tensor, tiers: tl.tensor, layout: tl.tensor, constant: tl.tensor, tile: tl.tensor, WORD: tl.constexpr,
+    size: tl.tensor, length: tl.tensor, tiers: tl.tensor, layout: tl.tensor, constant: tl.tensor,
+    tile: tl.tensor, WORD: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
     """The words of one tile, as integers of type WORD. `layout` packs the six shifts and widths."""
     block = tile // (_BLOCK // _TILE)

@@ -5,37 +5,37 @@ import shutil
 import accelerate
 import pytest
 import torch
+import transformers
 from transformers import AutoConfig
 from transformers import AutoModelForCausalLM as Auto
 
 import ptwm_hf
 from ptwm_hf import PtwmConfig
 from tests.support.files import is_compressed
-from tests.support.models import build, run, same_weights
+from tests.support.models import HALF_ON_DISK, build, run, same_weights
 from tests.support.tensors import same
 
 SHARDS = {"max_shard_size": "60KB"}
 CONFIGS = [None, PtwmConfig(keep_compressed=True)]
-DEVICES = dict.fromkeys(["model.embed_tokens", "model.layers.0", "model.norm", "model.rotary_emb", "lm_head"], "cpu")
-DEVICES["model.layers.1"] = "disk"
 
 
 @pytest.mark.parametrize("config", CONFIGS)
 @pytest.mark.parametrize("name", ["llama", "moe"])
 def test_disk_offload_and_saving_it(saved, tmp_path, name, config):
-    options = {"device_map": DEVICES, "offload_folder": tmp_path / "offload"}
+    options = {"device_map": HALF_ON_DISK, "offload_folder": tmp_path / "offload"}
     model = Auto.from_pretrained(saved(name, **SHARDS), quantization_config=config, **options)
     plain = Auto.from_pretrained(saved(name, compress=False))
     assert model.model.layers[1].self_attn.q_proj.weight.is_meta and same(run(model), run(plain))
     assert not [path for path in (tmp_path / "offload").iterdir() if "self_attn" in path.name]
-    model.save_pretrained(tmp_path / "again")
+    # transformers 5.0 cannot split offloaded experts again, in a plain model either.
+    model.save_pretrained(tmp_path / "again", save_original_format=not transformers.__version__.startswith("5.0."))
     assert is_compressed(tmp_path / "again/model.safetensors")
     assert same_weights(Auto.from_pretrained(tmp_path / "again"), plain)
 
 
 def test_saving_over_the_folder_that_weights_are_offloaded_to(saved, tmp_path):
     folder = shutil.copytree(saved(**SHARDS), tmp_path / "model")
-    model = Auto.from_pretrained(folder, device_map=DEVICES)
+    model = Auto.from_pretrained(folder, device_map=HALF_ON_DISK)
     before = run(model)
     model.save_pretrained(folder)
     assert same(run(model), before)
@@ -68,7 +68,7 @@ def test_load_checkpoint_and_dispatch(saved, tmp_path, options):
             model = Auto.from_config(AutoConfig.from_pretrained(folder))
         model.tie_weights()
         return accelerate.load_checkpoint_and_dispatch(
-            model, str(folder), DEVICES, offload_folder=tmp_path / folder.name
+            model, str(folder), HALF_ON_DISK, offload_folder=tmp_path / folder.name
         )
 
     assert same(run(load(saved(**options))), run(load(saved(compress=False, **options))))

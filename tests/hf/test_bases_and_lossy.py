@@ -11,7 +11,7 @@ from transformers import AutoModelForCausalLM as Auto
 import ptwm_hf
 from ptwm_hf import PtwmConfig, PtwmError, limits
 from tests.support.files import contents, forged, split
-from tests.support.models import build, run, same_weights
+from tests.support.models import HALF_ON_DISK, build, run, same_weights
 from tests.support.tensors import METHODS, same, tuned
 
 
@@ -67,7 +67,7 @@ def test_a_base_that_moved(pair, tmp_path):
         Auto.from_pretrained(folder)
     assert same_weights(Auto.from_pretrained(folder, quantization_config=config), fine_tuned(build()))
     offloaded = Auto.from_pretrained(
-        folder, quantization_config=config, device_map={"": "disk"}, offload_folder=tmp_path / "o"
+        folder, quantization_config=config, device_map=HALF_ON_DISK, offload_folder=tmp_path / "o"
     )
     assert same(run(offloaded), run(Auto.from_pretrained(folder, quantization_config=config)))
 

@@ -110,6 +110,7 @@ def test_the_model_is_ordinary(saved, tmp_path):
 
 
 def test_a_checkpoint_with_its_own_quantization(saved, tmp_path):
+    pytest.importorskip("triton")  # which some releases import for fp8, even on the CPU
     plain = shutil.copytree(saved(compress=False), tmp_path / "fp8")
     tensors = safetensors.torch.load_file(plain / "model.safetensors")
     for name in [name for name in tensors if name.endswith("proj.weight")]:

@@ -44,7 +44,7 @@ def test_architectures(saved, name, source):
     assert kept_names(model) >= {
         name for name, weight in plain.named_parameters() if weight.dim() > 1 and weight.numel() > 2000
     }
-    assert model.get_memory_footprint() < 0.75 * plain.get_memory_footprint() and same_weights(model, plain)
+    assert model.get_memory_footprint(False) < 0.75 * plain.get_memory_footprint(False) and same_weights(model, plain)
     for mode in (torch.enable_grad, torch.no_grad, torch.inference_mode):
         with mode():
             assert same(run(model), run(plain))

@@ -10,12 +10,16 @@ SIZES = {"hidden_size": 64, "intermediate_size": 128, "num_hidden_layers": 2, "n
 TEXT = SIZES | {"vocab_size": 256}
 VISION = SIZES | {"image_size": 16, "patch_size": 4}
 PIXELS = torch.linspace(-1, 1, 2 * 3 * 16 * 16).view(2, 3, 16, 16)
+HALF_ON_DISK = dict.fromkeys(["model.embed_tokens", "model.norm", "model.rotary_emb", "lm_head"], "cpu")
+HALF_ON_DISK |= {"model.layers.0": "cpu", "model.layers.1": "disk"}
 SPECIAL = {"pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2}
 
 ARCHITECTURES = {
     "llama": lambda: t.LlamaForCausalLM(t.LlamaConfig(**TEXT, num_key_value_heads=2, tie_word_embeddings=True)),
     "gpt2": lambda: t.GPT2LMHeadModel(t.GPT2Config(vocab_size=256, n_embd=64, n_layer=2, n_head=4, **SPECIAL)),
-    "t5": lambda: t.T5ForConditionalGeneration(t.T5Config(vocab_size=256, d_model=64, d_kv=16, d_ff=128, num_layers=2, num_heads=4)),
+    "t5": lambda: t.T5ForConditionalGeneration(
+        t.T5Config(vocab_size=256, d_model=64, d_kv=16, d_ff=128, num_layers=2, num_heads=4)
+    ),
     "moe": lambda: t.MixtralForCausalLM(t.MixtralConfig(**TEXT, num_key_value_heads=2, num_local_experts=8)),
     "mamba": lambda: t.MambaForCausalLM(t.MambaConfig(vocab_size=256, hidden_size=64, num_hidden_layers=2)),
     "vit": lambda: t.ViTForImageClassification(t.ViTConfig(**VISION)),

@@ -13,7 +13,8 @@ from ptwm_hf.codec.kernels.jobs import Control
 from ptwm_hf.codec.native import cache, isa, threads
 
 _Kernel = ctypes.CFUNCTYPE(None, ctypes.c_void_p)
-_Anything = ctypes.c_uint8 * (1 << 46)  # one type for every size: ctypes never frees those it makes
+_from_buffer: Any = ctypes.c_char.from_buffer
+_Anything: Any = ctypes.c_uint8 * (1 << 46)  # one type for every size: ctypes never frees those it makes
 _STATUS = Control._fields.index("status")
 _kernels: dict[tuple[str, object, str, str], Callable[[int], None]] = {}
 _libraries: dict[tuple[str, object, str], Any] = {}
@@ -47,7 +48,7 @@ class Engine(NamedTuple):
 def address(data: np.ndarray) -> int:
     """Where a contiguous array starts. The caller keeps the array alive."""
     try:
-        return ctypes.addressof(ctypes.c_char.from_buffer(data))  # several times faster than the other way
+        return ctypes.addressof(_from_buffer(data))  # several times faster than the other way
     except (TypeError, ValueError):  # read-only, or empty
         return data.ctypes.data
 
@@ -55,7 +56,7 @@ def address(data: np.ndarray) -> int:
 def memory_at(start: int, size: int, owner: object = None) -> np.ndarray:
     """The bytes at an address, as an array that keeps `owner` alive."""
     memory = _Anything.from_address(start)
-    memory.owner = owner  # type: ignore[attr-defined]
+    memory.owner = owner
     return np.frombuffer(memory, np.uint8, size)
 
 

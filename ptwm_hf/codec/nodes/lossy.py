@@ -95,7 +95,7 @@ class Rowwise(Lossy):
 
     def _values(self, start: int, stop: int, engine: Engine) -> torch.Tensor:
         first, last = start // self._columns, -(-stop // self._columns)
-        lengths = np.diff(np.clip(np.arange(first, last + 1) * self._columns, start, stop))
+        lengths = np.diff(np.clip(np.arange(first, last + 1) * self._columns, start, stop)).astype(int)
         low, high = (
             np.repeat(_to_floats(bound.words(first, last, engine), self.element).double().numpy(), lengths)
             for bound in (self._minima, self._maxima)

@@ -56,7 +56,7 @@ class Sparse(Node):
             segment = words[first:last]
             is_value = segment << 1 != 0
             kinds[first:last] = (segment != 0).view(np.uint8) * 2 - is_value
-            counts.append(np.count_nonzero(is_value))
+            counts.append(int(np.count_nonzero(is_value)))
             np.compress(is_value, segment, out=values[found : found + counts[-1]])
             found += counts[-1]
         with sink.node(cls.KIND):
