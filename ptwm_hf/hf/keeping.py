@@ -7,6 +7,7 @@ import torch
 
 from ptwm_hf.codec.tensors import CPU, dtype_of
 from ptwm_hf.container.stored import CodedTensor
+from ptwm_hf.errors import PtwmError
 from ptwm_hf.hf.files import SafeSlice
 from ptwm_hf.hf.safetensors_hooks import is_compressed
 from ptwm_hf.hf.state import LOAD
@@ -61,6 +62,16 @@ def is_kept(model: Any, name: str, tensor: torch.Tensor, config: Any) -> bool:
     source = ties.get(name, name)
     aliases = [source, *(tied for tied, origin in ties.items() if origin == source)]
     return not any(f".{part}." in f".{alias}." for part in config.modules_to_not_convert or () for alias in aliases)
+
+
+def set_attribute(original: Any, parameter: Any, name: str, value: Any) -> None:
+    """`plain.data = kept` would leave a parameter without memory, and crash at its next use."""
+    if name == "data" and is_compressed(value):
+        raise PtwmError(
+            "an ordinary parameter cannot share a compressed weight's memory; assign its .clone(), "
+            "or call decompress_model(model)"
+        )
+    original(parameter, name, value)
 
 
 def memory_footprint(original: Any, model: Any, *args: Any, **kwargs: Any) -> int:

@@ -44,6 +44,8 @@ _PATCHES = [
     Patch(_LOADER, "_materialize_copy", "keeping.materialize"),
     Patch(_LOADER, "set_param_for_module", "keeping.set_parameter"),
     Patch(_MODELING, "PreTrainedModel.get_memory_footprint", "keeping.memory_footprint"),
+    # Reached through our own module, so torch is left alone until a weight is kept compressed.
+    Patch("ptwm_hf.runtime.compressed_tensor", "torch.nn.Parameter.__setattr__", "keeping.set_attribute"),
     Patch(_MODELING, "PreTrainedModel.save_pretrained", "saving.save_pretrained"),
     Patch(_MODELING, "PreTrainedModel.push_to_hub", "saving.push_to_hub"),
 ]
@@ -139,6 +141,8 @@ def _replace(patch: Patch, module: ModuleType, old: Any, new: Any) -> None:
     owner, attribute = _owner(patch, module)
     if inspect.getattr_static(owner, attribute, None) is old:  # else someone has wrapped ours, now inert
         setattr(owner, attribute, new)
+        if isinstance(owner, type) and any(vars(base).get(attribute) is new for base in owner.__mro__[1:]):
+            delattr(owner, attribute)  # it was inherited
     if patch.everywhere:
         for name, other in list(sys.modules.items()):
             # By its dictionary, because attribute access makes a lazy module load.

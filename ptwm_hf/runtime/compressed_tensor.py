@@ -17,7 +17,7 @@ from ptwm_hf.codec.views import extent
 from ptwm_hf.errors import PtwmError
 from ptwm_hf.runtime import payload as payloads
 from ptwm_hf.runtime.payload import HostPayload, Payload, TracedPayload
-from ptwm_hf.runtime.storage import Storage
+from ptwm_hf.runtime.storage import Storage, restore
 
 aten = torch.ops.aten
 _COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
@@ -33,6 +33,17 @@ def shortcut(*operators: Any) -> Callable[[Callable[..., Any]], Callable[..., An
         return handler
 
     return register
+
+
+def _needs_plain(action: str) -> PtwmError:
+    return PtwmError(f"{action} needs an ordinary weight, but this one is compressed; call decompress_model(model)")
+
+
+def _refused(action: str) -> Any:
+    def method(*args: Any, **kwargs: Any) -> None:
+        raise _needs_plain(action)
+
+    return method
 
 
 class CompressedTensor(torch.Tensor):
@@ -129,11 +140,12 @@ class CompressedTensor(torch.Tensor):
     def tolist(self) -> Any:
         return self.decoded().tolist()
 
-    def share_memory_(self) -> "CompressedTensor":
-        raise _needs_plain("Sharing memory")
+    # These reach for the memory without going through the dispatcher.
+    apply_, map_, map2_ = _refused("apply_"), _refused("map_"), _refused("map2_")
+    share_memory_, __dlpack__ = _refused("share_memory_"), _refused("DLPack export")
 
-    def __dlpack__(self, *args: Any, **kwargs: Any) -> Any:
-        raise _needs_plain("DLPack export")
+    def __format__(self, spec: str) -> str:
+        return format(self.decoded(), spec) if spec else repr(self)
 
     def __repr__(self) -> str:  # type: ignore[override]
         return f"CompressedTensor(shape={tuple(self.shape)}, dtype={self.dtype}, device={self.device})"
@@ -176,13 +188,13 @@ def compress(tensor: torch.Tensor, fused: bool = False) -> CompressedTensor:
     return CompressedTensor.over(Storage(HostPayload.encode(tensor).to(tensor.device), fused=fused))
 
 
-def _needs_plain(action: str) -> PtwmError:
-    return PtwmError(f"{action} needs an ordinary weight, but this one is compressed; call decompress_model(model)")
-
-
 def _rebuild(store: Storage, geometry: tuple[Any, ...], requires_grad: bool, is_parameter: bool) -> Any:
     tensor = CompressedTensor.over(store, *geometry)
     return torch.nn.Parameter(tensor, requires_grad) if is_parameter else tensor.requires_grad_(requires_grad)
+
+
+# Both check what they are given, so `torch.load` may call them even with weights_only=True.
+torch.serialization.add_safe_globals([_rebuild, restore])
 
 
 def _view(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:

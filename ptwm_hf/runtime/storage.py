@@ -45,8 +45,8 @@ class Storage:
     def __reduce__(self) -> tuple[Any, ...]:
         # A new tensor over the bytes, because torch.multiprocessing moves a pickled tensor's memory.
         blob = torch.from_numpy(self.payload.on_host().data)
-        return _restore, (blob, str(self.payload.device), self.casts, self.fused)
+        return restore, (blob, str(self.payload.device), self.casts, self.fused)
 
 
-def _restore(blob: torch.Tensor, device: str, casts: tuple[torch.dtype, ...], fused: bool) -> Storage:
+def restore(blob: torch.Tensor, device: str, casts: tuple[torch.dtype, ...], fused: bool) -> Storage:
     return Storage(HostPayload.parse(blob).to(torch.device(device)), casts, fused)

@@ -151,6 +151,7 @@ def test_without_the_plugin(saved):
 def test_uninstall_undoes_every_patch(uninstalled):
     assert safetensors.safe_open is transformers.modeling_utils.safe_open is safetensors._safetensors_rust.safe_open
     assert "patches.py" not in transformers.PreTrainedModel.save_pretrained.__code__.co_filename
+    assert "__setattr__" not in vars(torch.nn.Parameter)
     assert all(patch is patches._PROCESS_START for patch in patches._applied)
     with pytest.raises(BackendUnavailableError, match="install"):
         Auto.from_pretrained(ROOT / "tests/foreign/plain", quantization_config=PtwmConfig())

@@ -80,6 +80,8 @@ def test_writes(write, mode):
         lambda w: w.resize_(9),
         lambda w: w.set_(weights(9)),
         lambda w: w.share_memory_(),
+        lambda w: w.apply_(abs),
+        lambda w: setattr(torch.nn.Parameter(weights(9)), "data", w),
         torch.from_dlpack,
     ],
 )

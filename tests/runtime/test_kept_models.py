@@ -85,7 +85,8 @@ def test_copies_stay_compressed_tied_and_independent(model, plain):
 
 def test_state_dicts_go_both_ways(model, plain):
     other = build(seed=1)
-    other.load_state_dict(model.state_dict())
+    torch.save(model.state_dict(), stream := io.BytesIO())
+    other.load_state_dict(torch.load(io.BytesIO(stream.getvalue()), weights_only=True))
     model.load_state_dict(build(seed=2).state_dict())
     assert same_weights(other, plain) and not kept_names(other)
     assert same_weights(model, build(seed=2)) and kept_names(model)
