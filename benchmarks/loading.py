@@ -1,5 +1,6 @@
 """Time and memory to load a compressed checkpoint, to start a process, and to convert. Needs Linux."""
 
+import gc
 import json
 import os
 import sys
@@ -15,13 +16,14 @@ MB = 1e6
 
 
 def load(folder: str, cache: str) -> float:
-    """Seconds for `from_pretrained` and one forward pass, in a new process whose imports are done."""
+    """Seconds for `from_pretrained` and one forward pass, once the imports are done."""
     import torch
     from transformers import AutoModelForCausalLM, LlamaForCausalLM  # noqa: F401
 
     import ptwm_hf
 
     first_use()
+    gc.collect()
     ptwm_hf.PtwmConfig()
     if cache == "cold":
         descriptor = os.open(Path(folder, "model.safetensors"), os.O_RDONLY)
@@ -101,11 +103,15 @@ def main(out: Path) -> None:
     ptwm_hf.compress_checkpoint(snapshot(SMOL), out / "compressed")
     ptwm_hf.decompress_checkpoint(out / "compressed", out / "plain")
     rows = []
-    for cache in ("warm", "cold"):
-        plain, packed = race({k: partial(child, "load", out / k, cache) for k in ("plain", "compressed")}, 5).values()
+    for label, run, cache, rounds in [
+        ("Warm page cache, repeated in one process", load, "warm", 11),
+        ("Warm page cache, first in a new process", partial(child, "load"), "warm", 3),
+        ("Cold page cache, first in a new process", partial(child, "load"), "cold", 3),
+    ]:
+        plain, packed = race({k: partial(run, out / k, cache) for k in ("plain", "compressed")}, rounds).values()
         target = at_most(packed / plain, 1.5) if cache == "warm" else ""
-        rows.append((cache, f"{plain:.3f}", f"{packed:.3f}", f"{packed / plain:.2f}", target))
-    table("Loading and one forward pass", ("Page cache", "Plain, s", "Compressed, s", "Ratio", "Target"), rows)
+        rows.append((label, f"{plain:.3f}", f"{packed:.3f}", f"{packed / plain:.2f}", target))
+    table("Loading and one forward pass", ("Load", "Plain, s", "Compressed, s", "Ratio", "Target"), rows)
 
     compiling = child("first_use", env=os.environ | {"PTWM_HF_CACHE": str(out / "empty-cache")})
     cached = race({"cached": partial(child, "first_use")}, 3)["cached"]

@@ -3,7 +3,7 @@
 from typing import Any
 
 from ptwm_hf.codec.kernels.jobs import PAGE, Checksum, Concatenate, Read
-from ptwm_hf.codec.native.memory import get8, get32, get64, move, pread, put32, routine
+from ptwm_hf.codec.native.memory import get8, get32, get64, move, pread, prefetch, put32, routine
 from ptwm_hf.codec.native.vector import crc8, crc64
 
 _ONES = 0xFFFFFFFF
@@ -25,6 +25,8 @@ def check_pages(job: Checksum, first: int) -> int:
         second, third, fourth = min(first + 1, whole - 1), min(first + 2, whole - 1), min(first + 3, whole - 1)
         a = b = c = d = _ONES
         for i in range(PAGE // 8):
+            if i & 1 == 0:
+                prefetch(job.data + (first + 4) * PAGE + 32 * i)
             a = crc64(a, get64(job.data + first * PAGE, i))
             b = crc64(b, get64(job.data + second * PAGE, i))
             c = crc64(c, get64(job.data + third * PAGE, i))

@@ -62,7 +62,11 @@ def splitter(size: int, vectorised: bool) -> Any:
 
 
 def joiner(size: int, vectorised: bool) -> Any:
-    """`join(masks, symbols, raw, groups, words, ahead)`; memory from `ahead` on will be wanted next."""
+    """`join(masks, symbols, raw, groups, words, ahead)`.
+
+    Memory from `ahead` on will be wanted next. A negative `ahead` says instead that the words will not be
+    wanted soon, so that they may bypass the cache.
+    """
     return _vector_join(size) if vectorised else _scalar_join(size)
 
 
@@ -132,6 +136,11 @@ def _vector_join(size: int) -> Any:
 
     @routine
     def join(f: FieldMasks, symbols: int, raw: int, groups: int, words: int, ahead: int) -> None:
+        if size == 2 and f.is_bfloat16 and ahead < 0 and words & 63 == 0:
+            for g in range(groups):
+                low, high = bfloat16_bytes(load_bytes(symbols + 64 * g), load_bytes(raw + 64 * g))
+                v.store_past_cache(words + 128 * g, _interleave(low, high))
+            return
         if size == 2 and f.is_bfloat16:
             for g in range(groups):
                 prefetch(ahead + 96 * g)

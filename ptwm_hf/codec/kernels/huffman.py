@@ -20,8 +20,9 @@ from ptwm_hf.codec.kernels.jobs import (
 )
 from ptwm_hf.codec.kernels.survey import surveyor
 from ptwm_hf.codec.kernels.tiers import SYMBOL_ROOM, SYMBOLS, TILE_WORDS, read_stream, width_of
-from ptwm_hf.codec.native.memory import get32, get64, groups_of, move, put8, put32, put64, routine
+from ptwm_hf.codec.native.memory import fence, get32, get64, groups_of, move, put8, put32, put64, routine
 
+_TOO_LARGE_TO_CACHE = 1 << 19  # words
 _CODE = TIER_SCRATCH - MAX_TIERS * TIER_ENTRY  # in scratch
 
 
@@ -91,21 +92,24 @@ def kernels(variant: str, vectorised: bool) -> dict[str, Any]:
 
     @routine
     def decode_whole(job: WholeBlob, item: int, scratch: int) -> int:
-        """Pages are verified just ahead of the decoder, which meanwhile prefetches the next ones."""
+        """Pages are verified just ahead of the decoder, and that prefetches the next ones."""
         first = item * job.blocks_per_item
         last = min(first + job.blocks_per_item, (job.length + TIER_BLOCK - 1) // TIER_BLOCK)
         count = _open_whole(job, first, last, scratch)
         if count < 0:
             return 1
         s = TierStream(job.masks, scratch + _CODE, count, job.length, scratch + TIER_SCRATCH - 8 * first)
-        page = get64(s.offsets, first) // PAGE
+        page, status = get64(s.offsets, first) // PAGE, 0
+        ahead = -TIER_SCRATCH if job.length >= _TOO_LARGE_TO_CACHE else job.blob
         for block in range(first, last):
             end = get64(s.offsets, block + 1)
             page = _verify(job, page, job.body if end == job.end else end)
             words, out = min(TIER_BLOCK, job.length - block * TIER_BLOCK), job.out + block * TIER_BLOCK * size
-            if page < 0 or not decode_span(s, job.blob, block, 0, words, out, job.blob + end + 4 * PAGE, scratch):
-                return 1
-        return 0
+            if page < 0 or not decode_span(s, job.blob, block, 0, words, out, ahead, scratch):
+                status = 1
+                break
+        fence()
+        return status
 
     return {
         "survey": (Survey, surveyor(size)),

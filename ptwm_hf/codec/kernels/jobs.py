@@ -187,7 +187,8 @@ class RansCount(NamedTuple):
 
 
 class RansTable(NamedTuple):
-    frequencies: int  # uint16 [table, symbol]
+    low: int  # uint8 [table, symbol]: the two bytes of each frequency
+    high: int
     out: int
 
 

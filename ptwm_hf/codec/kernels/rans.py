@@ -180,13 +180,16 @@ def _scalar_push(s: RansStream, count: int, scratch: int) -> int:
 
 @routine
 def _build_table(job: RansTable, item: int, scratch: int) -> int:
-    at = job.out + (4 * item << RANS_BITS)
+    """Fails unless the table's frequencies fill its slots exactly."""
+    table, start = job.out + (4 * item << RANS_BITS), 0
     for symbol in range(256):
-        frequency = get16(job.frequencies, 256 * item + symbol)
+        frequency = get8(job.low, 256 * item + symbol) | get8(job.high, 256 * item + symbol) << 8
+        if start + frequency > _SLOT_MASK + 1:
+            return 1
         for i in range(frequency):
-            put32(at, i, (frequency - 1) << 20 | i << 8 | symbol)
-        at += 4 * frequency
-    return 0
+            put32(table + 4 * start, i, (frequency - 1) << 20 | i << 8 | symbol)
+        start += frequency
+    return 0 if start == _SLOT_MASK + 1 else 1
 
 
 def kernels(variant: str, vectorised: bool) -> dict[str, Any]:

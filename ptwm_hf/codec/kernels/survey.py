@@ -60,7 +60,7 @@ def surveyor(size: int) -> Any:
             words = job.words + run * job.step * size
             prefetch(words + 8 * job.step * size)
             prefetch(words + 8 * job.step * size + 64)
-            previous = ~get_word(words, 0)
+            previous = -1
             for i in range(job.run_length):
                 word = get_word(words, i)
                 ever, always = ever | word, always & word

@@ -194,7 +194,7 @@ def block_opener(vectorised: bool) -> Any:
 def span_decoder(size: int, vectorised: bool) -> Any:
     """`decode_span(stream, origin, block, start, stop, out, ahead, scratch)`: some words of one block.
 
-    Memory from the address `ahead` on is prefetched.
+    `ahead` is as for `fields.joiner`.
     """
     open_block, resolve, join = (
         block_opener(vectorised),

@@ -92,6 +92,14 @@ def prefetch(_: Any, address: Any) -> Any:
 
 
 @intrinsic
+def fence(_: Any) -> Any:
+    def emit(c: Any, b: Any, s: Any, a: Any) -> None:
+        b.fence("seq_cst")
+
+    return types.none(), emit
+
+
+@intrinsic
 def fetch_add(_: Any, address: Any, value: Any) -> Any:
     return INT(INT, INT), lambda c, b, s, a: b.atomic_rmw("add", pointer(b, a[0], I64), a[1], "monotonic")
 

@@ -146,6 +146,17 @@ def store(_: Any, address: Any, x: Any) -> Any:
 
 
 @intrinsic
+def store_past_cache(_: Any, address: Any, x: Any) -> Any:
+    """A store, to a multiple of 64, that does not first read the memory. Follow the last one with `fence`."""
+
+    def emit(c: Any, b: Any, s: Any, a: Any) -> None:
+        written = b.store(a[1], pointer(b, a[0], a[1].type), align=64)
+        written.set_metadata("nontemporal", b.module.add_metadata([I32(1)]))
+
+    return types.none(INT, x), emit
+
+
+@intrinsic
 def bits(_: Any, condition: Any) -> Any:
     """A comparison's result as an integer: bit i is lane i."""
 

@@ -1,5 +1,6 @@
 """What all nodes share: the interface, and the cursor that parses them."""
 
+import itertools
 import struct
 from collections.abc import Callable, Iterator
 from typing import Any, ClassVar, NamedTuple, Protocol
@@ -80,7 +81,7 @@ class Cursor:
         return self.pages.fetch(start, self.at)
 
     def unpack(self, layout: struct.Struct) -> tuple[Any, ...]:
-        return layout.unpack(self.take(layout.size).data)
+        return layout.unpack(self.take(layout.size).tobytes())
 
     def block_offsets(self, blocks: int) -> np.ndarray:
         """Parse the sizes of `blocks` blocks, and pass over the blocks. Returns their `blocks + 1` bounds."""
@@ -106,6 +107,8 @@ class Cursor:
 
 def running_total(sizes: np.ndarray, start: int = 0) -> np.ndarray:
     """[start, start + sizes[0], start + sizes[0] + sizes[1], ...] as int64."""
+    if len(sizes) < 64:  # NumPy's calls cost more than so short a loop
+        return np.array(list(itertools.accumulate(sizes.tolist(), initial=start)), np.int64)
     totals = np.empty(len(sizes) + 1, np.int64)
     totals[0], totals[1:] = start, sizes
     return np.add.accumulate(totals, out=totals)

@@ -58,10 +58,17 @@ class Zstd(Node):
 
     def read(self, start: int, stop: int, out: int, engine: Engine) -> None:
         for first, last in windows(start, stop, ZSTD_BLOCK):
-            block, skip = divmod(first, ZSTD_BLOCK)
-            frame = self.pages.fetch(int(self._offsets[block]), int(self._offsets[block + 1]))
-            content = inflate(frame, min(ZSTD_BLOCK, self.size - block * ZSTD_BLOCK))
-            memory_at(out + first - start, last - first)[:] = content[skip : skip + last - first]
+            memory_at(out + first - start, last - first)[:] = self._within_block(first, last)
+
+    def words(self, start: int, stop: int, engine: Engine) -> np.ndarray:
+        if self.unit == 1 and start < stop <= ZSTD_BLOCK:  # a matrix's scales, without a copy
+            return self._within_block(start, stop)
+        return super().words(start, stop, engine)
+
+    def _within_block(self, start: int, stop: int) -> np.ndarray:
+        block, skip = divmod(start, ZSTD_BLOCK)
+        frame = self.pages.fetch(self._offsets.item(block), self._offsets.item(block + 1))
+        return inflate(frame, min(ZSTD_BLOCK, self.size - block * ZSTD_BLOCK))[skip : skip + stop - start]
 
     @classmethod
     def write(cls, sink: Sink, words: np.ndarray) -> None:
@@ -91,7 +98,7 @@ def inflate(frame: np.ndarray, size: int) -> np.ndarray:
     try:
         if zstandard.frame_content_size(frame.data) == size:
             content = _context(zstandard.ZstdDecompressor).decompress(frame.data, allow_extra_data=False)
-            return np.frombuffer(content, np.uint8)
+            return np.frombuffer(bytearray(content), np.uint8)
     except zstandard.ZstdError as error:
         raise CorruptCheckpointError(f"malformed zstd frame ({error})") from error
     raise CorruptCheckpointError("a zstd frame has the wrong size")

@@ -45,10 +45,7 @@ class Rans(BlockNode):
         if not valid_source or self._tables not in (1, 2, 4, 8, 16, 32):
             raise CorruptCheckpointError("invalid rANS header")
         self.needs_contexts = source == _PARENT
-        low, high = inflate(cursor.take(frame_size), 512 * self._tables).reshape(2, self._tables, 256)
-        self._frequencies = high.astype(np.uint16) << 8 | low
-        if (self._frequencies.sum(1) != _TOTAL).any():
-            raise CorruptCheckpointError(f"rANS frequencies do not sum to {_TOTAL}")
+        self._frequencies = inflate(cursor.take(frame_size), 512 * self._tables)
         if source == _GRID:
             self._row_contexts = cursor.node(self.length // self._columns, 1)
             self._column_contexts = cursor.node(self._columns, 1)
@@ -83,7 +80,10 @@ class Rans(BlockNode):
         contexts: int = 0,
     ) -> None:
         table = workspace("rans_table", 4 * _TOTAL * PARENT_TABLES)
-        engine.run("rans", self.fields.word, "table", jobs.RansTable(address(self._frequencies), table), self._tables)
+        low = address(self._frequencies)
+        job = jobs.RansTable(low, low + 256 * self._tables, table)
+        if engine.run("rans", self.fields.word, "table", job, self._tables):
+            raise CorruptCheckpointError(f"rANS frequencies do not sum to {_TOTAL}")
         tables = self.masks.buffer_info()[0], table, self._tables - 1
         stream = jobs.RansStream(*tables, self.length, address(self.offsets), self._columns, rows, columns, contexts)
         self.decode(array("q", stream), start, stop, out, engine)
