@@ -45,7 +45,9 @@ def peak_memory(folder: str, mode: str) -> int:
 
 
 @torch.no_grad()
-def measure(name: str, plain: Path, packed: Path, tokens: int, fused_target: float) -> list[tuple[object, ...]]:
+def measure(
+    name: str, plain: Path, packed: Path, tokens: int, rounds: int, fused_target: float
+) -> list[tuple[object, ...]]:
     models = {"plain": load(plain, "plain"), "exact": load(packed, "exact"), "fused": load(packed, "fused")}
     for weight in models["plain"].parameters():
         weight.data = weight.data.clone()  # out of the page cache, into memory like the others'
@@ -56,8 +58,10 @@ def measure(name: str, plain: Path, packed: Path, tokens: int, fused_target: flo
     assert torch.equal(generate(models["plain"], tokens), generate(models["exact"], tokens))
 
     size = {mode: model.get_memory_footprint() / 1e6 for mode, model in models.items()}
-    steps = race({mode: partial(seconds, partial(generate, model, tokens)) for mode, model in models.items()}, 7)
-    fill = race({m: partial(seconds, partial(models[m], long_prompt, logits_to_keep=1)) for m in ("plain", "exact")}, 5)
+    steps = race({mode: partial(seconds, partial(generate, model, tokens)) for mode, model in models.items()}, rounds)
+    fill = race(
+        {m: partial(seconds, partial(models[m], long_prompt, logits_to_keep=1)) for m in ("plain", "exact")}, rounds
+    )
     return [
         row(name, "Weights, MB", size["plain"], size["exact"], at_most, 0.68),
         row(name, "Tokens/s, exact", tokens / steps["plain"], tokens / steps["exact"], at_least, 0.6),
@@ -72,10 +76,10 @@ def row(model: str, label: str, plain: float, ours: float, bound: Any, target: f
 
 def main(out: Path) -> None:
     ptwm_hf.compress_checkpoint(snapshot(SMOL), out / "smol")
-    rows = measure("SmolLM2 135M", snapshot(SMOL), out / "smol", 32, 0.9)
+    rows = measure("SmolLM2 135M", snapshot(SMOL), out / "smol", 24, 15, 0.9)
     random_llama(LLAMA_1B, "cpu").save_pretrained(out / "plain")
     ptwm_hf.compress_checkpoint(out / "plain", out / "packed")
-    rows += measure("Llama 1B", out / "plain", out / "packed", 12, 1.05)
+    rows += measure("Llama 1B", out / "plain", out / "packed", 12, 5, 1.05)
     baseline = in_child(__file__, out / "plain", "plain") / 1e6
     for label, folder in (("compressed", "packed"), ("plain", "plain")):
         peak = in_child(__file__, out / folder, "exact") / 1e6
