@@ -8,7 +8,7 @@ import torch
 
 from ptwm_hf.codec import views, whole
 from ptwm_hf.codec.blob import Blob, check_magic
-from ptwm_hf.codec.native.engine import Engine, address, memory_at
+from ptwm_hf.codec.native.engine import Engine, address, memory_at, workspace
 from ptwm_hf.codec.nodes.node import BaseTensor, windows
 from ptwm_hf.codec.pages import WINDOW, MemoryPages, Pages, RemotePages
 from ptwm_hf.codec.tensors import allocate, bytes_of, dtype_of
@@ -110,7 +110,8 @@ class CodedTensor(StoredTensor):
     def tensor(self) -> torch.Tensor:
         if self.stored_size <= WINDOW:
             with self.located:
-                data = self._source.read(self._offset, self._offset + self.stored_size, self.engine)
+                data = memory_at(workspace("blob", WINDOW), self.stored_size)
+                self._source.read_into(self._offset, data, self.engine)
                 if manifest.blob_checksum(data) == self._checksum:
                     tensor = whole.decode(address(data), len(data), self.engine, (self._dtype(), self.spec.shape))
                     if tensor is not None:
