@@ -10,8 +10,8 @@ import ptwm_hf
 from ptwm_hf.codec.native import isa, threads
 from ptwm_hf.codec.native.engine import Engine
 from ptwm_hf.codec.nodes.rans import Rans
-from ptwm_hf.codec.nodes.sparse import Sparse
 from ptwm_hf.codec.recipe import Recipe
+from ptwm_hf.codec.sink import Sink
 from tests.support import reference
 from tests.support import tensors as t
 from tests.support.tensors import DTYPES, FLOATS, METHODS, noise, raw, same, weights, with_outliers
@@ -30,9 +30,10 @@ def test_every_dtype(dtype, method):
 
 @pytest.mark.parametrize("dtype", [*FLOATS, torch.float64, torch.complex64, torch.int16, torch.int64], ids=str)
 def test_rans_itself_in_every_word_size(dtype, monkeypatch):
-    monkeypatch.setattr(Sparse, "write", lambda sink, **_: sink.reserve(1 << 40))  # so that it never wins
+    monkeypatch.setattr(Sink, "write_smallest", lambda sink, writers, below: writers[0](sink) or True)  # no rivals
     scale = 1 if dtype.is_floating_point and dtype.itemsize > 1 else 2000
-    tensor = with_outliers((t.scaled(400, 401, torch.float32) * scale).to(dtype))
+    values = t.scaled(400, 402, torch.float32) * scale
+    tensor = with_outliers(values.view(dtype) if dtype.is_complex else values.to(dtype))
     blob = t.encode(tensor, Recipe("rans"))
     assert isinstance(t.parse(blob).root, Rans) and same(t.decode(blob), tensor)
     assert reference.decode_blob(blob.tobytes())[1] == raw(tensor)
