@@ -126,11 +126,7 @@ def verify(
 
 @app.command(epilog=_examples("info gpt2-small", "info openai/whisper-tiny --json"))
 def info(
-    src: Source,
-    revision: Revision = None,
-    threads: Threads = None,
-    as_json: Json = False,
-    quiet: Quiet = False,
+    src: Source, revision: Revision = None, threads: Threads = None, as_json: Json = False, quiet: Quiet = False
 ) -> None:
     """Show sizes by dtype and by layer, or estimate the saving."""
     from ptwm_hf.cli import info, output

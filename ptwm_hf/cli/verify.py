@@ -18,19 +18,11 @@ from ptwm_hf.hf.checkpoints import Checkpoint, Location, progress
 
 def report(location: Location, against: Location | None) -> Report:
     problems: list[dict[str, Any]] = []
-    found = {
-        "source": location.name,
-        "against": against and against.name,
-        "tensors": 0,
-        "without_checksums": 0,
-    }
+    found = {"source": location.name, "against": against and against.name, "tensors": 0, "without_checksums": 0}
     try:
         checkpoint = location.open("weights")
     except CorruptCheckpointError as error:
-        return found | {
-            "ok": False,
-            "problems": [{"file": location.name, "tensor": None, "error": str(error)}],
-        }
+        return found | {"ok": False, "problems": [{"file": location.name, "tensor": None, "error": str(error)}]}
     other = against.open("weights") if against else None
     # Two checkpoints of one model each are compared whatever their files are called.
     by_family = other is not None and max(len(checkpoint.models), len(other.models)) > 1
@@ -51,12 +43,7 @@ def report(location: Location, against: Location | None) -> Report:
         lacking = f"{location.name}: it lacks tensor {name!r} of {shard.source.name}"
         problems.append({"file": location.name, "tensor": name, "error": lacking})
     unchecked = sum(shard.manifest is None for _, shard in tensors)
-    return found | {
-        "tensors": len(tensors),
-        "without_checksums": unchecked,
-        "ok": not problems,
-        "problems": problems,
-    }
+    return found | {"tensors": len(tensors), "without_checksums": unchecked, "ok": not problems, "problems": problems}
 
 
 def render(found: Report) -> None:

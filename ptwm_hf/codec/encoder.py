@@ -35,12 +35,7 @@ class Encoder:
         self._recipe, self._engine, self._thorough = recipe, engine, recipe.method == "rans"
 
     def write_root(
-        self,
-        sink: Sink,
-        words: np.ndarray,
-        element: ElementType,
-        shape: tuple[int, ...],
-        base: BaseTensor | None,
+        self, sink: Sink, words: np.ndarray, element: ElementType, shape: tuple[int, ...], base: BaseTensor | None
     ) -> None:
         if words.nbytes < _SMALLEST_CODED:
             Stored.write(sink, words)

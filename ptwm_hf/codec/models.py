@@ -118,14 +118,7 @@ def scale_grid(sample: Sample, fields: Fields, columns: int, engine: Engine) -> 
     floor = int(np.searchsorted(below, len(seen) // 12))
     masks = kernel_masks(fields, fields.word)
     job = Scales(
-        masks.buffer_info()[0],
-        address(words),
-        rows,
-        columns,
-        per_item,
-        floor,
-        address(row_sums),
-        address(column_sums),
+        masks.buffer_info()[0], address(words), rows, columns, per_item, floor, address(row_sums), address(column_sums)
     )
     engine.run("rans", fields.word, "scales", job, len(column_sums))
     grid = Grid(_scales(row_sums, columns), _scales(column_sums.sum(0, dtype=np.int64), rows))

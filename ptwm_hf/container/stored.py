@@ -144,9 +144,7 @@ class CodedTensor(StoredTensor):
             check_magic(source.read(offset, offset + min(self.stored_size, 5)).tobytes())
             self._remote = self._parse(
                 RemotePages(
-                    lambda start, stop: source.read(offset + start, offset + stop, engine),
-                    self.stored_size,
-                    engine,
+                    lambda start, stop: source.read(offset + start, offset + stop, engine), self.stored_size, engine
                 )
             )
         return self._remote
@@ -172,10 +170,7 @@ class ProducedTensor(StoredTensor):
         data = self._held
         if data is None:
             tensor = self._produce()
-            if not isinstance(tensor, torch.Tensor) or (tensor.dtype, tensor.shape) != (
-                self._dtype(),
-                self.spec.shape,
-            ):
+            if not isinstance(tensor, torch.Tensor) or (tensor.dtype, tensor.shape) != (self._dtype(), self.spec.shape):
                 raise CorruptCheckpointError("it decodes to another dtype or shape than the header states")
             data = bytes_of(tensor)
         if stop > start:

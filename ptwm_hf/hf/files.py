@@ -70,10 +70,7 @@ class SafeFile:
         if framework not in ("pt", "torch", "pytorch", "np", "numpy"):
             raise UnsupportedFormatError(f"{shard.source.name}: ptwm_hf reads torch and NumPy, not {framework!r}")
         self._shard: Shard | None = shard
-        self.as_numpy, self.device = (
-            framework in ("np", "numpy"),
-            torch.device("cpu" if device is None else device),
-        )
+        self.as_numpy, self.device = (framework in ("np", "numpy"), torch.device("cpu" if device is None else device))
         self.load: Load | None = LOAD.get()
 
     def __enter__(self) -> "SafeFile":
@@ -138,10 +135,7 @@ def load_file(
 
 
 def save_file(
-    tensors: Mapping[str, torch.Tensor],
-    path: PathLike,
-    metadata: dict[str, str] | None = None,
-    method: str = "huffman",
+    tensors: Mapping[str, torch.Tensor], path: PathLike, metadata: dict[str, str] | None = None, method: str = "huffman"
 ) -> None:
     """Write `tensors` to a compressed safetensors file, which replaces `path` only once it is whole."""
     how, items = Compression(Recipe(method), Engine.default()), items_of(tensors)

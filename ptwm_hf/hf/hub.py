@@ -18,12 +18,7 @@ from huggingface_hub import (
     hf_hub_url,
     snapshot_download,
 )
-from huggingface_hub.errors import (
-    EntryNotFoundError,
-    HfHubHTTPError,
-    HFValidationError,
-    RepositoryNotFoundError,
-)
+from huggingface_hub.errors import EntryNotFoundError, HfHubHTTPError, HFValidationError, RepositoryNotFoundError
 from huggingface_hub.utils import build_hf_headers, hf_raise_for_status, validate_repo_id
 
 from ptwm_hf.codec.native.engine import Engine
@@ -150,14 +145,8 @@ class _RemoteFile(Source):
     def read_into(self, start: int, out: np.ndarray, engine: Engine | None = None) -> None:
         if not len(out):
             return
-        headers = build_hf_headers() | {
-            "Range": f"bytes={start}-{start + len(out) - 1}",
-            "Accept-Encoding": "identity",
-        }
-        with (
-            errors_of(self.name),
-            get_session().stream("GET", self._url, headers=headers, timeout=60) as response,
-        ):
+        headers = build_hf_headers() | {"Range": f"bytes={start}-{start + len(out) - 1}", "Accept-Encoding": "identity"}
+        with errors_of(self.name), get_session().stream("GET", self._url, headers=headers, timeout=60) as response:
             hf_raise_for_status(response)
             at = 0 if response.status_code == 206 else -start  # a mirror may ignore the range
             for piece in response.iter_bytes():

@@ -120,10 +120,7 @@ def _compressed_files(folder: Path) -> list[str]:
 def _is_sharded(model: Any) -> bool:
     """Whether the model's weights are spread over ranks, all of which therefore call `save_pretrained`."""
     layout = getattr(model.config, "distributed_config", None)
-    sizes = [
-        getattr(model, "_tp_size", None),
-        *(getattr(layout, f"{kind}_size", None) for kind in ("tp", "dp", "ep")),
-    ]
+    sizes = [getattr(model, "_tp_size", None), *(getattr(layout, f"{kind}_size", None) for kind in ("tp", "dp", "ep"))]
     return any(isinstance(size, int) and size > 1 for size in sizes) and torch.distributed.is_initialized()
 
 

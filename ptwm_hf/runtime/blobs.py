@@ -32,10 +32,7 @@ def encode(tensor: torch.Tensor, method: str = "huffman", threads: int | None = 
 
 
 def decode(
-    blob: torch.Tensor,
-    out: torch.Tensor | None = None,
-    backend: str | None = None,
-    threads: int | None = None,
+    blob: torch.Tensor, out: torch.Tensor | None = None, backend: str | None = None, threads: int | None = None
 ) -> torch.Tensor:
     """The tensor that `blob` holds, bit for bit, on the blob's device or in `out`.
 

@@ -164,14 +164,7 @@ class CompressedTensor(torch.Tensor):
 
     def __tensor_flatten__(self) -> tuple[list[str], Any]:
         store, payload = self.store, self.store.payload
-        return ["blob"], (
-            payload.dtype,
-            payload.shape,
-            store.casts,
-            store.fused,
-            self.storage_offset(),
-            self.dtype,
-        )
+        return ["blob"], (payload.dtype, payload.shape, store.casts, store.fused, self.storage_offset(), self.dtype)
 
     @staticmethod
     def __tensor_unflatten__(inner: dict[str, Any], context: Any, size: Any, stride: Any) -> "CompressedTensor":

@@ -12,15 +12,7 @@ from ptwm_hf.codec.native.engine import Engine
 from ptwm_hf.codec.nodes.tiered import Tiered
 from ptwm_hf.codec.pages import MemoryPages
 from ptwm_hf.codec.recipe import Recipe
-from ptwm_hf.codec.tensors import (
-    CPU,
-    SAME_SIZE_INTEGER,
-    allocate,
-    bytes_of,
-    dtype_of,
-    element_of,
-    read_tensor,
-)
+from ptwm_hf.codec.tensors import CPU, SAME_SIZE_INTEGER, allocate, bytes_of, dtype_of, element_of, read_tensor
 from ptwm_hf.runtime import backends
 from ptwm_hf.runtime.device_stream import DeviceStream
 

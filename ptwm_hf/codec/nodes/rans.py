@@ -70,14 +70,7 @@ class Rans(BlockNode):
         return out
 
     def _decode(
-        self,
-        start: int,
-        stop: int,
-        out: int,
-        engine: Engine,
-        rows: int = 0,
-        columns: int = 0,
-        contexts: int = 0,
+        self, start: int, stop: int, out: int, engine: Engine, rows: int = 0, columns: int = 0, contexts: int = 0
     ) -> None:
         table = workspace("rans_table", 4 * _TOTAL * PARENT_TABLES)
         low = address(self._frequencies)

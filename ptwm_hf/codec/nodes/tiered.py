@@ -44,13 +44,7 @@ class Tiered(BlockNode):
 
     @classmethod
     def write(
-        cls,
-        sink: Sink,
-        words: np.ndarray,
-        fields: Fields,
-        widths: Sequence[int],
-        palette: bytes,
-        engine: Engine,
+        cls, sink: Sink, words: np.ndarray, fields: Fields, widths: Sequence[int], palette: bytes, engine: Engine
     ) -> None:
         masks, code = kernel_masks(fields, fields.word), _kernel_code(widths, palette)
         slot_size = TIER_BLOCK // 8 * (fields.raw_bits + sum(widths) + 8)
