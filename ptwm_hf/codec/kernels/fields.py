@@ -27,8 +27,9 @@ from ptwm_hf.codec.native.memory import (
     routine,
     writer,
 )
-from ptwm_hf.codec.native.vector import bits, blend, differs, load_bytes, repeat_byte, store, to_bytes
+from ptwm_hf.codec.native.vector import bits, differs, load_bytes, load_flags, repeat_byte, store, to_bytes, where
 
+_AHEAD = 4096  # bytes of input to prefetch
 read_masks = record_reader(FieldMasks)
 _interleave = v.shuffler([i // 2 + 64 * (i % 2) for i in range(128)])
 _as_pairs, _as_bytes = v.viewer(types.uint16), v.viewer(types.uint8)
@@ -75,6 +76,15 @@ def _vector_split(size: int) -> Any:
 
     @routine
     def split(f: FieldMasks, words: int, groups: int, symbols: int, raw: int, lost: int) -> int:
+        if size == 2 and f.is_bfloat16:
+            fill(lost, 0, 8 * groups)
+            for g in range(groups):
+                prefetch(words + 128 * g + _AHEAD)
+                prefetch(words + 128 * g + _AHEAD + 64)
+                word = load_words(words + 128 * g)
+                store(symbols + 64 * g, to_bytes(word >> 7))
+                store(raw + 64 * g, to_bytes(word & 0x7F | word >> 8 & 0x80))
+            return 0
         any_lost, byte_planes = 0, f.raw_bits >> 3
         for g in range(groups):
             word = load_words(words + g * 64 * size) - f.constant
@@ -156,9 +166,9 @@ def _vector_join(size: int) -> Any:
                 raw += 64
             if f.raw_bits & 7:
                 rest = repeat_byte(0)
-                for plane in range(f.raw_bits & 7):
-                    rest = blend(get64(raw, 0), rest | 1 << plane, rest)
-                    raw += 8
+                for plane in range((f.raw_bits & 7) - 1, -1, -1):
+                    rest = rest + rest - where(load_flags(raw + 8 * plane), 255, repeat_byte(0))
+                raw += 8 * (f.raw_bits & 7)
                 value = value | widen(rest) << 8 * byte_planes
             symbol = widen(load_bytes(symbols + 64 * g) & f.symbol_mask) << f.symbol_shift
             outer = (value & f.low_mask) << f.low_shift | (value >> f.low_bits) << f.high_shift

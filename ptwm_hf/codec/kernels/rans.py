@@ -48,17 +48,17 @@ from ptwm_hf.codec.native.memory import (
 from ptwm_hf.codec.native.vector import below, bits, gather, store, to_bytes, where
 
 _read_stream = record_reader(RansStream)
-# The vector kernels take the states in two halves, in turn, so that one works while the other waits.
-_HALF = RANS_LANES // 2
-_load_states, _load_lane_bytes = v.loader(types.uint32, _HALF), v.loader(types.uint8, _HALF)
-_to_states = v.resizer(types.uint32)
+# The vector kernels take the states a quarter at a time, in turn, so that some work while others wait.
+_STEP = RANS_LANES // 4
+_load_states, _load_lane_bytes = v.loader(types.uint32, _STEP), v.loader(types.uint8, _STEP)
+_load_words, _to_states = v.loader(types.uint16, _STEP), v.resizer(types.uint32)
 
 _SLOT_MASK = (1 << RANS_BITS) - 1
 _LOWEST_STATE = 1 << 16
 _STATE_BYTES = 4 * RANS_LANES
 
 # Scratch memory.
-_STATES, _INDICES, _SPARE, _LOST = 0, 256, 512, 1024
+_STATES, _INDICES, _ENTRIES, _SPARE, _LOST = 0, 256, 512, 768, 1280
 _CONTEXTS = _LOST + RANS_BLOCK // 8
 _SYMBOLS = _CONTEXTS + RANS_BLOCK
 _STREAM = _SYMBOLS + RANS_BLOCK + 64
@@ -83,10 +83,21 @@ def _fill_contexts(s: RansStream, first: int, count: int, out: int) -> None:
 
 
 @routine
+def _lanes(i: int) -> int:
+    """Where the lanes of word `i` on lie among the states, their indices and their entries."""
+    return 4 * (i & RANS_LANES - 1)
+
+
+@routine
+def _fetch(s: RansStream, i: int, scratch: int) -> None:
+    store(scratch + _ENTRIES + _lanes(i), gather(s.table, scratch + _INDICES + _lanes(i)))
+
+
+@routine
 def _look_ahead(s: RansStream, x: Any, i: int, scratch: int) -> None:
     """Note which table entries the words from `i` on will need."""
     context = _to_states(_load_lane_bytes(scratch + _CONTEXTS + i))
-    store(scratch + _INDICES + 4 * (i & _HALF), (context & s.table_mask) << RANS_BITS | x & _SLOT_MASK)
+    store(scratch + _INDICES + _lanes(i), (context & s.table_mask) << RANS_BITS | x & _SLOT_MASK)
 
 
 # A decoding entry is (frequency - 1) << 20 | (slot - start) << 8 | symbol.
@@ -94,18 +105,18 @@ def _look_ahead(s: RansStream, x: Any, i: int, scratch: int) -> None:
 def _vector_pull(s: RansStream, count: int, scratch: int) -> int:
     """Decode `count` symbols, updating the states. Returns how far the stream was read."""
     at = scratch + _STREAM
-    for i in range(0, RANS_LANES, _HALF):
+    for i in range(0, RANS_LANES, _STEP):
         _look_ahead(s, _load_states(scratch + _STATES + 4 * i), i, scratch)
-    for i in range(0, count, _HALF):
-        half = 4 * (i & _HALF)
-        x, entry = _load_states(scratch + _STATES + half), gather(s.table, scratch + _INDICES + half)
+        _fetch(s, i, scratch)
+    for i in range(0, count, _STEP):
+        x, entry = _load_states(scratch + _STATES + _lanes(i)), _load_states(scratch + _ENTRIES + _lanes(i))
+        _fetch(s, i + 2 * _STEP, scratch)
         store(scratch + _SYMBOLS + i, to_bytes(entry) + _load_lane_bytes(scratch + _CONTEXTS + i))
         x = ((entry >> 20) + 1) * (x >> RANS_BITS) + (entry >> 8 & _SLOT_MASK)
-        low = below(x, _LOWEST_STATE)
-        mask = bits(low)
-        x = where(low, x << 16 | v.expand16(mask, at), x)
-        at += 2 * popcount(mask)
-        store(scratch + _STATES + half, x)
+        low = v.equal(x >> 16, 0)
+        x = v.refill(low, at, x)
+        at += 2 * popcount(bits(low))
+        store(scratch + _STATES + _lanes(i), x)
         _look_ahead(s, x, i + RANS_LANES, scratch)
     return at
 
@@ -129,7 +140,7 @@ def _scalar_pull(s: RansStream, count: int, scratch: int) -> int:
 def _look_back(s: RansStream, i: int, scratch: int) -> None:
     context = _load_lane_bytes(scratch + _CONTEXTS + i)
     symbol = _to_states(_load_lane_bytes(scratch + _SYMBOLS + i) - context)
-    store(scratch + _INDICES + 4 * (i & _HALF), (_to_states(context) & s.table_mask) << 8 | symbol)
+    store(scratch + _INDICES + _lanes(i), (_to_states(context) & s.table_mask) << 8 | symbol)
 
 
 # An encoding entry is needs_patch << 31 | frequency << 16 | start.
@@ -137,18 +148,19 @@ def _look_back(s: RansStream, i: int, scratch: int) -> None:
 def _vector_push(s: RansStream, count: int, scratch: int) -> int:
     """Encode `count` symbols, last first, and mark those to patch. Returns where the stream starts."""
     at = scratch + _STREAM_END
-    _look_back(s, count - _HALF, scratch)
-    _look_back(s, count - RANS_LANES, scratch)
-    for i in range(count - _HALF, -1, -_HALF):
-        half = 4 * (i & _HALF)
-        x, entry = _load_states(scratch + _STATES + half), gather(s.table, scratch + _INDICES + half)
+    for i in range(count - RANS_LANES, count, _STEP):
+        _look_back(s, i, scratch)
+        _fetch(s, i, scratch)
+    for i in range(count - _STEP, -1, -_STEP):
+        x, entry = _load_states(scratch + _STATES + _lanes(i)), _load_states(scratch + _ENTRIES + _lanes(i))
+        _fetch(s, i - 2 * _STEP, scratch)
         _look_back(s, i - RANS_LANES, scratch)
-        put32(scratch + _LOST, i >> 5, get32(scratch + _LOST, i >> 5) | bits(v.differs(entry >> 31, 0)))
+        put16(scratch + _LOST, i >> 4, get16(scratch + _LOST, i >> 4) | bits(v.differs(entry >> 31, 0)))
         frequency = entry >> 16 & 0x1FFF
         fits = below(x >> 20, frequency)
-        mask = bits(fits) ^ 0xFFFFFFFF
+        mask = bits(fits) ^ 0xFFFF
         # The stream grows downwards, so what the store spills past the new words has to be put back.
-        later = v.load_bytes(at)
+        later = _load_words(at)
         v.compress16(mask, at - 2 * popcount(mask), x)
         store(at, later)
         at -= 2 * popcount(mask)
@@ -157,7 +169,7 @@ def _vector_push(s: RansStream, count: int, scratch: int) -> int:
         quotient = quotient - ((x - quotient * frequency) >> 31)
         quotient = where(below(x - quotient * frequency, frequency), quotient, quotient + 1)
         x = (quotient << RANS_BITS) + (x - quotient * frequency) + (entry & _SLOT_MASK)
-        store(scratch + _STATES + half, x)
+        store(scratch + _STATES + _lanes(i), x)
     return at
 
 

@@ -21,7 +21,6 @@ from ptwm_hf.codec.kernels.jobs import TIER_BLOCK, TIER_ENTRY, TierStream
 from ptwm_hf.codec.native import vector as v
 from ptwm_hf.codec.native.memory import (
     fill,
-    first_bits,
     get8,
     get64,
     groups_of,
@@ -32,7 +31,7 @@ from ptwm_hf.codec.native.memory import (
     record_reader,
     routine,
 )
-from ptwm_hf.codec.native.vector import bits, blend, differs, equal, load_bytes, repeat_byte, store, where
+from ptwm_hf.codec.native.vector import bits, differs, equal, load_bytes, load_flags, repeat_byte, store, where
 
 read_stream = record_reader(TierStream)
 _load_palette = v.loader(types.uint8, 16)
@@ -96,13 +95,13 @@ def measure(s: TierStream, origin: int, block: int, scratch: int) -> bool:
 def _resolve_groups(planes: int, width: int, groups: int, palette: int, deeper: int, out: int) -> int:
     symbols = _load_palette(palette)
     for g in range(groups):
-        codes, escapes = repeat_byte(0), -1
-        for plane in range(width):
-            mask = get64(planes, g * width + plane)
-            codes = codes | blend(mask, repeat_byte(1 << plane), repeat_byte(0))
-            escapes &= mask
+        escapes = load_flags(planes + 8 * g * width)
+        codes = where(escapes, 1, repeat_byte(0))
+        for plane in range(1, width):
+            flags = load_flags(planes + 8 * (g * width + plane))
+            codes, escapes = codes | where(flags, 1 << plane, repeat_byte(0)), escapes & flags
         store(out + 64 * g, v.expand(escapes, deeper, v.lookup(symbols, codes)))
-        deeper += popcount(escapes)
+        deeper += popcount(bits(escapes))
     return deeper
 
 
@@ -131,20 +130,40 @@ def _scalar_resolve(planes: int, width: int, groups: int, palette: int, deeper: 
 
 
 @routine
-def _vector_pack(symbols: int, count: int, width: int, palette: int, planes: int, deeper: int) -> int:
-    """Write one tier's codes, and the symbols that escape it to `deeper`. Returns their number."""
-    escape, escaped = (1 << width) - 1, 0
-    for g in range(groups_of(count)):
-        group, codes = load_bytes(symbols + 64 * g), repeat_byte(escape)
-        for code in range(escape):
-            codes = where(equal(group, get8(palette, code)), code, codes)
-        present = escapes = first_bits(count - 64 * g)
-        for plane in range(width):
-            mask = bits(differs(codes & 1 << plane, 0)) & present
-            put64(planes, g * width + plane, mask)
-            escapes &= mask
+def _put_plane(codes: Any, plane: int, width: int, planes: int) -> int:
+    if plane >= width:
+        return -1
+    mask = bits(differs(codes & 1 << plane, 0))
+    put64(planes, plane, mask)
+    return mask
+
+
+@routine
+def _pack_groups(symbols: int, groups: int, width: int, palette: int, planes: int, deeper: int) -> int:
+    escape, escaped, choices = (1 << width) - 1, 0, _load_palette(palette)
+    for g in range(groups):
+        group, codes, at = load_bytes(symbols + 64 * g), repeat_byte(escape), planes + 8 * g * width
+        for code in range(escape - 1, -1, -1):
+            codes = where(equal(group, v.lookup(choices, repeat_byte(code))), code, codes)
+        # Written out, because LLVM does not unroll this as a loop for AVX2.
+        escapes = _put_plane(codes, 0, width, at) & _put_plane(codes, 1, width, at)
+        escapes &= _put_plane(codes, 2, width, at) & _put_plane(codes, 3, width, at)
         escaped += v.compress(escapes, deeper + escaped, group)
     return escaped
+
+
+@routine
+def _vector_pack(symbols: int, count: int, width: int, palette: int, planes: int, deeper: int) -> int:
+    """Write one tier's codes, and the symbols that escape it to `deeper`. Returns their number."""
+    store(symbols + count, repeat_byte(get8(palette, 0)))  # the padding, as code 0
+    groups = groups_of(count)
+    if width == 1:
+        return _pack_groups(symbols, groups, 1, palette, planes, deeper)
+    if width == 2:
+        return _pack_groups(symbols, groups, 2, palette, planes, deeper)
+    if width == 3:
+        return _pack_groups(symbols, groups, 3, palette, planes, deeper)
+    return _pack_groups(symbols, groups, 4, palette, planes, deeper)
 
 
 @routine
@@ -153,7 +172,7 @@ def _scalar_pack(symbols: int, count: int, width: int, palette: int, planes: int
     fill(planes, 0, 8 * width * groups_of(count))
     for i in range(count):
         symbol, code = get8(symbols, i), escape
-        for candidate in range(escape):
+        for candidate in range(escape - 1, -1, -1):
             if get8(palette, candidate) == symbol:
                 code = candidate
         for plane in range(width):

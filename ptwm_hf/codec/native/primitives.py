@@ -14,7 +14,7 @@ from ptwm_hf.codec.native.memory import I8, I32, I64, call, pointer
 
 I1, I16 = ir.IntType(1), ir.IntType(16)
 V = ir.VectorType
-BYTES, STATES = V(I8, 64), V(I32, 32)
+BYTES, FLAGS, STATES = V(I8, 64), V(I1, 64), V(I32, 16)
 CRC32C_POLYNOMIAL = 0x82F63B78
 
 
@@ -95,7 +95,7 @@ def _lookup_and_gather(module: ir.Module, isa: str) -> None:
     with _define(module, "gather", STATES, I64, I64) as (b, address, indices):
         # Single loads: NEON has no gather, and x86's is microcoded on AMD and on patched Intel CPUs.
         result = STATES(ir.Undefined)
-        for i in range(32):
+        for i in range(16):
             index = b.zext(b.load(pointer(b, indices, I32, I64(i)), align=4), I64)
             result = b.insert_element(result, b.load(pointer(b, address, I32, index), align=4), I32(i))
         b.ret(result)
@@ -103,24 +103,24 @@ def _lookup_and_gather(module: ir.Module, isa: str) -> None:
 
 def _masked_moves(module: ir.Module) -> None:
     # Expanding and compressing between registers is much faster on AMD than the forms that touch memory.
-    words = V(I16, 32)
+    words = V(I16, 16)
 
     def lanes(b: Any, mask: Any, count: int) -> Any:
         return b.bitcast(b.trunc(mask, ir.IntType(count)), V(I1, count))
 
-    with _define(module, "blend", BYTES, I64, BYTES, BYTES) as (b, mask, x, y):
-        b.ret(b.select(lanes(b, mask, 64), x, y))
-    with _define(module, "expand", BYTES, I64, I64, BYTES) as (b, mask, address, y):
-        b.ret(call(b, "llvm.x86.avx512.mask.expand.v64i8", BYTES, _load(b, address, BYTES), y, lanes(b, mask, 64)))
+    with _define(module, "load_flags", FLAGS, I64) as (b, address):
+        b.ret(lanes(b, _load(b, address, I64), 64))
+    with _define(module, "expand", BYTES, FLAGS, I64, BYTES) as (b, chosen, address, y):
+        b.ret(call(b, "llvm.x86.avx512.mask.expand.v64i8", BYTES, _load(b, address, BYTES), y, chosen))
     with _define(module, "compress", I64, I64, I64, BYTES) as (b, mask, address, x):
         _store(b, address, call(b, "llvm.x86.avx512.mask.compress.v64i8", BYTES, x, x, lanes(b, mask, 64)))
         b.ret(b.ctpop(mask))
-    with _define(module, "expand16", STATES, I64, I64) as (b, mask, address):
-        x = _load(b, address, words)
-        b.ret(b.zext(call(b, "llvm.x86.avx512.mask.expand.v32i16", words, x, x, lanes(b, mask, 32)), STATES))
+    with _define(module, "refill", STATES, V(I1, 16), I64, STATES) as (b, chosen, address, x):
+        new = b.zext(_load(b, address, words), STATES)
+        new = call(b, "llvm.x86.avx512.mask.expand.v16i32", STATES, new, STATES(None), chosen)
+        b.ret(b.or_(b.select(chosen, b.shl(x, STATES([16] * 16)), x), new))
     with _define(module, "compress16", I64, I64, I64, STATES) as (b, mask, address, x):
-        x = b.trunc(x, words)
-        _store(b, address, call(b, "llvm.x86.avx512.mask.compress.v32i16", words, x, x, lanes(b, mask, 32)))
+        _store(b, address, b.trunc(call(b, "llvm.x86.avx512.mask.compress.v16i32", STATES, x, x, lanes(b, mask, 16)), words))
         b.ret(b.ctpop(mask))
 
 
@@ -131,22 +131,22 @@ def _set_lanes(mask: int) -> list[int]:
 
 
 def _shuffled_byte_moves(module: ir.Module, isa: str) -> None:
-    def lanes(b: Any, mask: Any) -> Any:
-        spread = _pick(b, b.bitcast(mask, V(I8, 8)), [i // 8 for i in range(64)])
+    with _define(module, "load_flags", FLAGS, I64) as (b, address):
+        repeated = b.bitcast(_pick(b, _load(b, address, V(I64, 1)), [0] * 8), BYTES)
+        spread = _shuffle(b, isa, repeated, BYTES([i // 8 for i in range(64)]))
         own_bit = BYTES([1 << i % 8 for i in range(64)])
-        return b.icmp_unsigned("==", b.and_(spread, own_bit), own_bit)
-
-    with _define(module, "blend", BYTES, I64, BYTES, BYTES) as (b, mask, x, y):
-        b.ret(b.select(lanes(b, mask), x, y))
-    with _define(module, "expand", BYTES, I64, I64, BYTES) as (b, mask, address, y):
-        # A running count within each 16 lanes says which of that run's bytes a lane takes.
-        chosen = lanes(b, mask)
-        count = b.sext(chosen, BYTES)
-        for step in (1, 2, 4, 8):
-            shifted = _pick(b, count, [i - step if i % 16 >= step else 64 for i in range(64)], BYTES(None))
-            count = b.add(count, shifted)
+        b.ret(b.icmp_unsigned("==", b.and_(spread, own_bit), own_bit))
+    with _define(module, "expand", BYTES, FLAGS, I64, BYTES) as (b, chosen, address, y):
+        # A running count within each 16 lanes says which of that run's bytes a lane takes. One product counts
+        # within each 4: the factor is 0x01010101 / 255 modulo 2**32, as a true lane is 255.
+        quads = V(I32, 16)
+        count = b.bitcast(b.mul(b.bitcast(b.sext(chosen, BYTES), quads), quads([-0x04030201] * 16)), BYTES)
+        for step in (4, 8):
+            before = BYTES([i % 16 // step * step - 1 if i & step else -1 for i in range(64)])
+            count = b.add(count, _shuffle(b, isa, count, before))
+        mask = b.bitcast(chosen, I64)
         runs = [_load(b, b.add(address, _set_below(b, mask, at)), V(I8, 16)) for at in range(0, 64, 16)]
-        b.ret(b.select(chosen, _shuffle(b, isa, _join(b, runs), b.xor(count, BYTES([-1] * 64))), y))
+        b.ret(b.select(chosen, _shuffle(b, isa, _join(b, runs), b.sub(count, BYTES([1] * 64))), y))
     with _define(module, "compress", I64, I64, I64, BYTES) as (b, mask, address, x):
         picks = _table(module, "byte_picks", V(I8, 8), [_set_lanes(m) for m in range(256)])
         index = _join(b, [picks(b, _mask_part(b, mask, at, 8)) for at in range(0, 64, 8)])
@@ -158,24 +158,21 @@ def _shuffled_byte_moves(module: ir.Module, isa: str) -> None:
 
 def _shuffled_word_moves(module: ir.Module, isa: str) -> None:
     run = V(I8, 16)
-
-    def index(b: Any, mask: Any, name: str, rows: list[list[int]]) -> Any:
-        table = _table(module, name, run, [[2 * lane + half for lane in r for half in (0, 1)] for r in rows])
-        return _join(b, [table(b, _mask_part(b, mask, at, 8)) for at in range(0, 32, 8)])
-
-    def place(b: Any, mask: Any, address: Any, at: int) -> Any:
-        return b.add(address, b.shl(_set_below(b, mask, at), I64(1)))
-
-    with _define(module, "expand16", STATES, I64, I64) as (b, mask, address):
-        ranks = [[(m & (1 << i) - 1).bit_count() for i in range(8)] for m in range(256)]
-        runs = _join(b, [_load(b, place(b, mask, address, at), run) for at in range(0, 32, 8)])
-        spread = _shuffle(b, isa, runs, index(b, mask, "word_ranks", ranks))
-        b.ret(b.zext(b.bitcast(spread, V(I16, 32)), STATES))
+    with _define(module, "refill", STATES, V(I1, 16), I64, STATES) as (b, chosen, address, x):
+        rows = [[(m & (1 << i) - 1).bit_count() * 0x202 + 0x100 - 0x10000 if m >> i & 1 else -1 for i in range(8)] for m in range(256)]
+        places, parts = _table(module, "word_places", V(I32, 8), rows), []
+        for part in _cut(b, chosen, 8):
+            mask = b.zext(b.bitcast(part, I8), I64)
+            words = _pick(b, _load(b, address, run), [*range(16)] * 2)
+            parts.append(_shuffle(b, isa, words, b.bitcast(places(b, mask), V(I8, 32))))
+            address = b.add(address, b.shl(b.ctpop(mask), I64(1)))
+        b.ret(b.or_(b.select(chosen, b.shl(x, STATES([16] * 16)), x), b.bitcast(_join(b, parts), STATES)))
     with _define(module, "compress16", I64, I64, I64, STATES) as (b, mask, address, x):
-        picks = index(b, mask, "word_picks", [_set_lanes(m) for m in range(256)])
-        packed = _shuffle(b, isa, b.bitcast(b.trunc(x, V(I16, 32)), BYTES), picks)
-        for i, part in enumerate(_cut(b, packed, 16)):
-            _store(b, place(b, mask, address, 8 * i), part)
+        picks = _table(module, "word_picks", V(I16, 8), [[0x202 * i + 0x100 for i in _set_lanes(m)] for m in range(256)])
+        index = _join(b, [picks(b, _mask_part(b, mask, at, 8)) for at in (0, 8)])
+        low, high = _cut(b, _shuffle(b, isa, *(b.bitcast(y, V(I8, 32)) for y in (b.trunc(x, V(I16, 16)), index))), 16)
+        _store(b, address, low)
+        _store(b, b.add(address, b.shl(_set_below(b, mask, 8), I64(1))), high)
         b.ret(b.ctpop(mask))
 
 

@@ -1,6 +1,6 @@
 """Fixed-width vectors as a numba type, so that SIMD kernels read as ordinary Python.
 
-Kernels use wide logical vectors (64 bytes, 32 states), which LLVM splits into the registers that the
+Kernels use wide logical vectors (64 bytes, 16 states), which LLVM splits into the registers that the
 target has. Operators act on each lane; a scalar on the right is repeated across the lanes. The few
 operations that LLVM cannot express portably are declared here and defined in `primitives`.
 """
@@ -219,26 +219,26 @@ def _primitive(name: str, signature: Any) -> Any:
     def emit(c: Any, b: Any, s: Any, a: Any) -> Any:
         return call(b, f"ptwm_{name}", c.get_value_type(s.return_type), *a)
 
-    typers = {2: lambda _, x, y: (signature, emit), 3: lambda _, x, y, z: (signature, emit)}
-    return intrinsic(typers[len(signature.args)])
+    typed = signature, emit
+    return intrinsic([lambda _, x: typed, lambda _, x, y: typed, lambda _, x, y, z: typed][len(signature.args) - 1])
 
 
-_BYTES, _STATES = Vector(types.uint8, 64), Vector(types.uint32, 32)
+_BYTES, _FLAGS, _STATES = Vector(types.uint8, 64), Vector(types.boolean, 64), Vector(types.uint32, 16)
 load_bytes, repeat_byte, to_bytes = loader(types.uint8, 64), repeater(types.uint8, 64), resizer(types.uint8)
 
 # lookup(table, x): table[x] for lanes below 16.
 lookup = _primitive("lookup", _BYTES(Vector(types.uint8, 16), _BYTES))
-# blend(mask, x, y): x in the lanes whose bit is set, y in the rest.
-blend = _primitive("blend", _BYTES(INT, _BYTES, _BYTES))
-# expand(mask, address, y): consecutive bytes from memory in the set lanes, y in the rest. Reads up to 64.
-expand = _primitive("expand", _BYTES(INT, INT, _BYTES))
+# load_flags(address): a condition from 64 bits in memory; the inverse of `bits`.
+load_flags = _primitive("load_flags", _FLAGS(INT))
+# expand(condition, address, y): consecutive bytes from memory in the true lanes, y in the rest. Reads up to 64.
+expand = _primitive("expand", _BYTES(_FLAGS, INT, _BYTES))
 # compress(mask, address, x): stores the set lanes side by side and returns their number. Writes up to 64.
 compress = _primitive("compress", INT(INT, INT, _BYTES))
 # gather(table, indices): 32-bit integers from `table`. Both are addresses.
 gather = _primitive("gather", _STATES(INT, INT))
-# expand16(mask, address): as `expand` for 16-bit values; the other lanes hold anything. Reads up to 64 bytes.
-expand16 = _primitive("expand16", _STATES(INT, INT))
-# compress16(mask, address, x): as `compress` for the low 16 bits of each lane. Writes up to 64 bytes.
+# refill(condition, address, x): shifts consecutive 16-bit values from memory into the true lanes. Reads up to 32 bytes.
+refill = _primitive("refill", _STATES(Vector(types.boolean, 16), INT, _STATES))
+# compress16(mask, address, x): as `compress` for the low 16 bits of each lane. Writes up to 32 bytes.
 compress16 = _primitive("compress16", INT(INT, INT, _STATES))
 # crc8(crc, byte) and crc64(crc, word): CRC-32C steps.
 crc8 = _primitive("crc8", INT(INT, INT))
