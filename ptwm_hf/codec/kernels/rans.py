@@ -58,7 +58,7 @@ _LOWEST_STATE = 1 << 16
 _STATE_BYTES = 4 * RANS_LANES
 
 # Scratch memory.
-_STATES, _INDICES, _ENTRIES, _SPARE, _LOST = 0, 256, 512, 768, 1280
+_STATES, _INDICES, _SPARE, _LOST = 0, 256, 512, 1024
 _CONTEXTS = _LOST + RANS_BLOCK // 8
 _SYMBOLS = _CONTEXTS + RANS_BLOCK
 _STREAM = _SYMBOLS + RANS_BLOCK + 64
@@ -84,13 +84,8 @@ def _fill_contexts(s: RansStream, first: int, count: int, out: int) -> None:
 
 @routine
 def _lanes(i: int) -> int:
-    """Where the lanes of word `i` on lie among the states, their indices and their entries."""
+    """Where the lanes of word `i` on lie among the states, and among their indices."""
     return 4 * (i & RANS_LANES - 1)
-
-
-@routine
-def _fetch(s: RansStream, i: int, scratch: int) -> None:
-    store(scratch + _ENTRIES + _lanes(i), gather(s.table, scratch + _INDICES + _lanes(i)))
 
 
 @routine
@@ -107,17 +102,12 @@ def _vector_pull(s: RansStream, count: int, scratch: int) -> int:
     at = scratch + _STREAM
     for i in range(0, RANS_LANES, _STEP):
         _look_ahead(s, _load_states(scratch + _STATES + 4 * i), i, scratch)
-        _fetch(s, i, scratch)
     for i in range(0, count, _STEP):
-        x, entry = _load_states(scratch + _STATES + _lanes(i)), _load_states(scratch + _ENTRIES + _lanes(i))
-        _fetch(s, i + 2 * _STEP, scratch)
+        x, entry = _load_states(scratch + _STATES + _lanes(i)), gather(s.table, scratch + _INDICES + _lanes(i))
         store(scratch + _SYMBOLS + i, to_bytes(entry) + _load_lane_bytes(scratch + _CONTEXTS + i))
         x = ((entry >> 20) + 1) * (x >> RANS_BITS) + (entry >> 8 & _SLOT_MASK)
-        low = v.equal(x >> 16, 0)
-        x = v.refill(low, at, x)
-        at += 2 * popcount(bits(low))
-        store(scratch + _STATES + _lanes(i), x)
-        _look_ahead(s, x, i + RANS_LANES, scratch)
+        at = v.refill(x, at, scratch + _STATES + _lanes(i))
+        _look_ahead(s, _load_states(scratch + _STATES + _lanes(i)), i + RANS_LANES, scratch)
     return at
 
 
@@ -150,10 +140,8 @@ def _vector_push(s: RansStream, count: int, scratch: int) -> int:
     at = scratch + _STREAM_END
     for i in range(count - RANS_LANES, count, _STEP):
         _look_back(s, i, scratch)
-        _fetch(s, i, scratch)
     for i in range(count - _STEP, -1, -_STEP):
-        x, entry = _load_states(scratch + _STATES + _lanes(i)), _load_states(scratch + _ENTRIES + _lanes(i))
-        _fetch(s, i - 2 * _STEP, scratch)
+        x, entry = _load_states(scratch + _STATES + _lanes(i)), gather(s.table, scratch + _INDICES + _lanes(i))
         _look_back(s, i - RANS_LANES, scratch)
         put16(scratch + _LOST, i >> 4, get16(scratch + _LOST, i >> 4) | bits(v.differs(entry >> 31, 0)))
         frequency = entry >> 16 & 0x1FFF
@@ -166,9 +154,9 @@ def _vector_push(s: RansStream, count: int, scratch: int) -> int:
         at -= 2 * popcount(mask)
         x = where(fits, x, x >> 16)
         quotient = v.rough_quotient(x, frequency)
-        quotient = quotient - ((x - quotient * frequency) >> 31)
-        quotient = where(below(x - quotient * frequency, frequency), quotient, quotient + 1)
-        x = (quotient << RANS_BITS) + (x - quotient * frequency) + (entry & _SLOT_MASK)
+        remainder = x - quotient * frequency  # its sign, and that of its excess, say which way the quotient is off
+        quotient = quotient + 1 - (remainder >> 31) - (remainder - frequency >> 31)
+        x = x + (quotient << RANS_BITS) - quotient * frequency + (entry & _SLOT_MASK)
         store(scratch + _STATES + _lanes(i), x)
     return at
 
@@ -301,13 +289,16 @@ def kernels(variant: str, vectorised: bool) -> dict[str, Any]:
         """Sum the symbols of each row and column. They are logarithms, so tiny ones are raised to a floor."""
         f, first = read_masks(job.masks), item * job.rows_per_item
         sums, magnitude = job.column_sums + 4 * item * job.columns, (1 << 8 * size - 1) - 1
+        # The masks and casts let LLVM work in 32-bit lanes.
+        shift = f.symbol_shift & 8 * size - 1
+        lowest, floor = types.int32((f.constant & magnitude) >> shift), types.int32(job.floor)
         for row in range(first, min(first + job.rows_per_item, job.rows)):
-            words, total = job.words + row * job.columns * size, 0
+            words, total = job.words + row * job.columns * size, types.uint32(0)
             for i in range(job.columns):
-                symbol = ((get_word(words, i) & magnitude) - f.constant) >> f.symbol_shift
-                symbol = min(max(symbol, job.floor), 255)
+                symbol = types.int32(((get_word(words, i) & magnitude) >> shift) - lowest)
+                symbol = min(max(symbol, floor), types.int32(255))
                 put32(sums, i, get32(sums, i) + symbol)
-                total += symbol
+                total = types.uint32(total + symbol)
             put64(job.row_sums, row, total)
         return 0
 

@@ -78,8 +78,12 @@ def _set_below(b: Any, mask: Any, at: int) -> Any:
     return b.ctpop(_mask_part(b, mask, 0, at))
 
 
+def _after_words(b: Any, address: Any, mask: Any) -> Any:
+    return b.add(address, b.shl(b.ctpop(mask), I64(1)))
+
+
 def _shuffle(b: Any, isa: str, table: Any, index: Any) -> Any:
-    """A byte lookup within each run of 16 lanes."""
+    """A byte lookup within each run of 16 lanes. A negative index gives 0."""
     name, lanes = {
         "avx512": ("llvm.x86.avx512.pshuf.b.512", 64),
         "avx2": ("llvm.x86.avx2.pshuf.b", 32) if index.type.count > 16 else ("llvm.x86.ssse3.pshuf.b.128", 16),
@@ -115,12 +119,14 @@ def _masked_moves(module: ir.Module) -> None:
     with _define(module, "compress", I64, I64, I64, BYTES) as (b, mask, address, x):
         _store(b, address, call(b, "llvm.x86.avx512.mask.compress.v64i8", BYTES, x, x, lanes(b, mask, 64)))
         b.ret(b.ctpop(mask))
-    with _define(module, "refill", STATES, V(I1, 16), I64, STATES) as (b, chosen, address, x):
-        new = b.zext(_load(b, address, words), STATES)
-        new = call(b, "llvm.x86.avx512.mask.expand.v16i32", STATES, new, STATES(None), chosen)
-        b.ret(b.or_(b.select(chosen, b.shl(x, STATES([16] * 16)), x), new))
+    with _define(module, "refill", I64, STATES, I64, I64) as (b, x, address, out):
+        low, new = b.icmp_unsigned("<", x, STATES([1 << 16] * 16)), b.zext(_load(b, address, words), STATES)
+        new = call(b, "llvm.x86.avx512.mask.expand.v16i32", STATES, new, STATES(None), low)
+        _store(b, out, b.or_(b.select(low, b.shl(x, STATES([16] * 16)), x), new))
+        b.ret(_after_words(b, address, b.zext(b.bitcast(low, I16), I64)))
     with _define(module, "compress16", I64, I64, I64, STATES) as (b, mask, address, x):
-        _store(b, address, b.trunc(call(b, "llvm.x86.avx512.mask.compress.v16i32", STATES, x, x, lanes(b, mask, 16)), words))
+        packed = call(b, "llvm.x86.avx512.mask.compress.v16i32", STATES, x, x, lanes(b, mask, 16))
+        _store(b, address, b.trunc(packed, words))
         b.ret(b.ctpop(mask))
 
 
@@ -157,22 +163,31 @@ def _shuffled_byte_moves(module: ir.Module, isa: str) -> None:
 
 
 def _shuffled_word_moves(module: ir.Module, isa: str) -> None:
-    run = V(I8, 16)
-    with _define(module, "refill", STATES, V(I1, 16), I64, STATES) as (b, chosen, address, x):
-        rows = [[(m & (1 << i) - 1).bit_count() * 0x202 + 0x100 - 0x10000 if m >> i & 1 else -1 for i in range(8)] for m in range(256)]
-        places, parts = _table(module, "word_places", V(I32, 8), rows), []
-        for part in _cut(b, chosen, 8):
-            mask = b.zext(b.bitcast(part, I8), I64)
-            words = _pick(b, _load(b, address, run), [*range(16)] * 2)
-            parts.append(_shuffle(b, isa, words, b.bitcast(places(b, mask), V(I8, 32))))
-            address = b.add(address, b.shl(b.ctpop(mask), I64(1)))
-        b.ret(b.or_(b.select(chosen, b.shl(x, STATES([16] * 16)), x), b.bitcast(_join(b, parts), STATES)))
+    half, as_bytes = V(I32, 8), V(I8, 32)
+
+    def word(number: int) -> int:
+        """The two shuffle indices that pick a 16-bit value."""
+        return 0x202 * number + 0x100
+
+    with _define(module, "refill", I64, STATES, I64, I64) as (b, x, address, out):
+        ranks = [[(m & (1 << i) - 1).bit_count() for i in range(8)] for m in range(256)]
+        rows = [[word(ranks[m][i]) | -1 << 16 if m >> i & 1 else -1 for i in range(8)] for m in range(256)]
+        places, parts = _table(module, "word_places", half, rows), []
+        for part in _cut(b, x, 8):
+            low = b.icmp_unsigned("<", part, half([1 << 16] * 8))
+            mask, words = b.zext(b.bitcast(low, I8), I64), _pick(b, _load(b, address, V(I8, 16)), [*range(16)] * 2)
+            new = b.bitcast(_shuffle(b, isa, words, b.bitcast(places(b, mask), as_bytes)), half)
+            parts.append(b.or_(b.select(low, b.shl(part, half([16] * 8)), part), new))
+            address = _after_words(b, address, mask)
+        _store(b, out, _join(b, parts))
+        b.ret(address)
     with _define(module, "compress16", I64, I64, I64, STATES) as (b, mask, address, x):
-        picks = _table(module, "word_picks", V(I16, 8), [[0x202 * i + 0x100 for i in _set_lanes(m)] for m in range(256)])
-        index = _join(b, [picks(b, _mask_part(b, mask, at, 8)) for at in (0, 8)])
-        low, high = _cut(b, _shuffle(b, isa, *(b.bitcast(y, V(I8, 32)) for y in (b.trunc(x, V(I16, 16)), index))), 16)
+        picks = _table(module, "word_picks", V(I16, 8), [list(map(word, _set_lanes(m))) for m in range(256)])
+        masks = [_mask_part(b, mask, at, 8) for at in (0, 8)]
+        words, index = b.trunc(x, V(I16, 16)), _join(b, [picks(b, part) for part in masks])
+        low, high = _cut(b, _shuffle(b, isa, b.bitcast(words, as_bytes), b.bitcast(index, as_bytes)), 16)
         _store(b, address, low)
-        _store(b, b.add(address, b.shl(_set_below(b, mask, 8), I64(1))), high)
+        _store(b, _after_words(b, address, masks[0]), high)
         b.ret(b.ctpop(mask))
 
 

@@ -236,8 +236,9 @@ expand = _primitive("expand", _BYTES(_FLAGS, INT, _BYTES))
 compress = _primitive("compress", INT(INT, INT, _BYTES))
 # gather(table, indices): 32-bit integers from `table`. Both are addresses.
 gather = _primitive("gather", _STATES(INT, INT))
-# refill(condition, address, x): shifts consecutive 16-bit values from memory into the true lanes. Reads up to 32 bytes.
-refill = _primitive("refill", _STATES(Vector(types.boolean, 16), INT, _STATES))
+# refill(x, address, out): shifts consecutive 16-bit values from memory into the lanes below 2**16, stores
+# the lanes at `out`, and returns the address after the values. Reads up to 32 bytes.
+refill = _primitive("refill", INT(_STATES, INT, INT))
 # compress16(mask, address, x): as `compress` for the low 16 bits of each lane. Writes up to 32 bytes.
 compress16 = _primitive("compress16", INT(INT, INT, _STATES))
 # crc8(crc, byte) and crc64(crc, word): CRC-32C steps.
