@@ -59,9 +59,8 @@ def measure(
 
     size = {mode: model.get_memory_footprint() / 1e6 for mode, model in models.items()}
     steps = race({mode: partial(seconds, partial(generate, model, tokens)) for mode, model in models.items()}, rounds)
-    fill = race(
-        {m: partial(seconds, partial(models[m], long_prompt, logits_to_keep=1)) for m in ("plain", "exact")}, rounds
-    )
+    prefills = {mode: partial(models[mode], long_prompt, logits_to_keep=1) for mode in ("plain", "exact")}
+    fill = race({mode: partial(seconds, prefill) for mode, prefill in prefills.items()}, 2 * rounds + 1)
     return [
         row(name, "Weights, MB", size["plain"], size["exact"], at_most, 0.68),
         row(name, "Tokens/s, exact", tokens / steps["plain"], tokens / steps["exact"], at_least, 0.6),

@@ -32,6 +32,16 @@ def load(folder: str, cache: str) -> float:
         return seconds(lambda: AutoModelForCausalLM.from_pretrained(folder)(torch.tensor([[1, 2, 3, 4]])))
 
 
+def first_touch(size: str) -> float:
+    """Seconds to fill `size` bytes of new memory: the least that any decoder adds to a first load."""
+    import torch
+    from transformers import AutoModelForCausalLM, LlamaForCausalLM  # noqa: F401
+
+    from ptwm_hf.codec.tensors import allocate
+
+    return seconds(lambda: allocate((int(size),), torch.uint8).zero_())
+
+
 def load_memory(folder: str) -> tuple[int, int, int]:
     """The peak of anonymous memory while loading, the model's size, and its largest tensor's."""
     from transformers import AutoModelForCausalLM, LlamaForCausalLM  # noqa: F401
@@ -111,6 +121,9 @@ def main(out: Path) -> None:
         plain, packed = race({k: partial(run, out / k, cache) for k in ("plain", "compressed")}, rounds).values()
         target = at_most(packed / plain, 1.5) if cache == "warm" else ""
         rows.append((label, f"{plain:.3f}", f"{packed:.3f}", f"{packed / plain:.2f}", target))
+    size = (out / "plain" / "model.safetensors").stat().st_size
+    touch = race({"touch": partial(child, "first_touch", size)}, 3)["touch"]
+    rows.append((f"For scale: zeroing {size / MB:.0f} MB in a new process", "", f"{touch:.3f}", "", ""))
     table("Loading and one forward pass", ("Load", "Plain, s", "Compressed, s", "Ratio", "Target"), rows)
 
     compiling = child("first_use", env=os.environ | {"PTWM_HF_CACHE": str(out / "empty-cache")})

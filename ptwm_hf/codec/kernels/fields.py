@@ -29,7 +29,7 @@ from ptwm_hf.codec.native.memory import (
 )
 from ptwm_hf.codec.native.vector import bits, differs, load_bytes, load_flags, repeat_byte, store, to_bytes, where
 
-_AHEAD = 4096  # bytes of input to prefetch
+_AHEAD = 4096  # how far ahead the input is prefetched, in bytes
 read_masks = record_reader(FieldMasks)
 _interleave = v.shuffler([i // 2 + 64 * (i % 2) for i in range(128)])
 _as_pairs, _as_bytes = v.viewer(types.uint16), v.viewer(types.uint8)
