@@ -3,7 +3,7 @@ PYTHON312 ?= python3.12
 VENV ?= .venv
 # Where CPU builds of torch are published. Leave it empty to take pip's default build.
 TORCH_INDEX ?= https://download.pytorch.org/whl/cpu
-FUZZ_SECONDS ?= 1200
+FUZZ_MINUTES ?= 20
 
 BIN := $(VENV)/bin
 TORCH := $(shell grep '^torch==' constraints.txt)
@@ -41,8 +41,9 @@ notebooks: $(VENV)/with-dev
 bench: $(VENV)/with-bench
 	for name in $(BENCHMARKS); do HF_HUB_DISABLE_PROGRESS_BARS=1 $(BIN)/python benchmarks/$$name.py || exit; done
 
+# A new process each minute, on one corpus: atheris 3.0 leaks the result of every comparison of NumPy arrays.
 fuzz: $(VENV)/with-fuzz
-	PYTHONPATH=. $(BIN)/python tests/scripts/fuzz.py -max_total_time=$(FUZZ_SECONDS)
+	for _ in $$(seq $(FUZZ_MINUTES)); do PYTHONPATH=. $(BIN)/python tests/scripts/fuzz.py -max_total_time=60 || exit; done
 
 compat: compat-5.0 compat-5.17 compat-newest compat-ptwm
 
