@@ -136,7 +136,7 @@ def run(location: Location, dst: PathLike, recipe: Recipe | None, team: Team | N
                 checkpoint.tree, checkpoint.files, checkpoint.models, destination, target, bar.update, team
             )
             renamed = {name: names.as_safetensors(name) for model in checkpoint.models for name in model.files}
-            folder, files = (destination, sorted({renamed.get(name, name) for name in (*checkpoint.files, *renamed)}))
+            folder, files = destination, sorted({renamed.get(name, name) for name in (*checkpoint.files, *renamed)})
             outputs = [name for name in renamed.values() if not names.is_index(name)]
     before = sum(shard.source.size for shard in shards)
     return Converted(folder, files, before, sum((folder / name).stat().st_size for name in outputs))

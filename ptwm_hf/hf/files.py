@@ -70,7 +70,7 @@ class SafeFile:
         if framework not in ("pt", "torch", "pytorch", "np", "numpy"):
             raise UnsupportedFormatError(f"{shard.source.name}: ptwm_hf reads torch and NumPy, not {framework!r}")
         self._shard: Shard | None = shard
-        self.as_numpy, self.device = (framework in ("np", "numpy"), torch.device("cpu" if device is None else device))
+        self.as_numpy, self.device = framework in ("np", "numpy"), torch.device("cpu" if device is None else device)
         self.load: Load | None = LOAD.get()
 
     def __enter__(self) -> "SafeFile":

@@ -47,7 +47,7 @@ def _is_ordinary(x: Any, weight: Any) -> bool:
 def _multiply(x: Any, weight: Any, bias: Any) -> Any:
     if not _is_ordinary(x, weight) or weight.dim() != 2:
         return NotImplemented
-    (inputs, outputs), stride, store, start = (weight.shape, weight.stride(), weight.store, weight.storage_offset())
+    (inputs, outputs), stride, store, start = weight.shape, weight.stride(), weight.store, weight.storage_offset()
     transposed = stride == (1, inputs)
     if not (transposed or stride == (outputs, 1)) or x.shape[1] != inputs or not x.numel() or not outputs:
         return NotImplemented

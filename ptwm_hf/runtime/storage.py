@@ -37,7 +37,7 @@ class Storage:
             self.payload.read_into(start, stop, out)
 
     def write(self, values: torch.Tensor) -> None:
-        self.payload, self.casts = (HostPayload.encode(values.view(self.payload.shape)).to(self.payload.device), ())
+        self.payload, self.casts = HostPayload.encode(values.view(self.payload.shape)).to(self.payload.device), ()
 
     def __reduce__(self) -> tuple[Any, ...]:
         # A new tensor over the bytes, because torch.multiprocessing moves a pickled tensor's memory.

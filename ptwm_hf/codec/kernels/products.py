@@ -47,7 +47,7 @@ def _conversions(dtype: str) -> tuple[int, Any, Any]:
 def kernels(variant: str, vectorised: bool) -> dict[str, Any]:
     size, widen, narrow = _conversions(variant)
     load_group, load_one = widen(64), widen(1)
-    decode_span, open_block, resolve = (tiers.span_decoder(size, True), tiers.block_opener(True), tiers.resolver(True))
+    decode_span, open_block, resolve = tiers.span_decoder(size, True), tiers.block_opener(True), tiers.resolver(True)
     is_bfloat16 = variant == "bfloat16"
 
     @routine

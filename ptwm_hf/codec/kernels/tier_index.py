@@ -4,7 +4,7 @@ from typing import Any
 
 from ptwm_hf.codec.kernels.jobs import DEVICE_TILE, TIER_BLOCK, TierIndex
 from ptwm_hf.codec.kernels.tiers import COUNTS, STARTS, count_escapes, measure, read_stream, width_of
-from ptwm_hf.codec.native.memory import first_bits, get16, get64, popcount, put16, put64, routine
+from ptwm_hf.codec.native.memory import get16, get64, popcount, put16, put64, routine
 
 _TILES = TIER_BLOCK // DEVICE_TILE
 
@@ -28,7 +28,7 @@ def index(job: TierIndex, block: int, scratch: int) -> int:
                 put16(job.positions, entry, tile * DEVICE_TILE)
             position = get16(job.positions, entry)
             escaped += count_escapes(planes + 8 * width * groups, width, (position >> 6) - groups)
-            groups, partial = position >> 6, first_bits(position & 63)
+            groups, partial = position >> 6, (1 << (position & 63)) - 1
             if partial:
                 for plane in range(width):
                     partial &= get64(planes, groups * width + plane)

@@ -215,7 +215,7 @@ def span_decoder(size: int, vectorised: bool) -> Any:
 
     `ahead` is as for `fields.joiner`.
     """
-    open_block, resolve, join = (block_opener(vectorised), resolver(vectorised), fields.joiner(size, vectorised))
+    open_block, resolve, join = block_opener(vectorised), resolver(vectorised), fields.joiner(size, vectorised)
 
     @routine
     def decode_span(

@@ -126,9 +126,3 @@ def popcount(_: Any, value: Any) -> Any:
 def groups_of(count: int) -> int:
     """How many groups of 64 hold `count` values."""
     return (count + 63) >> 6
-
-
-@routine
-def first_bits(count: int) -> int:
-    """A mask of the lowest `count` bits, for any count from 0 up."""
-    return -1 if count >= 64 else (1 << count) - 1
