@@ -8,7 +8,7 @@ FUZZ_MINUTES ?= 20
 BIN := $(VENV)/bin
 TORCH := $(shell grep '^torch==' constraints.txt)
 PYTEST := -m pytest -q -n 2 --dist loadgroup
-INTEGRATION := tests/hf tests/container tests/runtime/test_kept_models.py tests/test_compatibility.py
+INTEGRATION := tests/integrations tests/hub tests/checkpoint tests/container tests/tensor/test_kept_models.py tests/test_compatibility.py
 BENCHMARKS := speed sizes loading in_memory
 export HF_HUB_DISABLE_TELEMETRY = 1
 

@@ -16,8 +16,9 @@ from common import at_least, at_most, race, random_llama, table
 from transformers import LlamaConfig
 
 sys.path.insert(0, str(Path(__file__).parents[1]))  # so that it runs from a bare checkout
-from ptwm_hf.runtime import modules
-from ptwm_hf.runtime.payload import HostPayload
+from ptwm_hf import nn
+from ptwm_hf.tensor.payloads.device import DevicePayload
+from ptwm_hf.tensor.payloads.host import HostPayload
 
 LLAMA_8B = {"vocab_size": 128256, "hidden_size": 4096, "intermediate_size": 14336, "num_hidden_layers": 32}
 TINY = {"vocab_size": 32, "hidden_size": 64, "intermediate_size": 32, "num_hidden_layers": 1}
@@ -40,7 +41,7 @@ def decoding(device: torch.device, count: int, repeats: int) -> None:
         host, out = HostPayload.encode(tensor), torch.empty_like(tensor)
         entrants = {"copy": partial(timed, device, partial(out.copy_, tensor), repeats)}
         for backend in ("triton", "torch"):
-            payload = host.upload(device, backend)
+            payload = DevicePayload.upload(host, device, backend)
             assert payload.backend.__name__.endswith(f"{backend}_backend"), "its self-check failed"
             assert torch.equal(payload.read(0, count).view(torch.uint8), tensor.view(torch.uint8))
             work = partial(payload.read_into, 0, count, out)
@@ -69,8 +70,8 @@ def generation(device: torch.device, shape: dict[str, int], tokens: int) -> None
     stores = []
     for module in model.modules():
         if getattr(module, "weight", prompt[0]).dim() == 2:
-            payload = HostPayload.encode(module.weight).upload(device, "triton")
-            module.weight = torch.nn.Parameter(modules.adopt(payload, fused=False))
+            payload = DevicePayload.upload(HostPayload.encode(module.weight), device, "triton")
+            module.weight = torch.nn.Parameter(nn.adopt(payload, fused=False))
             stores.append(module.weight.store)
     assert torch.equal(model(prompt).logits.view(torch.int16), logits.view(torch.int16)) and torch.equal(
         generate(), text

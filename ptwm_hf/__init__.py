@@ -8,15 +8,15 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 from ptwm_hf.errors import BackendUnavailableError, CorruptCheckpointError, PtwmError, UnsupportedFormatError
-from ptwm_hf.hf.patches import install, uninstall
+from ptwm_hf.integrations.patches import install, uninstall
 
 if TYPE_CHECKING:
     from ptwm_hf import utils
-    from ptwm_hf.hf.checkpoints import compress_checkpoint, decompress_checkpoint
-    from ptwm_hf.hf.config import PtwmConfig
-    from ptwm_hf.hf.files import load_file, safe_open, save_file
-    from ptwm_hf.runtime.blobs import decode, encode
-    from ptwm_hf.runtime.modules import decompress_model
+    from ptwm_hf.api.checkpoints import compress_checkpoint, decompress_checkpoint
+    from ptwm_hf.api.files import load_file, safe_open, save_file
+    from ptwm_hf.api.tensors import decode, encode
+    from ptwm_hf.config import PtwmConfig
+    from ptwm_hf.nn import decompress_model
 
 __version__ = "0.1.0"
 __all__ = [
@@ -38,15 +38,15 @@ __all__ = [
     "utils",
 ]
 _HOMES = {
-    "PtwmConfig": "hf.config",
-    "compress_checkpoint": "hf.checkpoints",
-    "decompress_checkpoint": "hf.checkpoints",
-    "load_file": "hf.files",
-    "safe_open": "hf.files",
-    "save_file": "hf.files",
-    "decode": "runtime.blobs",
-    "encode": "runtime.blobs",
-    "decompress_model": "runtime.modules",
+    "PtwmConfig": "config",
+    "compress_checkpoint": "api.checkpoints",
+    "decompress_checkpoint": "api.checkpoints",
+    "load_file": "api.files",
+    "safe_open": "api.files",
+    "save_file": "api.files",
+    "decode": "api.tensors",
+    "encode": "api.tensors",
+    "decompress_model": "nn",
 }
 
 if not TYPE_CHECKING:

@@ -23,7 +23,7 @@ def test_examples(page, tmp_path, monkeypatch):
 
 def test_every_public_name_and_patch_is_documented():
     import ptwm_hf
-    from ptwm_hf.hf import patches
+    from ptwm_hf.integrations import patches
 
     api, architecture = ((ROOT / f"docs/{page}.md").read_text() for page in ("api", "architecture"))
     assert [name for name in (*ptwm_hf.__all__, *ptwm_hf.utils.__all__) if name not in api] == []

@@ -10,7 +10,7 @@ import ptwm_hf
 from ptwm_hf.errors import PtwmError, printable
 
 if TYPE_CHECKING:
-    from ptwm_hf.hf.checkpoints import Location
+    from ptwm_hf.api.checkpoints import Location
 
 Source = Annotated[str, typer.Argument(metavar="SRC", help="A weight file, a checkpoint folder or a Hub id.")]
 Destination = Annotated[str, typer.Argument(metavar="DST", help="A file if SRC is one, and otherwise a folder.")]
@@ -159,7 +159,7 @@ def compare(
 def _locate(name: str, revision: str | None, base_model: str | None, threads: int | None, quiet: bool) -> "Location":
     from huggingface_hub.utils import disable_progress_bars
 
-    from ptwm_hf.hf.checkpoints import Location
+    from ptwm_hf.api.checkpoints import Location
 
     if quiet or not sys.stderr.isatty():
         disable_progress_bars()

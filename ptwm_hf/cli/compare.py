@@ -13,13 +13,13 @@ import numpy as np
 import torch
 import zstandard
 
+from ptwm_hf.api.checkpoints import Location, progress
+from ptwm_hf.api.tensors import decode, encode
 from ptwm_hf.cli import output, sampling
 from ptwm_hf.cli.output import Report
 from ptwm_hf.codec.recipe import METHODS
 from ptwm_hf.codec.tensors import bytes_of, element_of
 from ptwm_hf.errors import PtwmError
-from ptwm_hf.hf.checkpoints import Location, progress
-from ptwm_hf.runtime.blobs import decode, encode
 
 _SECONDS = 0.3  # a pass is repeated for about this long, and the fastest counts
 

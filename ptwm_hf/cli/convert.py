@@ -4,19 +4,20 @@ import os
 import time
 from pathlib import Path
 
+from ptwm_hf.api import checkpoints
+from ptwm_hf.api.checkpoints import Location
+from ptwm_hf.checkpoint import names
+from ptwm_hf.checkpoint.ranks import launched_team
+from ptwm_hf.checkpoint.tree import STAGING_PREFIX
 from ptwm_hf.cli import output
 from ptwm_hf.codec.recipe import Recipe
-from ptwm_hf.container import names
-from ptwm_hf.container.tree import STAGING_PREFIX
 from ptwm_hf.errors import PtwmError
-from ptwm_hf.hf import checkpoints, hub, publishing
-from ptwm_hf.hf.checkpoints import Location
-from ptwm_hf.hf.ranks import launched_team
+from ptwm_hf.hub import publishing, repos
 
 
 def run(location: Location, dst: str, recipe: Recipe | None, force: bool, quiet: bool, repo: str | None) -> None:
     if repo:
-        if not hub.is_repo_id(repo):
+        if not repos.is_repo_id(repo):
             raise PtwmError(f"{repo}: --push-to-hub needs a repo id such as my-name/my-model")
         publishing.refuse_local_base(location.base_model)
     started = time.perf_counter()
@@ -33,7 +34,7 @@ def run(location: Location, dst: str, recipe: Recipe | None, force: bool, quiet:
             + (f", lossy ({recipe.lossy}, {recipe.lossy_bits} bits)" if recipe and recipe.lossy else "")
         )
     if repo:
-        with hub.errors_of(repo, f"{dst} is written, but pushing it failed"):
+        with repos.errors_of(repo, f"{dst} is written, but pushing it failed"):
             commit = publishing.push(done.folder, done.files, repo)
         if not quiet:
             output.line(f"Pushed {commit.commit_url}")

@@ -4,11 +4,11 @@ import re
 from collections.abc import Callable
 from typing import Any
 
+from ptwm_hf.api.checkpoints import Checkpoint, Location
+from ptwm_hf.api.tensors import encode
 from ptwm_hf.cli import output, sampling
 from ptwm_hf.cli.output import Report
 from ptwm_hf.container.header import Spec
-from ptwm_hf.hf.checkpoints import Checkpoint, Location
-from ptwm_hf.runtime.blobs import encode
 
 
 def report(location: Location) -> Report:

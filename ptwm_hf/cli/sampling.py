@@ -4,8 +4,8 @@ import math
 
 import torch
 
+from ptwm_hf.api.checkpoints import Checkpoint
 from ptwm_hf.codec.tensors import dtype_of
-from ptwm_hf.hf.checkpoints import Checkpoint
 
 PIECES, PIECE_BYTES = 32, 512 << 10
 

@@ -6,14 +6,14 @@ from typing import Any
 
 import numpy as np
 
+from ptwm_hf.api.checkpoints import Checkpoint, Location, progress
+from ptwm_hf.checkpoint import names
 from ptwm_hf.cli import output
 from ptwm_hf.cli.output import Report
 from ptwm_hf.codec.nodes.node import windows
 from ptwm_hf.codec.pages import WINDOW
-from ptwm_hf.container import names
 from ptwm_hf.container.shard import Shard
 from ptwm_hf.errors import CorruptCheckpointError, PtwmError
-from ptwm_hf.hf.checkpoints import Checkpoint, Location, progress
 
 
 def report(location: Location, against: Location | None) -> Report:

@@ -14,7 +14,7 @@ from ptwm_hf.codec.encoder import Encoder
 from ptwm_hf.codec.native.engine import Engine
 from ptwm_hf.codec.nodes.delta import Unchanged
 from ptwm_hf.codec.nodes.lossy import Lossy
-from ptwm_hf.codec.nodes.node import UNSIGNED, BaseTensor, Cursor, Root
+from ptwm_hf.codec.nodes.node import UNSIGNED, BaseWeight, Cursor, Root
 from ptwm_hf.codec.recipe import METHODS, Recipe
 from ptwm_hf.codec.sink import NODE_HEADER, Sink
 from ptwm_hf.dtypes import BY_CODE, ElementType
@@ -51,14 +51,14 @@ def parse_header(head: bytes) -> tuple[str, ElementType, tuple[int, ...], int]:
     return METHODS[method], element, shape, limits.element_count(shape, element.size) * element.size
 
 
-def _no_base() -> BaseTensor:
+def _no_base() -> BaseWeight:
     raise CorruptCheckpointError("the blob is a difference from a base model; read it through its checkpoint")
 
 
 class Blob:
     """A parsed blob. Parsing checks every size, and reads only headers and block indexes."""
 
-    def __init__(self, body: pages.Pages, find_base: Callable[[], BaseTensor] = _no_base) -> None:
+    def __init__(self, body: pages.Pages, find_base: Callable[[], BaseWeight] = _no_base) -> None:
         head = body.fetch(0, min(body.size, _HEADER.size + 8 * limits.RANK)).tobytes()
         self.pages = body
         self.method, self.element, self.shape, self.size = parse_header(head)
@@ -95,7 +95,7 @@ def encode_bytes(
     shape: tuple[int, ...],
     recipe: Recipe,
     engine: Engine,
-    base: BaseTensor | None = None,
+    base: BaseWeight | None = None,
     for_device: bool = False,
 ) -> np.ndarray:
     """The blob of a tensor whose bytes are `data`. `for_device` asks for the form that devices decode."""

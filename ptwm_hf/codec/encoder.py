@@ -5,12 +5,12 @@ from functools import partial
 
 import numpy as np
 
-from ptwm_hf.codec import models
-from ptwm_hf.codec.models import Sample
+from ptwm_hf.codec import fitting
+from ptwm_hf.codec.fitting import Sample
 from ptwm_hf.codec.native.engine import Engine
 from ptwm_hf.codec.nodes import delta, lossy
-from ptwm_hf.codec.nodes.node import BaseTensor
-from ptwm_hf.codec.nodes.plain import Constant, Stored, Zstd, deflate
+from ptwm_hf.codec.nodes.node import BaseWeight
+from ptwm_hf.codec.nodes.plain import Constant, Verbatim, Zstd, to_frame
 from ptwm_hf.codec.nodes.rans import Rans
 from ptwm_hf.codec.nodes.sparse import Sparse
 from ptwm_hf.codec.nodes.tiered import BitsLost, Tiered
@@ -35,10 +35,10 @@ class Encoder:
         self._recipe, self._engine, self._thorough = recipe, engine, recipe.method == "rans"
 
     def write_root(
-        self, sink: Sink, words: np.ndarray, element: ElementType, shape: tuple[int, ...], base: BaseTensor | None
+        self, sink: Sink, words: np.ndarray, element: ElementType, shape: tuple[int, ...], base: BaseWeight | None
     ) -> None:
         if words.nbytes < _SMALLEST_CODED:
-            Stored.write(sink, words)
+            Verbatim.write(sink, words)
             return
         recipe, sample = self._recipe, Sample(words, element, self._engine)
         rivals: list[Writer] = []
@@ -55,7 +55,7 @@ class Encoder:
 
     def write(self, sink: Sink, words: np.ndarray, element: ElementType, rivals: Sequence[Writer] = ()) -> None:
         if words.nbytes < _SMALLEST_CODED:
-            Stored.write(sink, words)
+            Verbatim.write(sink, words)
         else:
             self._write_best(sink, Sample(words, element, self._engine), 0, rivals)
 
@@ -65,7 +65,7 @@ class Encoder:
 
     def _write_best(self, sink: Sink, sample: Sample, columns: int, rivals: Sequence[Writer]) -> None:
         words, element = sample.words, sample.element
-        if not sample.found.varying and not models.bit_usage(words)[0]:
+        if not sample.found.varying and not fitting.bit_usage(words)[0]:
             Constant.write(sink, words[: element.size // element.word])
             return
         views = [sample]
@@ -77,7 +77,7 @@ class Encoder:
         if self._repeats(sample):
             writers.append(partial(Zstd.write, words=words))
         if not sink.write_smallest([*writers, *rivals], below=NODE_HEADER.size + words.nbytes):
-            Stored.write(sink, words)
+            Verbatim.write(sink, words)
 
     def _repeats(self, sample: Sample) -> bool:
         # Trained floats hardly ever repeat, so the fast method probes only those whose neighbours often do.
@@ -86,20 +86,20 @@ class Encoder:
         data = sample.words.view(np.uint8)
         start = max(len(data) - _REPETITION_PROBE, 0) // 2
         probe = data[start : start + _REPETITION_PROBE]
-        return len(deflate(probe, level=-1)) < len(probe) // 3
+        return len(to_frame(probe, level=-1)) < len(probe) // 3
 
     def _tiered(self, sample: Sample, sink: Sink) -> None:
         start = sink.size
         try:
-            Tiered.write(sink, sample.words, *models.tier_code(sample, exact=False)[1:], self._engine)
+            Tiered.write(sink, sample.words, *fitting.tier_code(sample, exact=False)[1:], self._engine)
         except BitsLost:
             sink.size = start
-            Tiered.write(sink, sample.words, *models.tier_code(sample, exact=True)[1:], self._engine)
+            Tiered.write(sink, sample.words, *fitting.tier_code(sample, exact=True)[1:], self._engine)
 
     def _rans(self, sample: Sample, columns: int, sink: Sink) -> None:
-        fields, grid = models.rans_fields(sample), None
+        fields, grid = fitting.rans_fields(sample), None
         if columns and sample.element.mantissa and sample.element.word > 1:
-            grid = models.scale_grid(sample, fields, columns, self._engine)
+            grid = fitting.scale_grid(sample, fields, columns, self._engine)
         Rans.write(sink, sample.words, fields, grid, self._scales, self._engine)
 
     def _scales(self, sink: Sink, scales: np.ndarray, element: ElementType) -> None:
@@ -111,7 +111,7 @@ class Encoder:
 
     def _plane(self, sink: Sink, digits: np.ndarray, contexts: np.ndarray) -> None:
         def with_contexts(sink: Sink) -> None:
-            Rans.write(sink, digits, models.WHOLE_BYTE, contexts, self.write, self._engine)
+            Rans.write(sink, digits, fitting.WHOLE_BYTE, contexts, self.write, self._engine)
 
         worthwhile = self._thorough and len(digits) >= _SMALLEST_RANS
         self.write(sink, digits, BYTE, rivals=[with_contexts] if worthwhile else [])

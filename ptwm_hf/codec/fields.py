@@ -5,7 +5,7 @@ import struct
 from array import array
 from typing import NamedTuple
 
-from ptwm_hf.codec.kernels.jobs import FieldMasks
+from ptwm_hf.codec.jobs import FieldMasks
 from ptwm_hf.errors import CorruptCheckpointError
 
 FIELDS = struct.Struct("<7BQ")

@@ -8,7 +8,8 @@ from collections.abc import Callable
 
 import numpy as np
 
-from ptwm_hf.codec.kernels.jobs import PAGE, Checksum
+from ptwm_hf.codec import jobs
+from ptwm_hf.codec.jobs import PAGE, Checksum
 from ptwm_hf.codec.native.engine import Engine, address
 from ptwm_hf.errors import CorruptCheckpointError
 
@@ -31,7 +32,7 @@ def sealed_size(body: int) -> int:
 def seal(blob: np.ndarray, engine: Engine) -> None:
     """Fill in the checksums at the end of `blob`."""
     start, body = address(blob), body_size(len(blob))
-    engine.run("common", 0, "checksum", Checksum(start, body, start + body, 0), -(-body // (4 * PAGE)))
+    engine.run(jobs.CHECKSUM, 0, Checksum(start, body, start + body, 0), -(-body // (4 * PAGE)))
 
 
 class Pages:
@@ -53,7 +54,7 @@ class Pages:
 
     def _verify(self, data: np.ndarray, start: int) -> None:
         job = Checksum(address(data), len(data), address(self.sums) + start // PAGE * 4, 1)
-        if self.engine.run("common", 0, "checksum", job, -(-len(data) // (4 * PAGE))):
+        if self.engine.run(jobs.CHECKSUM, 0, job, -(-len(data) // (4 * PAGE))):
             raise CorruptCheckpointError(
                 f"checksum mismatch within bytes {start:,} to {start + len(data):,} of the compressed data; "
                 "it is damaged, so download or copy it again"

@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 
 import torch
 
-from ptwm_hf.codec.kernels.jobs import TIER_BLOCK
+from ptwm_hf.codec.jobs import TIER_BLOCK
 from ptwm_hf.codec.tensors import SAME_SIZE_INTEGER, allocate
 
 # read(start, stop, out): bytes `start` to `stop` of the whole tensor, to the address `out`.

@@ -1,1 +1,1 @@
-"""Safetensors files, shards, indexes and atomic writes. This layer knows nothing of transformers."""
+"""One weight file."""

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from ptwm_hf.codec.blob import MAGIC
 from ptwm_hf.codec.native.engine import Engine
-from ptwm_hf.codec.nodes.node import BaseTensor
+from ptwm_hf.codec.nodes.node import BaseWeight
 from ptwm_hf.container import header, manifest
 from ptwm_hf.container.header import Header, Spec
 from ptwm_hf.container.manifest import Manifest
@@ -98,7 +98,7 @@ class CompressedShard(PlainShard):
         base = functools.partial(self._base_tensor, name)
         return CodedTensor(self.source, name, self.specs[name], self.engine, self.span(name), checksum, base)
 
-    def _base_tensor(self, name: str) -> BaseTensor:
+    def _base_tensor(self, name: str) -> BaseWeight:
         if self.manifest.base is None:
             raise CorruptCheckpointError("it is stored as a difference, but the file names no base model")
         tensor = self._find_base()(name)

@@ -12,7 +12,8 @@ import threading
 
 import numpy as np
 
-from ptwm_hf.codec.kernels.jobs import Read
+from ptwm_hf.codec import jobs
+from ptwm_hf.codec.jobs import Read
 from ptwm_hf.codec.native import huge_pages
 from ptwm_hf.codec.native.engine import Engine, address
 from ptwm_hf.errors import CorruptCheckpointError, PtwmError
@@ -74,7 +75,7 @@ class FileSource(Source):
         if engine and engine.threads > 1 and _PREAD and len(out) >= _WORTH_THREADS:
             per_item = min(-(-len(out) // engine.threads), 1 << 30)
             job = Read(_PREAD, self._file.fileno(), start, len(out), per_item, address(out))
-            if not engine.run("common", 0, "read", job, -(-len(out) // per_item)):
+            if not engine.run(jobs.READ, 0, job, -(-len(out) // per_item)):
                 return
         done = 0
         while done < len(out):

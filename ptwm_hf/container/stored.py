@@ -6,10 +6,10 @@ from typing import Any
 import numpy as np
 import torch
 
-from ptwm_hf.codec import views, whole
+from ptwm_hf.codec import one_call, views
 from ptwm_hf.codec.blob import Blob, check_magic
 from ptwm_hf.codec.native.engine import Engine, address, memory_at, workspace
-from ptwm_hf.codec.nodes.node import BaseTensor, windows
+from ptwm_hf.codec.nodes.node import BaseWeight, windows
 from ptwm_hf.codec.pages import WINDOW, MemoryPages, Pages, RemotePages
 from ptwm_hf.codec.tensors import allocate, bytes_of, dtype_of
 from ptwm_hf.container import manifest
@@ -95,7 +95,7 @@ class CodedTensor(StoredTensor):
         engine: Engine,
         span: tuple[int, int],
         checksum: str,
-        find_base: Callable[[], BaseTensor],
+        find_base: Callable[[], BaseWeight],
     ) -> None:
         super().__init__(source.name, name, spec, engine)
         self._source, self._offset, self.stored_size = source, span[0], span[1] - span[0]
@@ -113,7 +113,7 @@ class CodedTensor(StoredTensor):
                 data = memory_at(workspace("blob", WINDOW), self.stored_size)
                 self._source.read_into(self._offset, data, self.engine)
                 if manifest.blob_checksum(data) == self._checksum:
-                    tensor = whole.decode(address(data), len(data), self.engine, (self._dtype(), self.spec.shape))
+                    tensor = one_call.decode(address(data), len(data), self.engine, (self._dtype(), self.spec.shape))
                     if tensor is not None:
                         return tensor
         return super().tensor()

@@ -1,1 +1,1 @@
-"""Transformers, Accelerate, safetensors and the Hub. This layer knows no bit layouts."""
+"""Module paths that pickles of release 0.1.0 name."""

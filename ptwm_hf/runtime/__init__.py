@@ -1,1 +1,1 @@
-"""Weights that stay compressed in memory, and the decoders for devices. This layer knows torch alone."""
+"""Module paths that pickles of release 0.1.0 name."""

@@ -1,7 +1,7 @@
 """Small helpers, with the names, signatures and dtype codes of the ptwm package's `ptwm.utils`."""
 
 from ptwm_hf.codec.scaling import divide_int, multiply_if_max_below
-from ptwm_hf.hf.patches import multi_process_patcher
+from ptwm_hf.integrations.patches import multi_process_patcher
 from ptwm_hf.utils.dtype_codes import DType, get_dtype_bits, is_floating_point
 from ptwm_hf.utils.features import pack_features, unpack_features
 from ptwm_hf.utils.raw import (

@@ -6,10 +6,10 @@ from typing import TypedDict
 import numpy as np
 import torch
 
+from ptwm_hf.api import files
+from ptwm_hf.api.tensors import decode
 from ptwm_hf.codec.blob import MAGIC
 from ptwm_hf.container import bounded_json, manifest
-from ptwm_hf.hf import files
-from ptwm_hf.runtime.blobs import decode
 
 COMPRESSED_DTYPE = torch.uint8
 COMPRESSION_METHOD = "HUFFMAN"

@@ -85,7 +85,7 @@ def test_the_specimens_are_what_they_claim(size):
     roots = [type(t.parse(t.encode(*specimen)).root).__name__ for specimen in t.specimens(*size).values()]
     assert (
         " ".join(roots)
-        == "Stored Constant Zstd Tiered Tiered Rans Rans Sparse Unchanged Delta Delta FixedPoint Rowwise"
+        == "Verbatim Constant Zstd Tiered Tiered Rans Rans Sparse Unchanged Delta Delta FixedPoint Rowwise"
     )
 
 

@@ -27,7 +27,7 @@ def test_eight_processes_start_cold_together(tmp_path):
     environment = {"PTWM_HF_CACHE": str(tmp_path), "NUMBA_DISABLE_JIT": "1"}
     with ThreadPoolExecutor(8) as pool:
         list(pool.map(lambda _: run_code(ROUND_TRIP, env=environment), range(8)))
-    assert len(list(tmp_path.glob(f"huffman-2-{isa.default()}-*.bin"))) == 1
+    assert len(list(tmp_path.glob(f"tiered-2-{isa.default()}-*.bin"))) == 1
 
 
 def test_two_kinds_of_cpu_share_a_cache(compilations):

@@ -13,14 +13,15 @@ from hypothesis import strategies as st
 
 import ptwm_hf
 from ptwm_hf import PtwmError
-from ptwm_hf.codec import whole
+from ptwm_hf.backends.protocol import Matrix
+from ptwm_hf.codec import one_call
 from ptwm_hf.codec.native import engine as engines
 from ptwm_hf.codec.native import isa
 from ptwm_hf.codec.native.engine import Engine
 from ptwm_hf.codec.nodes import rans
 from ptwm_hf.codec.nodes.tiered import Tiered
-from ptwm_hf.runtime import fused
-from ptwm_hf.runtime.payload import HostPayload
+from ptwm_hf.tensor.payloads.device import DevicePayload
+from ptwm_hf.tensor.payloads.host import HostPayload
 from tests.support import tensors as t
 
 pytestmark = pytest.mark.skipif(sys.platform == "win32", reason="needs mprotect")
@@ -52,24 +53,26 @@ def guarded_scratch(monkeypatch):
 
     monkeypatch.setattr(engines, "workspace", workspace)
     monkeypatch.setattr(rans, "workspace", workspace)
-    monkeypatch.setattr(whole, "allocate", allocate)
+    monkeypatch.setattr(one_call, "allocate", allocate)
 
 
 def exercise(data, base, engine, flush_with_end):
     """Run every kernel that reads a blob. Returns the decoded bytes."""
     blob = guarded(len(data), flush_with_end)
     blob[:] = data
-    quick = whole.decode(blob.ctypes.data, len(blob), engine)
+    quick = one_call.decode(blob.ctypes.data, len(blob), engine)
     try:
         parsed = t.parse(blob, base, engine)
         size = min(parsed.size, LARGEST)
         if isinstance(parsed.root, Tiered) and 0 < parsed.size == size:
             payload = HostPayload(parsed)
             with contextlib.suppress(PtwmError):
-                payload.upload(torch.device("cpu"), "torch").read(0, payload.numel)
+                DevicePayload.upload(payload, torch.device("cpu"), "torch").read(0, payload.numel)
             if parsed.element.name == "bfloat16" and len(parsed.shape) == 2:
                 with contextlib.suppress(PtwmError):
-                    fused.product(payload, 0, parsed.shape[0], True, t.weights(1, parsed.shape[1]), None)
+                    payload.product(
+                        Matrix(0, parsed.shape[1], parsed.shape[0], True), t.weights(1, parsed.shape[1]), None
+                    )
         out = guarded(size, flush_with_end)
         parsed.read(0, size, out.ctypes.data, engine)
     except PtwmError:

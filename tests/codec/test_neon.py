@@ -10,11 +10,11 @@ import pytest
 import torch
 
 import ptwm_hf
+from ptwm_hf.backends.protocol import Matrix
 from ptwm_hf.codec.native import cache, isa
 from ptwm_hf.codec.native import engine as engines
 from ptwm_hf.codec.native.engine import Engine
-from ptwm_hf.runtime import fused
-from ptwm_hf.runtime.payload import HostPayload
+from ptwm_hf.tensor.payloads.host import HostPayload
 from tests.support import tensors as t
 from tests.support.files import ROOT
 
@@ -50,9 +50,10 @@ def neon(tmp_path_factory):
     folder, load = tmp_path_factory.mktemp("neon"), engines._load
 
     @functools.cache
-    def load_emulated(library, variant, instructions, name):
+    def load_emulated(kernel, variant, instructions):
         if instructions != "neon":
-            return load(library, variant, instructions, name)
+            return load(kernel, variant, instructions)
+        library, name = kernel.library, kernel.name
         program, code = folder / f"{library}-{variant}-{name}", folder / "kernels.o"
         code.write_bytes(compiled(library, variant))
         source = ROOT / "tests/support/arm_runner.c"
@@ -64,7 +65,7 @@ def neon(tmp_path_factory):
         yield Engine("neon", 1)
 
 
-@pytest.mark.parametrize(("library", "variant"), [("common", 0), ("huffman", 2), ("rans", 2), ("products", "bfloat16")])
+@pytest.mark.parametrize(("library", "variant"), [("common", 0), ("tiered", 2), ("rans", 2), ("products", "bfloat16")])
 def test_it_compiles(library, variant):
     code = compiled(library, variant)
     assert code[:4] == b"\x7fELF" and code[18] == 183  # EM_AARCH64
@@ -82,7 +83,7 @@ def test_the_same_bytes(neon, name):
 @needs_emulator
 def test_the_same_products_and_shortcut(neon, monkeypatch):
     payload, x = HostPayload.encode(t.weights(300, 128)), t.weights(3, 128, seed=1)
-    expected = [fused.product(payload, 0, 300, True, rows, None) for rows in (x, x[:1])]
+    expected = [payload.product(Matrix(0, 128, 300, True), rows, None) for rows in (x, x[:1])]
     monkeypatch.setattr(Engine, "default", lambda threads=None: neon)
-    assert all(map(t.same, [fused.product(payload, 0, 300, True, rows, None) for rows in (x, x[:1])], expected))
+    assert all(map(t.same, [payload.product(Matrix(0, 128, 300, True), rows, None) for rows in (x, x[:1])], expected))
     assert t.same(ptwm_hf.decode(torch.from_numpy(payload.data)), t.weights(300, 128))

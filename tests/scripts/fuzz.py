@@ -16,12 +16,13 @@ import xxhash
 
 with atheris.instrument_imports(include=["ptwm_hf"]):
     import ptwm_hf
-    from ptwm_hf.codec import whole
+    from ptwm_hf.checkpoint import guard
+    from ptwm_hf.checkpoint.index import Index
+    from ptwm_hf.checkpoint.weight_sets import Opener
+    from ptwm_hf.codec import one_call
     from ptwm_hf.codec.native.engine import Engine
-    from ptwm_hf.container import guard, writer
-    from ptwm_hf.container.index import Index
+    from ptwm_hf.container import writer
     from ptwm_hf.container.source import MemorySource
-    from ptwm_hf.container.weights import Opener
     from ptwm_hf.utils import unpack_shape
 
 from tests.support import tensors as t
@@ -38,7 +39,7 @@ def blob(data):
     data = t.resealed(np.frombuffer(data, np.uint8).copy())
     parsed = t.parse(data, BASE, ENGINE)
     if parsed.size <= MOST:
-        whole.decode(data.ctypes.data, len(data), ENGINE)
+        one_call.decode(data.ctypes.data, len(data), ENGINE)
     out = np.empty(min(parsed.size, MOST), np.uint8)
     parsed.read(0, len(out), out.ctypes.data, ENGINE)
 

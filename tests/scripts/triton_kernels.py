@@ -11,7 +11,7 @@ import triton
 import triton.language as tl
 from triton.backends.compiler import GPUTarget
 
-from ptwm_hf.runtime import triton_backend
+from ptwm_hf.backends import triton_backend
 from tests.support.devices import check_decoder, check_fused_product, check_garbage_stays_in_bounds
 
 STREAM = {"blob": "*u8", "offsets": "*i64", "starts": "*i64", "positions": "*i16", "code": "*u8"}

@@ -3,24 +3,26 @@
 import torch
 
 import ptwm_hf
-from ptwm_hf.runtime import backends, fused
-from ptwm_hf.runtime.payload import HostPayload
+from ptwm_hf.backends import choice
+from ptwm_hf.backends.protocol import Matrix
+from ptwm_hf.tensor.payloads.device import DevicePayload
+from ptwm_hf.tensor.payloads.host import HostPayload
 from tests.support import tensors as t
 from tests.support.files import ROOT
 from tests.support.tensors import FLOATS, same, weights, with_outliers
 
 
 def check_decoder(device, backend):
-    assert backends.for_device(device, backend).__name__.endswith(f"{backend}_backend"), "the self-check failed"
+    assert choice.for_device(device, backend).__name__.endswith(f"{backend}_backend"), "the self-check failed"
     cases = [with_outliers(weights(2049, dtype=dtype)) for dtype in t.DTYPES[:22]]
     cases += [t.noise(1500, dtype) for dtype in FLOATS] + [weights(n) for n in (1, 63, 64, 65, 32767, 32768, 32769)]
     cases += [weights(3000).float(), weights(3000).half().float().abs(), -weights(999).abs()]
     for tensor in cases:
-        payload = HostPayload.encode(tensor, for_device=True).upload(device, backend)
+        payload = DevicePayload.upload(HostPayload.encode(tensor, for_device=True), device, backend)
         assert same(payload.read(0, tensor.numel()), tensor), (tensor.dtype, tensor.shape)
 
     tensor = with_outliers(weights(100_001))
-    payload = HostPayload.encode(tensor).upload(device, backend)
+    payload = DevicePayload.upload(HostPayload.encode(tensor), device, backend)
     for start, stop in [(0, 0), (5, 6), (32_000, 34_000), (65_535, 65_537), (99_000, 100_001)]:
         assert same(payload.read(start, stop), tensor[start:stop])
 
@@ -42,8 +44,8 @@ def check_fused_product(device, backend):
             weights(9, dtype=dtype),
         )
         stack[0] = torch.nan  # its neighbour in the stream must not notice
-        payload = HostPayload.encode(stack, for_device=True).upload(device, backend)
-        result = fused.product(payload, 9 * columns, 9, True, x.to(device), bias.to(device))
+        payload = DevicePayload.upload(HostPayload.encode(stack, for_device=True), device, backend)
+        result = payload.product(Matrix(9 * columns, columns, 9, True), x.to(device), bias.to(device))
         torch.testing.assert_close(
             result.cpu(), torch.addmm(bias.double(), x.double(), stack[1].double().t()).to(dtype)
         )
@@ -51,7 +53,7 @@ def check_fused_product(device, backend):
 
 def check_garbage_stays_in_bounds(device, backend):
     """Even if the bytes change after they were checked, what lies beyond the blob has no effect."""
-    payload, results = HostPayload.encode(weights(5000)).upload(device, backend), []
+    payload, results = DevicePayload.upload(HostPayload.encode(weights(5000)), device, backend), []
     for beyond in (0, 255):
         memory = torch.full((40_000,), beyond, dtype=torch.uint8, device=device)
         payload.stream = payload.stream._replace(blob=memory[: len(payload.blob)].fill_(255))

@@ -2,9 +2,10 @@
 
 from typing import Any
 
-from ptwm_hf.codec.kernels.jobs import PAGE, Checksum, Concatenate, Read
-from ptwm_hf.codec.native.memory import get8, get32, get64, move, pread, prefetch, put32, routine
-from ptwm_hf.codec.native.vector import crc8, crc64
+from ptwm_hf.codec import jobs
+from ptwm_hf.codec.jobs import PAGE, Checksum, Concatenate, Read
+from ptwm_hf.codec.language.memory import get8, get32, get64, move, pread, prefetch, put32, routine
+from ptwm_hf.codec.language.vector import crc8, crc64
 
 _ONES = 0xFFFFFFFF
 
@@ -64,5 +65,5 @@ def read(job: Read, item: int, scratch: int) -> int:
     return 0 if pread(job.pread, job.descriptor, job.out + start, size, job.offset + start) == size else 1
 
 
-def kernels(variant: str, vectorised: bool) -> dict[str, Any]:
-    return {"checksum": (Checksum, checksum), "concatenate": (Concatenate, concatenate), "read": (Read, read)}
+def kernels(variant: str, vectorised: bool) -> dict[jobs.Kernel, Any]:
+    return {jobs.CHECKSUM: checksum, jobs.CONCATENATE: concatenate, jobs.READ: read}

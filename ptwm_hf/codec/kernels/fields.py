@@ -11,9 +11,9 @@ from typing import Any
 
 from numba import types
 
-from ptwm_hf.codec.kernels.jobs import FieldMasks
-from ptwm_hf.codec.native import vector as v
-from ptwm_hf.codec.native.memory import (
+from ptwm_hf.codec.jobs import FieldMasks
+from ptwm_hf.codec.language import vector as v
+from ptwm_hf.codec.language.memory import (
     fill,
     get8,
     get64,
@@ -27,7 +27,7 @@ from ptwm_hf.codec.native.memory import (
     routine,
     writer,
 )
-from ptwm_hf.codec.native.vector import bits, differs, load_bytes, load_flags, repeat_byte, store, to_bytes, where
+from ptwm_hf.codec.language.vector import bits, differs, load_bytes, load_flags, repeat_byte, store, to_bytes, where
 
 _AHEAD = 4096  # how far ahead the input is prefetched, in bytes
 read_masks = record_reader(FieldMasks)

@@ -8,12 +8,13 @@ from typing import Any
 
 from numba import types
 
-from ptwm_hf.codec.kernels import tiers
+from ptwm_hf.codec import jobs
+from ptwm_hf.codec.jobs import TIER_BLOCK, TIER_SCRATCH, Product, TierStream
+from ptwm_hf.codec.kernels import tier_blocks
 from ptwm_hf.codec.kernels.fields import bfloat16_bytes, read_masks
-from ptwm_hf.codec.kernels.jobs import TIER_BLOCK, TIER_SCRATCH, Product, TierStream
-from ptwm_hf.codec.native import vector as v
-from ptwm_hf.codec.native.memory import fill, get64, groups_of, move, prefetch, routine
-from ptwm_hf.codec.native.vector import fma, load_bytes, store, total
+from ptwm_hf.codec.language import vector as v
+from ptwm_hf.codec.language.memory import fill, get64, groups_of, move, prefetch, routine
+from ptwm_hf.codec.language.vector import fma, load_bytes, store, total
 
 _floats, _zeros = v.loader(types.float32, 64), v.repeater(types.float32, 64)
 _as_floats, _as_integers = v.viewer(types.float32), v.viewer(types.uint32)
@@ -44,10 +45,14 @@ def _conversions(dtype: str) -> tuple[int, Any, Any]:
     return 4 if dtype == "float32" else 2, widen, narrow
 
 
-def kernels(variant: str, vectorised: bool) -> dict[str, Any]:
+def kernels(variant: str, vectorised: bool) -> dict[jobs.Kernel, Any]:
     size, widen, narrow = _conversions(variant)
     load_group, load_one = widen(64), widen(1)
-    decode_span, open_block, resolve = tiers.span_decoder(size, True), tiers.block_opener(True), tiers.resolver(True)
+    decode_span, open_block, resolve = (
+        tier_blocks.span_decoder(size, True),
+        tier_blocks.block_opener(True),
+        tier_blocks.resolver(True),
+    )
     is_bfloat16 = variant == "bfloat16"
 
     @routine
@@ -114,7 +119,7 @@ def kernels(variant: str, vectorised: bool) -> dict[str, Any]:
     @routine
     def dot_bfloat16(job: Product, s: TierStream, row: int, last: int, x: int, scratch: int) -> int:
         """One vector, and rows of whole groups: weights go from the stream to the sums without being stored."""
-        groups, width, symbols = job.columns >> 6, tiers.width_of(s.code, 0), scratch + tiers.TILE_SYMBOLS
+        groups, width, symbols = job.columns >> 6, tier_blocks.width_of(s.code, 0), scratch + tier_blocks.TILE_SYMBOLS
         for g in range(groups):
             store(x + 256 * g, _reorder(_floats(x + 256 * g), _zeros(0)))
         at, stop = (job.start + row * job.columns) >> 6, (job.start + last * job.columns) >> 6
@@ -123,10 +128,10 @@ def kernels(variant: str, vectorised: bool) -> dict[str, Any]:
             deeper = open_block(s, job.origin, block, scratch)
             if not deeper:
                 return 1
-            raw, planes = job.origin + get64(s.offsets, block), get64(scratch + tiers.STARTS, 0)
+            raw, planes = job.origin + get64(s.offsets, block), get64(scratch + tier_blocks.STARTS, 0)
             ahead, base = job.origin + get64(s.offsets, block + 1), block * (TIER_BLOCK // 64)
-            for first in range(0, min(stop - base, TIER_BLOCK // 64), tiers.TILE // 64):
-                end = min(first + tiers.TILE // 64, stop - base)
+            for first in range(0, min(stop - base, TIER_BLOCK // 64), tier_blocks.TILE // 64):
+                end = min(first + tier_blocks.TILE // 64, stop - base)
                 deeper = resolve(planes + 8 * width * first, width, end - first, s.code, deeper, symbols)
                 for g in range(max(first, at - base), end):
                     prefetch(ahead + 96 * g)
@@ -143,7 +148,7 @@ def kernels(variant: str, vectorised: bool) -> dict[str, Any]:
     @routine
     def dot(job: Product, item: int, scratch: int) -> int:
         """out[b, r] = sum over c of x[b, c] * matrix[r, c], plus bias[r]."""
-        s, row = tiers.read_stream(job.stream), item * job.rows_per_item
+        s, row = tier_blocks.read_stream(job.stream), item * job.rows_per_item
         last, groups = min(row + job.rows_per_item, job.rows), groups_of(job.columns)
         vectors = scratch + TIER_SCRATCH
         for vector in range(job.batch):
@@ -159,6 +164,8 @@ def kernels(variant: str, vectorised: bool) -> dict[str, Any]:
     def weighted_rows(job: Product, item: int, scratch: int) -> int:
         """out[item, b, c] += sum over the item's r of x[b, r] * matrix[r, c], in float32 and whole groups."""
         row, sums = item * job.rows_per_item, job.out + item * job.batch * groups_of(job.columns) * 256
-        return walk_sums(job, tiers.read_stream(job.stream), row, min(row + job.rows_per_item, job.rows), sums, scratch)
+        return walk_sums(
+            job, tier_blocks.read_stream(job.stream), row, min(row + job.rows_per_item, job.rows), sums, scratch
+        )
 
-    return {"dot": (Product, dot), "weighted_rows": (Product, weighted_rows)}
+    return {jobs.DOT: dot, jobs.WEIGHTED_ROWS: weighted_rows}

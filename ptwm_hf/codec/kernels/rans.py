@@ -13,9 +13,8 @@ from typing import Any
 
 from numba import types
 
-from ptwm_hf.codec.kernels import fields
-from ptwm_hf.codec.kernels.fields import read_masks
-from ptwm_hf.codec.kernels.jobs import (
+from ptwm_hf.codec import jobs
+from ptwm_hf.codec.jobs import (
     RANS_BITS,
     RANS_BLOCK,
     RANS_LANES,
@@ -26,8 +25,10 @@ from ptwm_hf.codec.kernels.jobs import (
     RansTable,
     Scales,
 )
-from ptwm_hf.codec.native import vector as v
-from ptwm_hf.codec.native.memory import (
+from ptwm_hf.codec.kernels import fields
+from ptwm_hf.codec.kernels.fields import read_masks
+from ptwm_hf.codec.language import vector as v
+from ptwm_hf.codec.language.memory import (
     fill,
     get8,
     get16,
@@ -45,7 +46,7 @@ from ptwm_hf.codec.native.memory import (
     routine,
     writer,
 )
-from ptwm_hf.codec.native.vector import below, bits, gather, store, to_bytes, where
+from ptwm_hf.codec.language.vector import below, bits, gather, store, to_bytes, where
 
 _read_stream = record_reader(RansStream)
 # The vector kernels take the states a quarter at a time, in turn, so that some work while others wait.
@@ -192,7 +193,7 @@ def _build_table(job: RansTable, item: int, scratch: int) -> int:
     return 0 if start == _SLOT_MASK + 1 else 1
 
 
-def kernels(variant: str, vectorised: bool) -> dict[str, Any]:
+def kernels(variant: str, vectorised: bool) -> dict[jobs.Kernel, Any]:
     size = int(variant)
     split, join = fields.splitter(size, vectorised), fields.joiner(size, vectorised)
     pull, push = (_vector_pull, _vector_push) if vectorised else (_scalar_pull, _scalar_push)
@@ -303,9 +304,9 @@ def kernels(variant: str, vectorised: bool) -> dict[str, Any]:
         return 0
 
     return {
-        "count": (RansCount, count_symbols),
-        "encode": (RansEncode, encode),
-        "decode": (Decode, decode),
-        "table": (RansTable, _build_table),
-        "scales": (Scales, sum_scales),
+        jobs.RANS_COUNT: count_symbols,
+        jobs.RANS_ENCODE: encode,
+        jobs.RANS_DECODE: decode,
+        jobs.RANS_TABLE: _build_table,
+        jobs.SCALES: sum_scales,
     }

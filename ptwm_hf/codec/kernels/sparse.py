@@ -2,11 +2,12 @@
 
 from typing import Any
 
-from ptwm_hf.codec.kernels.jobs import SPARSE_SEGMENT, Scatter
-from ptwm_hf.codec.native.memory import get8, get64, reader, routine, writer
+from ptwm_hf.codec import jobs
+from ptwm_hf.codec.jobs import SPARSE_SEGMENT, Scatter
+from ptwm_hf.codec.language.memory import get8, get64, reader, routine, writer
 
 
-def kernels(variant: str, vectorised: bool) -> dict[str, Any]:
+def kernels(variant: str, vectorised: bool) -> dict[jobs.Kernel, Any]:
     size = int(variant)
     get_word, put_word = reader(size), writer(size)
 
@@ -21,4 +22,4 @@ def kernels(variant: str, vectorised: bool) -> dict[str, Any]:
             invalid |= kind > 2
         return 1 if invalid or at != end else 0
 
-    return {"scatter": (Scatter, scatter)}
+    return {jobs.SCATTER: scatter}

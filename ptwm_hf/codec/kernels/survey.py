@@ -2,8 +2,8 @@
 
 from typing import Any
 
-from ptwm_hf.codec.kernels.jobs import FITTED_TIERS, MAX_WIDTH, Findings, Survey
-from ptwm_hf.codec.native.memory import fill, get32, get64, prefetch, put8, put32, put64, reader, routine
+from ptwm_hf.codec.jobs import FITTED_TIERS, MAX_WIDTH, Findings, Survey
+from ptwm_hf.codec.language.memory import fill, get32, get64, prefetch, put8, put32, put64, reader, routine
 
 _RANKED = FITTED_TIERS * ((1 << MAX_WIDTH) - 1)
 _COUNTS, _KEYS, _REMAINING = 0, 1024, 2048  # in scratch

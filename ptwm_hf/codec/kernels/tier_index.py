@@ -2,9 +2,10 @@
 
 from typing import Any
 
-from ptwm_hf.codec.kernels.jobs import DEVICE_TILE, TIER_BLOCK, TierIndex
-from ptwm_hf.codec.kernels.tiers import COUNTS, STARTS, count_escapes, measure, read_stream, width_of
-from ptwm_hf.codec.native.memory import get16, get64, popcount, put16, put64, routine
+from ptwm_hf.codec import jobs
+from ptwm_hf.codec.jobs import DEVICE_TILE, TIER_BLOCK, TierIndex
+from ptwm_hf.codec.kernels.tier_blocks import COUNTS, STARTS, count_escapes, measure, read_stream, width_of
+from ptwm_hf.codec.language.memory import get16, get64, popcount, put16, put64, routine
 
 _TILES = TIER_BLOCK // DEVICE_TILE
 
@@ -36,5 +37,5 @@ def index(job: TierIndex, block: int, scratch: int) -> int:
     return 0
 
 
-def kernels(variant: str, vectorised: bool) -> dict[str, Any]:
-    return {"index": (TierIndex, index)}
+def kernels(variant: str, vectorised: bool) -> dict[jobs.Kernel, Any]:
+    return {jobs.TIER_INDEX: index}

@@ -1,1 +1,1 @@
-"""Compiles the numba kernels to machine code, caches it, and runs it on threads."""
+"""Caches, loads and runs compiled kernels."""

@@ -22,6 +22,7 @@ from filelock import FileLock
 from ptwm_hf.errors import BackendUnavailableError
 
 _CODEC = Path(__file__).resolve().parents[1]
+_COMPILER = [_CODEC / name for name in ("compiler.py", "jobs.py", "native/isa.py")]
 _COMPILE_SECONDS = 600
 
 
@@ -61,7 +62,7 @@ def run_compiler(*arguments: str) -> bytes:
     search_path = [str(_CODEC.parents[1]), *filter(None, sys.path)]
     # Our own pass optimises the linked result, so numba's would be wasted.
     environment |= {"NUMBA_OPT": "0", "PYTHONPATH": os.pathsep.join(map(str, search_path))}
-    command = [sys.executable, "-P", "-m", "ptwm_hf.codec.native.compiler", *arguments]
+    command = [sys.executable, "-P", "-m", "ptwm_hf.codec.compiler", *arguments]
     try:
         done = subprocess.run(
             command, env=environment, stdin=subprocess.DEVNULL, capture_output=True, timeout=_COMPILE_SECONDS
@@ -77,7 +78,7 @@ def run_compiler(*arguments: str) -> bytes:
 @functools.cache
 def _source_hash() -> str:
     digest = xxhash.xxh3_64(f"{llvmlite.__version__} {llvm.get_process_triple()}".encode())
-    for path in sorted([*_CODEC.glob("kernels/*.py"), *_CODEC.glob("native/*.py")]):
+    for path in sorted([*_CODEC.glob("kernels/*.py"), *_CODEC.glob("language/*.py"), *_COMPILER]):
         digest.update(path.read_bytes())
     return digest.hexdigest()
 

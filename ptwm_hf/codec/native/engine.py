@@ -9,14 +9,14 @@ from typing import Any, NamedTuple
 import llvmlite.binding as llvm
 import numpy as np
 
-from ptwm_hf.codec.kernels.jobs import Control
+from ptwm_hf.codec.jobs import Control, Job, Kernel
 from ptwm_hf.codec.native import cache, isa, threads
 
-_Kernel = ctypes.CFUNCTYPE(None, ctypes.c_void_p)
+_Function = ctypes.CFUNCTYPE(None, ctypes.c_void_p)
 _from_buffer: Any = ctypes.c_char.from_buffer
 _Anything: Any = ctypes.c_uint8 * (1 << 46)  # one type for every size: ctypes never frees those it makes
 _STATUS = Control._fields.index("status")
-_kernels: dict[tuple[str, object, str, str], Callable[[int], None]] = {}
+_kernels: dict[tuple[Kernel, object, str], Callable[[int], None]] = {}
 _libraries: dict[tuple[str, object, str], Any] = {}
 _local = threading.local()
 
@@ -31,17 +31,17 @@ class Engine(NamedTuple):
     def default(cls, thread_count: int | None = None) -> "Engine":
         return cls(isa.default(), threads.resolve(thread_count))
 
-    def run(self, library: str, variant: object, name: str, job: tuple[int, ...], items: int, scratch: int = 0) -> int:
+    def run(self, kernel: Kernel[Job], variant: object, job: Job, items: int, scratch: int = 0) -> int:
         """Run a kernel on `items` items, with `scratch` bytes for each thread. Returns 0 or a failed status."""
-        key = (library, variant, self.isa, name)
-        kernel = _kernels.get(key) or _load(*key)
+        key = (kernel, variant, self.isa)
+        function = _kernels.get(key) or _load(*key)
         # OpenMP rebuilds its team when the size changes, so it is all threads or one.
         workers = self.threads if items > 1 else 1
         scratch = (scratch + 63) & -64
         start = workspace("scratch", workers * scratch) if scratch else 0
         team = threads.team_functions() if workers > 1 else (0, 0)
         control = array("q", (0, 0, 0, items, 2 * workers, start, scratch, *team, *job))
-        threads.run(kernel, control.buffer_info()[0], workers, bool(team[0]))
+        threads.run(function, control.buffer_info()[0], workers, bool(team[0]))
         return control[_STATUS]
 
 
@@ -70,11 +70,11 @@ def workspace(name: str, size: int) -> int:
     return held[1]
 
 
-def _load(library: str, variant: object, isa_name: str, name: str) -> Callable[[int], None]:
+def _load(kernel: Kernel, variant: object, isa_name: str) -> Callable[[int], None]:
     # No lock, which a fork could inherit held: if two threads load at once, the first copy is kept.
-    key = (library, variant, isa_name)
+    key = (kernel.library, variant, isa_name)
     if key not in _libraries:
-        code = cache.object_code(library, str(variant), isa_name)
+        code = cache.object_code(kernel.library, str(variant), isa_name)
         llvm.initialize_native_target()
         llvm.initialize_native_asmprinter()
         machine = llvm.Target.from_triple(llvm.get_process_triple()).create_target_machine(jit=True)
@@ -82,5 +82,5 @@ def _load(library: str, variant: object, isa_name: str, name: str) -> Callable[[
         linker.add_object_file(llvm.ObjectFileRef.from_data(code))
         linker.finalize_object()
         _libraries.setdefault(key, linker)
-    start = _libraries[key].get_function_address(f"ptwm_kernel_{name}")
-    return _kernels.setdefault((*key, name), _Kernel(start))
+    start = _libraries[key].get_function_address(f"ptwm_kernel_{kernel.name}")
+    return _kernels.setdefault((kernel, variant, isa_name), _Function(start))

@@ -6,8 +6,9 @@ from typing import ClassVar
 
 import numpy as np
 
+from ptwm_hf.codec import jobs
 from ptwm_hf.codec.fields import Fields, kernel_masks
-from ptwm_hf.codec.kernels.jobs import Concatenate, Decode
+from ptwm_hf.codec.jobs import Concatenate, Decode
 from ptwm_hf.codec.native.engine import Engine, address, workspace
 from ptwm_hf.codec.nodes.node import Cursor, Node, running_total, windows
 from ptwm_hf.codec.pages import WINDOW
@@ -18,7 +19,7 @@ MALFORMED_BLOCK = "a block is malformed, although its checksum holds"
 
 
 class BlockNode(Node):
-    LIBRARY: ClassVar[str]
+    DECODE: ClassVar[jobs.Kernel[Decode]]
     BLOCK: ClassVar[int]
     SCRATCH: ClassVar[int]
     offsets: np.ndarray
@@ -43,7 +44,7 @@ class BlockNode(Node):
         word = self.fields.word
         job = Decode(stream.buffer_info()[0], origin, start // word, stop // word, out)
         blocks = -(-job.stop // self.BLOCK) - job.start // self.BLOCK
-        if engine.run(self.LIBRARY, word, "decode", job, blocks, self.SCRATCH):
+        if engine.run(self.DECODE, word, job, blocks, self.SCRATCH):
             raise CorruptCheckpointError(MALFORMED_BLOCK)
 
 
@@ -63,4 +64,4 @@ def write_blocks(
         offsets = running_total(sizes[first:last])
         out = sink.reserve(int(offsets[-1]))
         job = Concatenate(slots, slot_size, address(offsets), address(out))
-        engine.run("common", 0, "concatenate", job, last - first)
+        engine.run(jobs.CONCATENATE, 0, job, last - first)

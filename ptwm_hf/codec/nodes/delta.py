@@ -12,9 +12,9 @@ from collections.abc import Callable
 import numpy as np
 import xxhash
 
-from ptwm_hf.codec.kernels.jobs import RANS_BLOCK
+from ptwm_hf.codec.jobs import RANS_BLOCK
 from ptwm_hf.codec.native.engine import Engine, memory_at
-from ptwm_hf.codec.nodes.node import UNSIGNED, BaseTensor, Cursor, Node, windows
+from ptwm_hf.codec.nodes.node import UNSIGNED, BaseWeight, Cursor, Node, windows
 from ptwm_hf.codec.nodes.rans import Rans
 from ptwm_hf.codec.pages import WINDOW
 from ptwm_hf.codec.sink import Sink
@@ -29,7 +29,7 @@ _CLASSES = 16
 PlaneWriter = Callable[[Sink, np.ndarray, np.ndarray], None]
 
 
-def fingerprint(base: BaseTensor) -> bytes:
+def fingerprint(base: BaseWeight) -> bytes:
     digest = xxhash.xxh3_128()
     for start, stop in windows(0, base.size, WINDOW):
         digest.update(base.read_bytes(start, stop).data)
@@ -45,9 +45,9 @@ class Unchanged(Node):
     def __init__(self, cursor: Cursor, size: int, unit: int) -> None:
         super().__init__(cursor, size, unit)
         self._find_base, self._fingerprint = cursor.root.find_base, cursor.take(16).tobytes()
-        self._base: BaseTensor | None = None
+        self._base: BaseWeight | None = None
 
-    def base(self) -> BaseTensor:
+    def base(self) -> BaseWeight:
         if self._base is None:
             base = self._find_base()
             if base.size != self.size or fingerprint(base) != self._fingerprint:
@@ -90,7 +90,7 @@ class Delta(Unchanged):
             memory_at(out + low * word - start, wanted.nbytes)[:] = wanted.view(np.uint8)
 
 
-def write(sink: Sink, words: np.ndarray, element: ElementType, base: BaseTensor, write_plane: PlaneWriter) -> None:
+def write(sink: Sink, words: np.ndarray, element: ElementType, base: BaseWeight, write_plane: PlaneWriter) -> None:
     original = base.read_bytes(0, base.size).view(words.dtype)
     pin = xxhash.xxh3_128_digest(original.data)
     steps = [slice(*window) for window in windows(0, len(words), _STEP)]

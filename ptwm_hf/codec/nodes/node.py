@@ -20,7 +20,7 @@ UNSIGNED = {size: np.dtype(f"<u{size}") for size in (1, 2, 4, 8)}
 ChildWriter = Callable[[Sink, np.ndarray, ElementType], None]
 
 
-class BaseTensor(Protocol):
+class BaseWeight(Protocol):
     """The tensor of a base model that a difference is taken from."""
 
     description: str
@@ -61,7 +61,7 @@ class Root(NamedTuple):
 
     element: ElementType
     shape: tuple[int, ...]
-    find_base: Callable[[], BaseTensor]
+    find_base: Callable[[], BaseWeight]
 
 
 class Cursor:

@@ -16,7 +16,7 @@ ZSTD_BLOCK = 1 << 20
 _local = threading.local()
 
 
-class Stored(Node):
+class Verbatim(Node):
     KIND = 0
 
     def __init__(self, cursor: Cursor, size: int, unit: int) -> None:
@@ -68,7 +68,7 @@ class Zstd(Node):
     def _within_block(self, start: int, stop: int) -> np.ndarray:
         block, skip = divmod(start, ZSTD_BLOCK)
         frame = self.pages.fetch(self._offsets.item(block), self._offsets.item(block + 1))
-        return inflate(frame, min(ZSTD_BLOCK, self.size - block * ZSTD_BLOCK))[skip : skip + stop - start]
+        return from_frame(frame, min(ZSTD_BLOCK, self.size - block * ZSTD_BLOCK))[skip : skip + stop - start]
 
     @classmethod
     def write(cls, sink: Sink, words: np.ndarray) -> None:
@@ -76,7 +76,7 @@ class Zstd(Node):
         with sink.node(cls.KIND):
             sizes = sink.reserve(4 * -(-len(data) // ZSTD_BLOCK)).view("<u4")
             for block in range(len(sizes)):
-                frame = deflate(data[block * ZSTD_BLOCK : (block + 1) * ZSTD_BLOCK])
+                frame = to_frame(data[block * ZSTD_BLOCK : (block + 1) * ZSTD_BLOCK])
                 sink.write(frame)
                 sizes[block] = len(frame)
 
@@ -89,11 +89,11 @@ def _context(kind: type, *arguments: int) -> Any:
     return contexts[key]
 
 
-def deflate(data: np.ndarray, level: int = 3) -> bytes:
+def to_frame(data: np.ndarray, level: int = 3) -> bytes:
     return _context(zstandard.ZstdCompressor, level).compress(data.data)
 
 
-def inflate(frame: np.ndarray, size: int) -> np.ndarray:
+def from_frame(frame: np.ndarray, size: int) -> np.ndarray:
     """The content of a zstd frame that must declare, and hold, exactly `size` bytes."""
     try:
         if zstandard.frame_content_size(frame.data) == size:

@@ -6,13 +6,13 @@ from typing import NamedTuple
 
 import numpy as np
 
+from ptwm_hf.codec import jobs
 from ptwm_hf.codec.fields import FIELDS, Fields, kernel_masks
-from ptwm_hf.codec.kernels import jobs
-from ptwm_hf.codec.kernels.jobs import RANS_BITS, RANS_BLOCK, RANS_LANES, RANS_SCRATCH
+from ptwm_hf.codec.jobs import RANS_BITS, RANS_BLOCK, RANS_LANES, RANS_SCRATCH
 from ptwm_hf.codec.native.engine import Engine, address, workspace
 from ptwm_hf.codec.nodes.blocks import BlockNode, write_blocks
 from ptwm_hf.codec.nodes.node import ChildWriter, Cursor, windows
-from ptwm_hf.codec.nodes.plain import deflate, inflate
+from ptwm_hf.codec.nodes.plain import from_frame, to_frame
 from ptwm_hf.codec.pages import WINDOW
 from ptwm_hf.codec.sink import Sink
 from ptwm_hf.dtypes import BYTE
@@ -35,7 +35,7 @@ class Grid(NamedTuple):
 
 class Rans(BlockNode):
     KIND = 4
-    LIBRARY, BLOCK, SCRATCH = "rans", RANS_BLOCK, RANS_SCRATCH
+    DECODE, BLOCK, SCRATCH = jobs.RANS_DECODE, RANS_BLOCK, RANS_SCRATCH
 
     def __init__(self, cursor: Cursor, size: int, unit: int) -> None:
         super().__init__(cursor, size, unit, Fields(*cursor.unpack(FIELDS)))
@@ -45,7 +45,7 @@ class Rans(BlockNode):
         if not valid_source or self._tables not in (1, 2, 4, 8, 16, 32):
             raise CorruptCheckpointError("invalid rANS header")
         self.needs_contexts = source == _PARENT
-        self._frequencies = inflate(cursor.take(frame_size), 512 * self._tables)
+        self._frequencies = from_frame(cursor.take(frame_size), 512 * self._tables)
         if source == _GRID:
             self._row_contexts = cursor.node(self.length // self._columns, 1)
             self._column_contexts = cursor.node(self._columns, 1)
@@ -75,7 +75,7 @@ class Rans(BlockNode):
         table = workspace("rans_table", 4 * _TOTAL * PARENT_TABLES)
         low = address(self._frequencies)
         job = jobs.RansTable(low, low + 256 * self._tables, table)
-        if engine.run("rans", self.fields.word, "table", job, self._tables):
+        if engine.run(jobs.RANS_TABLE, self.fields.word, job, self._tables):
             raise CorruptCheckpointError(f"rANS frequencies do not sum to {_TOTAL}")
         tables = self.masks.buffer_info()[0], table, self._tables - 1
         stream = jobs.RansStream(*tables, self.length, address(self.offsets), self._columns, rows, columns, contexts)
@@ -107,16 +107,16 @@ class Rans(BlockNode):
         per_item = -(-blocks // engine.threads)
         counts = np.zeros((-(-blocks // per_item), tables, 256), np.int64)
         count_job = jobs.RansCount(stream.buffer_info()[0], address(words), per_item, most, address(counts))
-        engine.run("rans", fields.word, "count", count_job, len(counts), RANS_SCRATCH)
+        engine.run(jobs.RANS_COUNT, fields.word, count_job, len(counts), RANS_SCRATCH)
         frequencies = _frequencies(counts.sum(0))
         table[:] = _encoding_table(frequencies)
-        frame = deflate(np.stack([frequencies & 255, frequencies >> 8]).astype(np.uint8))
+        frame = to_frame(np.stack([frequencies & 255, frequencies >> 8]).astype(np.uint8))
         # At worst every word is patched, and costs a 16-bit word besides its raw bits.
         slot_size = 64 + 4 * RANS_LANES + RANS_BLOCK * (6 + 2 * fields.word)
 
         def encode(first: int, count: int, slots: int, sizes: int) -> None:
             job = jobs.RansEncode(stream.buffer_info()[0], address(words), first, slots, slot_size, sizes)
-            engine.run("rans", fields.word, "encode", job, count, RANS_SCRATCH)
+            engine.run(jobs.RANS_ENCODE, fields.word, job, count, RANS_SCRATCH)
 
         with sink.node(cls.KIND):
             sink.write(FIELDS.pack(*fields) + _HEADER.pack(source, tables, lookup[0], len(frame)) + frame)

@@ -5,7 +5,8 @@ Pruning by a mask leaves -0 wherever a weight was negative, so both zeros have t
 
 import numpy as np
 
-from ptwm_hf.codec.kernels.jobs import SPARSE_SEGMENT, Scatter
+from ptwm_hf.codec import jobs
+from ptwm_hf.codec.jobs import SPARSE_SEGMENT, Scatter
 from ptwm_hf.codec.native.engine import Engine, address, memory_at
 from ptwm_hf.codec.nodes.node import UNSIGNED, ChildWriter, Cursor, Node, running_total, windows
 from ptwm_hf.codec.sink import Sink
@@ -43,7 +44,7 @@ class Sparse(Node):
                 self._values.read(*span, address(values), engine)
             dense = np.empty(len(kinds), UNSIGNED[word])
             job = Scatter(address(kinds), len(kinds), address(values), address(firsts), address(dense))
-            if engine.run("sparse", word, "scatter", job, last - first):
+            if engine.run(jobs.SCATTER, word, job, last - first):
                 raise CorruptCheckpointError("a sparse segment disagrees with its count of values")
             wanted = dense[low - first * SPARSE_SEGMENT : high - first * SPARSE_SEGMENT]
             memory_at(out + low * word - start, wanted.nbytes)[:] = wanted.view(np.uint8)

@@ -1,13 +1,13 @@
-"""The node behind method "huffman": a prefix code stored in tiers (see `kernels.tiers`)."""
+"""The node behind method "huffman": a prefix code stored in tiers (see `kernels.tier_blocks`)."""
 
 from array import array
 from collections.abc import Sequence
 
 import numpy as np
 
+from ptwm_hf.codec import jobs
 from ptwm_hf.codec.fields import FIELDS, Fields, kernel_masks
-from ptwm_hf.codec.kernels import jobs
-from ptwm_hf.codec.kernels.jobs import MAX_TIERS, MAX_WIDTH, TIER_BLOCK, TIER_ENTRY, TIER_SCRATCH
+from ptwm_hf.codec.jobs import MAX_TIERS, MAX_WIDTH, TIER_BLOCK, TIER_ENTRY, TIER_SCRATCH
 from ptwm_hf.codec.native.engine import Engine, address
 from ptwm_hf.codec.nodes.blocks import BlockNode, write_blocks
 from ptwm_hf.codec.nodes.node import Cursor
@@ -21,7 +21,7 @@ class BitsLost(Exception):
 
 class Tiered(BlockNode):
     KIND = 3
-    LIBRARY, BLOCK, SCRATCH = "huffman", TIER_BLOCK, TIER_SCRATCH
+    DECODE, BLOCK, SCRATCH = jobs.TIER_DECODE, TIER_BLOCK, TIER_SCRATCH
 
     def __init__(self, cursor: Cursor, size: int, unit: int) -> None:
         fields, _, self.widths = check_code(cursor.take(FIELDS.size + MAX_TIERS).tobytes(), unit)
@@ -52,7 +52,7 @@ class Tiered(BlockNode):
         def encode(first: int, count: int, slots: int, sizes: int) -> None:
             tables = masks.buffer_info()[0], code.buffer_info()[0], len(widths)
             job = jobs.TierEncode(*tables, address(words), len(words), first, slots, slot_size, sizes)
-            if engine.run(cls.LIBRARY, fields.word, "encode", job, count, TIER_SCRATCH):
+            if engine.run(jobs.TIER_ENCODE, fields.word, job, count, TIER_SCRATCH):
                 raise BitsLost
 
         with sink.node(cls.KIND):

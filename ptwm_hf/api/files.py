@@ -1,0 +1,170 @@
+"""`safe_open`, `load_file` and `save_file`: the safetensors interface, for compressed files."""
+
+import os
+from collections.abc import Mapping
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import psutil
+import torch
+
+from ptwm_hf.api.devices import read_to
+from ptwm_hf.checkpoint.staging import replacing
+from ptwm_hf.codec.native.engine import Engine
+from ptwm_hf.codec.recipe import Recipe
+from ptwm_hf.codec.tensors import bytes_of, check_dense, element_of
+from ptwm_hf.container.header import Spec
+from ptwm_hf.container.shard import Shard
+from ptwm_hf.container.source import FileSource, MemorySource
+from ptwm_hf.container.stored import StoredTensor
+from ptwm_hf.container.writer import Compression, Item, write_compressed
+from ptwm_hf.errors import PtwmError, UnsupportedFormatError
+from ptwm_hf.hub import bases
+from ptwm_hf.integrations.safetensors_hooks import is_compressed
+from ptwm_hf.integrations.state import LOAD, MOVED_BASES, Load
+
+PathLike = str | os.PathLike[str]
+Device = str | int | torch.device
+
+
+class SafeSlice:
+    """A tensor that is not read yet. Indexing it decodes only the blocks that the index touches."""
+
+    def __init__(self, stored: StoredTensor, file: "SafeFile") -> None:
+        self.stored, self.load = stored, file.load
+        self._device, self._as_numpy = file.device, file.as_numpy
+
+    def get_shape(self) -> list[int]:
+        return list(self.stored.spec.file_shape)
+
+    def get_dtype(self) -> str:
+        return self.stored.spec.tag or self.stored.spec.element.name.upper()
+
+    def __getitem__(self, index: Any) -> Any:
+        try:
+            tensor = self.whole(self._device) if index is Ellipsis else self.stored[index].to(self._device)
+        except PtwmError as error:
+            if self.load:
+                self.load.error = error
+            raise
+        return tensor.numpy() if self._as_numpy else tensor
+
+    def whole(self, device: torch.device) -> torch.Tensor:
+        """The tensor on `device`. Where the device can decode it, only compressed bytes are sent."""
+        return read_to(self.stored, device)
+
+
+class SafeFile:
+    """An open weight file. It is safe to use from several threads, and in forked or spawned workers."""
+
+    def __init__(self, shard: Shard, framework: str = "pt", device: Device | None = "cpu", **options: Any) -> None:
+        if framework not in ("pt", "torch", "pytorch", "np", "numpy"):
+            raise UnsupportedFormatError(f"{shard.source.name}: ptwm_hf reads torch and NumPy, not {framework!r}")
+        self._shard: Shard | None = shard
+        self.as_numpy, self.device = framework in ("np", "numpy"), torch.device("cpu" if device is None else device)
+        self.load: Load | None = LOAD.get()
+
+    def __enter__(self) -> "SafeFile":
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self._shard = None  # the file closes once the slices taken from it are gone too
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return safe_open, (self._opened.source.path, "np" if self.as_numpy else "pt", self.device)
+
+    def keys(self) -> list[str]:
+        return sorted(self._opened.specs)
+
+    def offset_keys(self) -> list[str]:
+        return list(self._opened.specs)
+
+    def metadata(self) -> dict[str, str] | None:
+        """The file's own metadata, without the keys that describe its compression."""
+        return None if self._opened.metadata is None else dict(self._opened.metadata)
+
+    def get_slice(self, name: str) -> SafeSlice:
+        if name not in self._opened.specs:
+            raise PtwmError(f"{self._opened.source.name}: it has no tensor {name!r}")
+        return SafeSlice(self._opened.open(name), self)
+
+    def get_tensor(self, name: str) -> Any:
+        return self.get_slice(name)[...]
+
+    def get_tensors(self) -> dict[str, Any]:
+        shard = self._opened
+        if self.device.type == "cpu" and shard.plain_size > psutil.virtual_memory().total:
+            raise PtwmError(
+                f"{shard.source.name}: it decodes to {shard.plain_size:,} bytes, more than this machine's memory; "
+                "read it in parts with safe_open"
+            )
+        return {name: self.get_tensor(name) for name in shard.specs}
+
+    @property
+    def _opened(self) -> Shard:
+        if self._shard is None:
+            raise PtwmError("the file is closed")
+        return self._shard
+
+
+def safe_open(
+    filename: PathLike, framework: str = "pt", device: Device = "cpu", *, base_model: PathLike | None = None
+) -> SafeFile:
+    """Open a compressed or plain safetensors file lazily, as `safetensors.safe_open` does.
+
+    `base_model` says where the base is now, if the file stores differences from one.
+    """
+    return SafeFile(open_shard(filename, base_model), framework, device)
+
+
+def load_file(
+    filename: PathLike, device: Device = "cpu", *, base_model: PathLike | None = None
+) -> dict[str, torch.Tensor]:
+    """All tensors of a compressed or plain safetensors file."""
+    with safe_open(filename, "pt", device, base_model=base_model) as file:
+        return file.get_tensors()
+
+
+def save_file(
+    tensors: Mapping[str, torch.Tensor], path: PathLike, metadata: dict[str, str] | None = None, method: str = "huffman"
+) -> None:
+    """Write `tensors` to a compressed safetensors file, which replaces `path` only once it is whole."""
+    how, items = Compression(Recipe(method), Engine.default()), items_of(tensors)
+    with replacing(Path(path).expanduser()) as draft:
+        write_compressed(draft, items, metadata, how, lambda size: None)
+
+
+def open_shard(filename: PathLike, base_model: PathLike | None = None) -> Shard:
+    source = FileSource(filename)
+    return bases.opener(base_model or MOVED_BASES.get(str(source.path))).lone_shard(source)
+
+
+def shard_of_bytes(data: bytes) -> Shard:
+    """During a load, the bytes are one of its files, whose place says where its base model may be."""
+    shard, load = bases.opener().shard(MemorySource(data)), LOAD.get()
+    twins = (known for known in load.shards.values() if known.checksum == shard.checksum) if load else iter(())
+    return next(twins, shard) if shard.checksum else shard
+
+
+def items_of(tensors: Mapping[str, torch.Tensor]) -> dict[str, Item]:
+    if not isinstance(tensors, Mapping):
+        raise TypeError(f"tensors must be a dictionary of names and tensors, not {type(tensors).__name__}")
+    items = {}
+    for name, tensor in tensors.items():
+        try:
+            check_dense(tensor)
+            spec = Spec.of(element_of(tensor.dtype), tuple(tensor.shape))
+        except (TypeError, ValueError) as error:
+            raise type(error)(f"tensor {name!r}: {error}") from None
+        items[name] = Item(spec, partial(bytes_of, tensor), _held_blob(tensor))
+    return items
+
+
+def _held_blob(tensor: torch.Tensor) -> Any:
+    if not is_compressed(tensor):
+        return None
+    from ptwm_hf.nn import own_payload
+
+    payload = own_payload(tensor)
+    return payload and payload.blob

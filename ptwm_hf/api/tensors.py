@@ -1,0 +1,113 @@
+"""`encode` and `decode`: one tensor to a blob and back."""
+
+from typing import TYPE_CHECKING
+
+import torch
+from torch.utils.weak import WeakTensorKeyDictionary
+
+from ptwm_hf.backends import choice
+from ptwm_hf.codec import one_call
+from ptwm_hf.codec.blob import Blob, check_magic, encode_bytes
+from ptwm_hf.codec.native.engine import Engine
+from ptwm_hf.codec.pages import MemoryPages
+from ptwm_hf.codec.recipe import Recipe
+from ptwm_hf.codec.tensors import bytes_of, dtype_of, element_of, is_row_major, read_tensor
+
+if TYPE_CHECKING:
+    from ptwm_hf.tensor.payloads.base import Payload
+
+_uploaded = WeakTensorKeyDictionary()  # a caller's device blob -> (its version, back end, payload)
+
+
+def encode(tensor: torch.Tensor, method: str = "huffman", threads: int | None = None) -> torch.Tensor:
+    """Compress `tensor` losslessly into a self-describing, checksummed 1-D uint8 tensor on the CPU.
+
+    `method` is "huffman" (fastest) or "rans" (smallest). `threads` defaults to torch's number, and
+    never changes the result.
+    """
+    recipe, data = Recipe(method), bytes_of(tensor)
+    blob = encode_bytes(data, element_of(tensor.dtype), tuple(tensor.shape), recipe, Engine.default(threads))
+    return torch.from_numpy(blob)
+
+
+def decode(
+    blob: torch.Tensor, out: torch.Tensor | None = None, backend: str | None = None, threads: int | None = None
+) -> torch.Tensor:
+    """The tensor that `blob` holds, bit for bit, on the blob's device or in `out`.
+
+    `out` must have the tensor's dtype and shape; after an error its contents are undefined. `backend`
+    is "simd" or "scalar" (on the CPU), or "torch" or "triton" (on the blob's device); by default, the
+    fastest for that device. A blob in a form that devices do not decode is decoded on the CPU.
+    """
+    engine = choice.cpu_engine(backend, threads)
+    if not isinstance(blob, torch.Tensor) or blob.dtype != torch.uint8 or blob.dim() != 1:
+        raise TypeError("a blob is a 1-D uint8 tensor, as `encode` returns")
+    if out is None and backend not in ("torch", "triton") and type(blob) is torch.Tensor and is_row_major(blob):
+        result = one_call.decode(blob.data_ptr(), blob.nbytes, engine)
+        if result is not None:
+            return result
+    on_device = backend in ("torch", "triton") or (backend is None and not blob.is_cpu)
+    if on_device and (payload := _device_payload(blob, backend)):
+        _check_out(out, payload.dtype, payload.shape)
+        if out is not None and _is_direct(out, blob, blob.device):
+            payload.read_into(0, payload.numel, out.detach())
+            torch.autograd.graph.increment_version(out)
+            return out
+        result = payload.read(0, payload.numel).view(payload.shape)
+    else:
+        parsed = _parse(blob, engine)
+        if out is None:
+            return read_tensor(parsed, engine) if blob.is_cpu else read_tensor(parsed, engine).to(blob.device)
+        _check_out(out, dtype_of(parsed.element), parsed.shape)
+        if _is_direct(out, blob, torch.device("cpu")):
+            parsed.read(0, parsed.size, out.data_ptr(), engine)
+            torch.autograd.graph.increment_version(out)
+            return out
+        result = read_tensor(parsed, engine)
+    if out is None:
+        return result
+    with torch.no_grad():
+        return out.copy_(result)
+
+
+def _parse(blob: torch.Tensor, engine: Engine) -> Blob:
+    data = bytes_of(blob)
+    check_magic(data[:5].tobytes())
+    return Blob(MemoryPages(data, engine))
+
+
+def _device_payload(blob: torch.Tensor, backend: str | None) -> "Payload | None":
+    """A device blob is verified and indexed on the host once; later decodes do not wait for the host."""
+    from ptwm_hf.tensor.payloads.device import DevicePayload, stream_of
+    from ptwm_hf.tensor.payloads.host import HostPayload, parse_copy
+
+    decoder = choice.for_device(blob.device, backend)
+    # A CPU blob can change without torch noticing, and an inference tensor has no version.
+    version = None if blob.is_cpu or blob.is_inference() else blob._version
+    known = _uploaded.get(blob)
+    if known and known[:2] == (version, decoder):
+        return known[2]
+    host = HostPayload(parse_copy(blob))
+    if not host.stream:
+        return None
+    # An alias, not the blob itself: that would keep its own entry alive.
+    stream = stream_of(host)._replace(blob=blob.detach().contiguous()).to(blob.device)
+    payload = DevicePayload(stream, host.dtype, host.shape, decoder)
+    if version is not None:
+        _uploaded[blob] = (version, decoder, payload)
+    return payload
+
+
+def _check_out(out: torch.Tensor | None, dtype: torch.dtype, shape: tuple[int, ...]) -> None:
+    if out is not None and (not isinstance(out, torch.Tensor) or (out.dtype, out.shape) != (dtype, shape)):
+        raise ValueError(f"out must be a {dtype} tensor of shape {list(shape)}, as the blob holds")
+
+
+def _is_direct(out: torch.Tensor, blob: torch.Tensor, device: torch.device) -> bool:
+    """Whether a decoder may write straight to the memory of `out`."""
+    if type(out) not in (torch.Tensor, torch.nn.Parameter) or out.device != device or out.layout != torch.strided:
+        return False
+    storage, other = out.untyped_storage(), blob.untyped_storage()
+    apart = storage.data_ptr() >= other.data_ptr() + other.nbytes() or other.data_ptr() >= out.data_ptr() + out.nbytes
+    backed = storage.nbytes() >= out.storage_offset() * out.element_size() + out.nbytes
+    return apart and backed and out.is_contiguous() and not out.is_conj() and not out.is_neg()

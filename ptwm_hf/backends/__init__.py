@@ -1,0 +1,1 @@
+"""Decoders and products, one module for each kind of hardware."""

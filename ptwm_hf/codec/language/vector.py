@@ -1,0 +1,246 @@
+"""Fixed-width vectors as a numba type, so that SIMD kernels read as ordinary Python.
+
+Kernels use wide logical vectors (64 bytes, 16 states), which LLVM splits into the registers that the
+target has. Operators act on each lane; a scalar on the right is repeated across the lanes. The few
+operations that LLVM cannot express portably are declared here and defined in `primitives`.
+"""
+
+import operator
+from typing import Any
+
+import llvmlite.binding as llvm
+from llvmlite import ir
+from numba import types
+from numba.extending import intrinsic, models, overload, register_model
+
+from ptwm_hf.codec.language.memory import I32, INT, call, pointer
+
+UNSIGNED = {1: types.uint8, 2: types.uint16, 4: types.uint32, 8: types.uint64}
+
+
+class Vector(types.Type):
+    def __init__(self, dtype: Any, lanes: int) -> None:
+        self.dtype, self.lanes = dtype, lanes
+        super().__init__(f"{dtype}x{lanes}")
+
+
+@register_model(Vector)
+class _VectorModel(models.PrimitiveModel):
+    def __init__(self, manager: Any, vector: Vector) -> None:
+        lane = manager.lookup(vector.dtype).get_value_type()
+        super().__init__(manager, vector, ir.VectorType(lane, vector.lanes))
+
+
+def _broadcast(context: Any, builder: Any, value: Any, source: Any, vector: Vector) -> Any:
+    if isinstance(source, Vector):
+        return value
+    lane = context.cast(builder, value, source, vector.dtype)
+    first = builder.insert_element(context.get_value_type(vector)(ir.Undefined), lane, I32(0))
+    return builder.shuffle_vector(first, first, ir.VectorType(I32, vector.lanes)(None))
+
+
+def _define_operator(op: Any, on_integers: str, on_floats: str = "") -> None:
+    @intrinsic
+    def apply(_: Any, x: Any, y: Any) -> Any:
+        name = on_floats if isinstance(x.dtype, types.Float) else on_integers
+        return x(x, y), lambda c, b, s, a: getattr(b, name)(a[0], _broadcast(c, b, a[1], y, x))
+
+    overload(op, jit_options={"_nrt": False})(
+        lambda x, y: (lambda x, y: apply(x, y)) if isinstance(x, Vector) else None
+    )
+
+
+_define_operator(operator.add, "add", "fadd")
+_define_operator(operator.sub, "sub", "fsub")
+_define_operator(operator.mul, "mul", "fmul")
+_define_operator(operator.and_, "and_")
+_define_operator(operator.or_, "or_")
+_define_operator(operator.xor, "xor")
+_define_operator(operator.lshift, "shl")
+_define_operator(operator.rshift, "lshr")
+
+
+def loader(dtype: Any, lanes: int) -> Any:
+    """`load(address)`, at any alignment."""
+    vector = Vector(dtype, lanes)
+
+    @intrinsic
+    def load(_: Any, address: Any) -> Any:
+        return vector(INT), lambda c, b, s, a: b.load(pointer(b, a[0], c.get_value_type(vector)), align=1)
+
+    return load
+
+
+def repeater(dtype: Any, lanes: int) -> Any:
+    """`repeat(value)`: a vector with `value` in every lane."""
+    vector = Vector(dtype, lanes)
+
+    @intrinsic
+    def repeat(_: Any, value: Any) -> Any:
+        return vector(value), lambda c, b, s, a: _broadcast(c, b, a[0], value, vector)
+
+    return repeat
+
+
+def resizer(dtype: Any) -> Any:
+    """`resize(x)`: each unsigned lane, zero-extended or truncated to `dtype`."""
+
+    @intrinsic
+    def resize(_: Any, x: Any) -> Any:
+        vector = Vector(dtype, x.lanes)
+        if vector == x:
+            return x(x), lambda c, b, s, a: a[0]
+        name = "zext" if dtype.bitwidth > x.dtype.bitwidth else "trunc"
+        return vector(x), lambda c, b, s, a: getattr(b, name)(a[0], c.get_value_type(vector))
+
+    return resize
+
+
+def viewer(dtype: Any) -> Any:
+    """`view(x)`: the same bits as lanes of `dtype`."""
+
+    @intrinsic
+    def view(_: Any, x: Any) -> Any:
+        vector = Vector(dtype, x.lanes * x.dtype.bitwidth // dtype.bitwidth)
+        return vector(x), lambda c, b, s, a: b.bitcast(a[0], c.get_value_type(vector))
+
+    return view
+
+
+def shuffler(order: list[int]) -> Any:
+    """`shuffle(x, y)`: the lanes `order` of x followed by y."""
+
+    @intrinsic
+    def shuffle(_: Any, x: Any, y: Any) -> Any:
+        picks = ir.VectorType(I32, len(order))(order)
+        return Vector(x.dtype, len(order))(x, y), lambda c, b, s, a: b.shuffle_vector(a[0], a[1], picks)
+
+    return shuffle
+
+
+def _comparison(relation: str) -> Any:
+    @intrinsic
+    def compare(_: Any, x: Any, y: Any) -> Any:
+        def emit(c: Any, b: Any, s: Any, a: Any) -> Any:
+            return b.icmp_unsigned(relation, a[0], _broadcast(c, b, a[1], y, x))
+
+        return Vector(types.boolean, x.lanes)(x, y), emit
+
+    return compare
+
+
+equal, differs, below = _comparison("=="), _comparison("!="), _comparison("<")
+
+
+@intrinsic
+def where(_: Any, condition: Any, x: Any, y: Any) -> Any:
+    return y(condition, x, y), lambda c, b, s, a: b.select(a[0], _broadcast(c, b, a[1], x, y), a[2])
+
+
+@intrinsic
+def store(_: Any, address: Any, x: Any) -> Any:
+    def emit(c: Any, b: Any, s: Any, a: Any) -> None:
+        b.store(a[1], pointer(b, a[0], a[1].type), align=1)
+
+    return types.none(INT, x), emit
+
+
+@intrinsic
+def store_past_cache(_: Any, address: Any, x: Any) -> Any:
+    """A store, to a multiple of 64, that does not first read the memory. Follow the last one with `fence`."""
+
+    def emit(c: Any, b: Any, s: Any, a: Any) -> None:
+        written = b.store(a[1], pointer(b, a[0], a[1].type), align=64)
+        written.set_metadata("nontemporal", b.module.add_metadata([I32(1)]))
+
+    return types.none(INT, x), emit
+
+
+@intrinsic
+def bits(_: Any, condition: Any) -> Any:
+    """A comparison's result as an integer: bit i is lane i."""
+
+    def emit(c: Any, b: Any, s: Any, a: Any) -> Any:
+        return b.zext(b.bitcast(a[0], ir.IntType(condition.lanes)), ir.IntType(64))
+
+    return INT(condition), emit
+
+
+@intrinsic
+def rough_quotient(_: Any, x: Any, y: Any) -> Any:
+    """x // y in float32, for 32-bit lanes: off by at most one while the quotient is below 2**22."""
+
+    def emit(c: Any, b: Any, s: Any, a: Any) -> Any:
+        floats = ir.VectorType(ir.FloatType(), x.lanes)
+        return b.fptosi(b.fdiv(b.uitofp(a[0], floats), b.sitofp(a[1], floats)), a[0].type)
+
+    return x(x, y), emit
+
+
+@intrinsic
+def fma(_: Any, x: Any, y: Any, z: Any) -> Any:
+    return x(x, y, z), lambda c, b, s, a: call(b, f"llvm.fma.v{x.lanes}f32", a[0].type, *a)
+
+
+@intrinsic
+def total(_: Any, x: Any) -> Any:
+    """The pairwise sum of the lanes, as a vector of one lane."""
+
+    def emit(c: Any, b: Any, s: Any, a: Any) -> Any:
+        value, lanes = a[0], x.lanes
+        while lanes > 1:
+            lanes //= 2
+            halves = (ir.VectorType(I32, lanes)(list(range(at, at + lanes))) for at in (0, lanes))
+            value = b.fadd(*(b.shuffle_vector(value, value, half) for half in halves))
+        return value
+
+    return Vector(x.dtype, 1)(x), emit
+
+
+@intrinsic
+def from_half(_: Any, x: Any) -> Any:
+    """float32 lanes from the bits of float16 ones."""
+    vector = Vector(types.float32, x.lanes)
+    halves = ir.VectorType(ir.HalfType(), x.lanes)
+    return vector(x), lambda c, b, s, a: b.fpext(b.bitcast(a[0], halves), c.get_value_type(vector))
+
+
+@intrinsic
+def to_half(_: Any, x: Any) -> Any:
+    vector = Vector(types.uint16, x.lanes)
+    halves = ir.VectorType(ir.HalfType(), x.lanes)
+    return vector(x), lambda c, b, s, a: b.bitcast(b.fptrunc(a[0], halves), c.get_value_type(vector))
+
+
+def _primitive(name: str, signature: Any) -> Any:
+    # numba links what it compiles, though nothing runs it: the real definition is linked in later.
+    llvm.add_symbol(f"ptwm_{name}", 1)
+
+    def emit(c: Any, b: Any, s: Any, a: Any) -> Any:
+        return call(b, f"ptwm_{name}", c.get_value_type(s.return_type), *a)
+
+    typed = signature, emit
+    return intrinsic([lambda _, x: typed, lambda _, x, y: typed, lambda _, x, y, z: typed][len(signature.args) - 1])
+
+
+_BYTES, _FLAGS, _STATES = Vector(types.uint8, 64), Vector(types.boolean, 64), Vector(types.uint32, 16)
+load_bytes, repeat_byte, to_bytes = loader(types.uint8, 64), repeater(types.uint8, 64), resizer(types.uint8)
+
+# lookup(table, x): table[x] for lanes below 16.
+lookup = _primitive("lookup", _BYTES(Vector(types.uint8, 16), _BYTES))
+# load_flags(address): a condition from 64 bits in memory; the inverse of `bits`.
+load_flags = _primitive("load_flags", _FLAGS(INT))
+# expand(condition, address, y): consecutive bytes from memory in the true lanes, y in the rest. Reads up to 64.
+expand = _primitive("expand", _BYTES(_FLAGS, INT, _BYTES))
+# compress(mask, address, x): stores the set lanes side by side and returns their number. Writes up to 64.
+compress = _primitive("compress", INT(INT, INT, _BYTES))
+# gather(table, indices): 32-bit integers from `table`. Both are addresses.
+gather = _primitive("gather", _STATES(INT, INT))
+# refill(x, address, out): shifts consecutive 16-bit values from memory into the lanes below 2**16, stores
+# the lanes at `out`, and returns the address after the values. Reads up to 32 bytes.
+refill = _primitive("refill", INT(_STATES, INT, INT))
+# compress16(mask, address, x): as `compress` for the low 16 bits of each lane. Writes up to 32 bytes.
+compress16 = _primitive("compress16", INT(INT, INT, _STATES))
+# crc8(crc, byte) and crc64(crc, word): CRC-32C steps.
+crc8 = _primitive("crc8", INT(INT, INT))
+crc64 = _primitive("crc64", INT(INT, INT))

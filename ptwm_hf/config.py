@@ -1,0 +1,62 @@
+"""`PtwmConfig`, the one object that a user passes to transformers."""
+
+import os
+from collections.abc import Iterable
+from typing import Any
+
+from transformers.utils.quantization_config import QuantizationConfigMixin
+
+from ptwm_hf.codec.recipe import Recipe
+
+METHOD_NAME = "ptwm"
+
+
+class PtwmConfig(QuantizationConfigMixin):
+    """Pass as `quantization_config=` to `from_pretrained`: the model then saves and pushes compressed.
+
+    Args:
+        method: "huffman" is the fastest, and "rans" gives the smallest files. Any letter case.
+        keep_compressed: Hold the weights compressed in memory, and decode each when it is used.
+        fused: With `keep_compressed`, compute small products straight from the compressed weights.
+            Faster; the weights are still exact, but float rounding may differ.
+        modules_to_not_convert: Names of modules whose weights stay plain in memory.
+        base_model: A Hub id (with an optional `@revision`) or a folder. Saves store only the difference
+            from it. When loading such a checkpoint, it says where the base is now.
+        lossy: "rowwise" or "fixed_point" to round matrices when saving. Off unless asked for.
+        lossy_bits: Bits a value for "rowwise" (2 to 8); bits after the point for "fixed_point" (1 to 30).
+    """
+
+    def __init__(
+        self,
+        method: str = "huffman",
+        keep_compressed: bool = False,
+        fused: bool = False,
+        modules_to_not_convert: Iterable[str] | None = None,
+        base_model: str | os.PathLike[str] | None = None,
+        lossy: str | None = None,
+        lossy_bits: int = 8,
+        *,
+        quant_method: str = METHOD_NAME,
+    ) -> None:
+        recipe = Recipe(method, lossy, lossy_bits)
+        if quant_method != METHOD_NAME:
+            raise ValueError(f"quant_method must be {METHOD_NAME!r}, not {quant_method!r}")
+        if not isinstance(keep_compressed, bool) or not isinstance(fused, bool):
+            raise TypeError("keep_compressed and fused must be True or False")
+        if fused and not keep_compressed:
+            raise ValueError("fused=True needs keep_compressed=True")
+        if isinstance(modules_to_not_convert, str):
+            modules_to_not_convert = [modules_to_not_convert]
+        excluded = None if modules_to_not_convert is None else list(modules_to_not_convert)
+        if not all(isinstance(name, str) for name in excluded or ()):
+            raise TypeError("modules_to_not_convert must be a list of module names")
+        self.quant_method = METHOD_NAME
+        self.method, self.lossy, self.lossy_bits = recipe.method, recipe.lossy, lossy_bits
+        self.keep_compressed, self.fused, self.modules_to_not_convert = keep_compressed, fused, excluded
+        self.base_model = None if base_model is None else os.fspath(base_model)
+
+    def to_diff_dict(self) -> dict[str, Any]:  # transformers 5.0 calls this without defining it
+        return self.to_dict()
+
+    def __eq__(self, other: Any) -> bool:  # the base class compares only quant_method
+        return isinstance(other, PtwmConfig) and vars(self) == vars(other)

@@ -1,0 +1,1 @@
+"""The Hugging Face Hub: repos, base models, publishing and the model card."""

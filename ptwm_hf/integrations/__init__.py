@@ -1,0 +1,1 @@
+"""The patch mechanism, and the hooks into each other library."""
