@@ -10,6 +10,7 @@ import psutil
 import torch
 
 from ptwm_hf.api.devices import read_to
+from ptwm_hf.api.kept import is_compressed
 from ptwm_hf.checkpoint.staging import replacing
 from ptwm_hf.codec.native.engine import Engine
 from ptwm_hf.codec.recipe import Recipe
@@ -21,8 +22,6 @@ from ptwm_hf.container.stored import StoredTensor
 from ptwm_hf.container.writer import Compression, Item, write_compressed
 from ptwm_hf.errors import PtwmError, UnsupportedFormatError
 from ptwm_hf.hub import bases
-from ptwm_hf.integrations.safetensors_hooks import is_compressed
-from ptwm_hf.integrations.state import LOAD, MOVED_BASES, Load
 
 PathLike = str | os.PathLike[str]
 Device = str | int | torch.device
@@ -32,8 +31,7 @@ class SafeSlice:
     """A tensor that is not read yet. Indexing it decodes only the blocks that the index touches."""
 
     def __init__(self, stored: StoredTensor, file: "SafeFile") -> None:
-        self.stored, self.load = stored, file.load
-        self._device, self._as_numpy = file.device, file.as_numpy
+        self.stored, self._device, self._as_numpy = stored, file.device, file.as_numpy
 
     def get_shape(self) -> list[int]:
         return list(self.stored.spec.file_shape)
@@ -42,12 +40,7 @@ class SafeSlice:
         return self.stored.spec.tag or self.stored.spec.element.name.upper()
 
     def __getitem__(self, index: Any) -> Any:
-        try:
-            tensor = self.whole(self._device) if index is Ellipsis else self.stored[index].to(self._device)
-        except PtwmError as error:
-            if self.load:
-                self.load.error = error
-            raise
+        tensor = self.whole(self._device) if index is Ellipsis else self.stored[index].to(self._device)
         return tensor.numpy() if self._as_numpy else tensor
 
     def whole(self, device: torch.device) -> torch.Tensor:
@@ -58,12 +51,13 @@ class SafeSlice:
 class SafeFile:
     """An open weight file. It is safe to use from several threads, and in forked or spawned workers."""
 
+    stands_in_for = "safe_open"
+
     def __init__(self, shard: Shard, framework: str = "pt", device: Device | None = "cpu", **options: Any) -> None:
         if framework not in ("pt", "torch", "pytorch", "np", "numpy"):
             raise UnsupportedFormatError(f"{shard.source.name}: ptwm_hf reads torch and NumPy, not {framework!r}")
         self._shard: Shard | None = shard
         self.as_numpy, self.device = framework in ("np", "numpy"), torch.device("cpu" if device is None else device)
-        self.load: Load | None = LOAD.get()
 
     def __enter__(self) -> "SafeFile":
         return self
@@ -136,15 +130,11 @@ def save_file(
 
 
 def open_shard(filename: PathLike, base_model: PathLike | None = None) -> Shard:
-    source = FileSource(filename)
-    return bases.opener(base_model or MOVED_BASES.get(str(source.path))).lone_shard(source)
+    return bases.opener(base_model).lone_shard(FileSource(filename))
 
 
 def shard_of_bytes(data: bytes) -> Shard:
-    """During a load, the bytes are one of its files, whose place says where its base model may be."""
-    shard, load = bases.opener().shard(MemorySource(data)), LOAD.get()
-    twins = (known for known in load.shards.values() if known.checksum == shard.checksum) if load else iter(())
-    return next(twins, shard) if shard.checksum else shard
+    return bases.opener().shard(MemorySource(data))
 
 
 def items_of(tensors: Mapping[str, torch.Tensor]) -> dict[str, Item]:

@@ -1,32 +1,53 @@
-"""What the hooks inside one `from_pretrained` or `save_pretrained` call tell each other.
+"""What the hooks of different libraries share: features, and the load or save that is running.
 
-Both are context variables, so a call on one thread never affects a call on another.
+A running call is held in a context variable, so a call on one thread never affects a call on another.
 """
 
+from __future__ import annotations
+
+import os
 from collections.abc import Callable
 from contextvars import ContextVar
 from dataclasses import dataclass, field
-from typing import Any
+from typing import TYPE_CHECKING, Any
+
+from ptwm_hf.integrations.mechanism import Feature
+
+if TYPE_CHECKING:
+    import torch
+
+    from ptwm_hf.config import PtwmConfig
+    from ptwm_hf.container.shard import Shard
+    from ptwm_hf.container.stored import StoredTensor
+
+    # write(tensors, path, metadata): True if it has written the file.
+    ShardWriter = Callable[[dict[str, torch.Tensor], str | os.PathLike[str], dict[str, str] | None], bool]
+
+READING = Feature("reading compressed files through safetensors")
+WRITING = Feature("writing compressed files through safetensors")
+SAVING_KEPT = Feature("saving weights that are kept compressed")
 
 SETTINGS = "_ptwm_hf"  # the attribute, a plain dictionary, that makes a model save compressed
 
 
 @dataclass
 class Load:
-    name: Any
+    name: str | os.PathLike[str] | None
     arguments: dict[str, Any]
-    config: Any = None  # the caller's PtwmConfig
+    config: PtwmConfig | None = None  # the caller's
     guarded: bool = False  # config.json says that the checkpoint is compressed
-    shards: dict[str, Any] = field(default_factory=dict)  # opened and checked, by absolute path
+    shards: dict[str, Shard] = field(default_factory=dict)  # opened and checked, by absolute path
     error: Exception | None = None  # transformers turns some errors into a line of its report
+    # Asked first whenever the loader reads a whole tensor. It returns None to have the tensor decoded.
+    keep: Callable[[StoredTensor, torch.device], torch.Tensor | None] | None = None
 
     @property
     def keeps_compressed(self) -> bool:
         return bool(self.config and self.config.keep_compressed)
 
+    def shard_at(self, path: str | os.PathLike[str]) -> Shard | None:
+        return self.shards.get(os.path.abspath(path))
+
 
 LOAD: ContextVar[Load | None] = ContextVar("ptwm_hf_load", default=None)
-# Called as write(tensors, path, metadata); True if it has written the file.
-SHARD_WRITER: ContextVar[Callable[..., bool] | None] = ContextVar("ptwm_hf_shard_writer", default=None)
-# Where the user said that a file's base model is now. Disk offload opens files long after the load.
-MOVED_BASES: dict[str, str] = {}
+SHARD_WRITER: ContextVar[ShardWriter | None] = ContextVar("ptwm_hf_shard_writer", default=None)

@@ -11,7 +11,7 @@ from transformers import AutoModelForCausalLM
 
 import ptwm_hf
 from ptwm_hf import CorruptCheckpointError, PtwmConfig, PtwmError, UnsupportedFormatError
-from ptwm_hf.integrations.safetensors_hooks import is_marked
+from ptwm_hf.container.marks import is_marked
 from tests.support import tensors as t
 from tests.support.files import damage, forged, joined, sealed, split
 

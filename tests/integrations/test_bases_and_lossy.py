@@ -1,5 +1,6 @@
 """Checkpoints that store a difference from a base model, and lossy ones, through `from_pretrained`."""
 
+import copy
 import json
 import shutil
 
@@ -69,7 +70,9 @@ def test_a_base_that_moved(pair, tmp_path):
     offloaded = Auto.from_pretrained(
         folder, quantization_config=config, device_map=HALF_ON_DISK, offload_folder=tmp_path / "o"
     )
-    assert same(run(offloaded), run(Auto.from_pretrained(folder, quantization_config=config)))
+    with pytest.raises(PtwmError, match="needs the base model"):  # and it leaves the first model alone
+        Auto.from_pretrained(folder)
+    assert same(run(copy.deepcopy(offloaded)), run(Auto.from_pretrained(folder, quantization_config=config)))
 
 
 def test_a_different_base(pair, saved):

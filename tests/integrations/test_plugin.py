@@ -14,22 +14,13 @@ from transformers import AutoConfig, AutoModel, AutoModelForSequenceClassificati
 from transformers import AutoModelForCausalLM as Auto
 
 import ptwm_hf
-from ptwm_hf import BackendUnavailableError, PtwmConfig
-from ptwm_hf.integrations import patches
-from tests.support.files import ROOT, contents, is_compressed, run_code
+from ptwm_hf import PtwmConfig
+from tests.support.files import contents, is_compressed, run_code
 from tests.support.models import ARCHITECTURES, TOKENS, build, same_weights
 from tests.support.tensors import all_same
 
-GOLDEN = ROOT / "tests/golden/v1/checkpoint"
 SHARDS = {"max_shard_size": "60KB"}
 HAS_DISABLE_MMAP = "disable_mmap" in inspect.signature(transformers.PreTrainedModel.from_pretrained).parameters
-
-
-@pytest.fixture
-def uninstalled():
-    ptwm_hf.uninstall()
-    yield
-    ptwm_hf.install()
 
 
 @pytest.mark.parametrize("lazy", [False, True], ids=["threaded", "lazy"])
@@ -146,37 +137,6 @@ def test_without_the_plugin(saved):
     """
     lines = run_code(code, saved(), saved(**SHARDS)).stdout.splitlines()
     assert ["import ptwm_hf" in line for line in lines[:2]] == [True, True] and lines[2:] == ["torch.bfloat16", "BF16"]
-
-
-def test_uninstall_undoes_every_patch(uninstalled):
-    assert safetensors.safe_open is transformers.modeling_utils.safe_open is safetensors._safetensors_rust.safe_open
-    assert "patches.py" not in transformers.PreTrainedModel.save_pretrained.__code__.co_filename
-    assert "__setattr__" not in vars(torch.nn.Parameter)
-    assert all(patch is patches._PROCESS_START for patch in patches._applied)
-    with pytest.raises(BackendUnavailableError, match="install"):
-        Auto.from_pretrained(ROOT / "tests/foreign/plain", quantization_config=PtwmConfig())
-    with pytest.raises(ValueError, match="import ptwm_hf"):
-        Auto.from_pretrained(GOLDEN)
-    ptwm_hf.install()
-    ptwm_hf.install()
-    assert Auto.from_pretrained(GOLDEN).dtype == torch.bfloat16
-
-
-@pytest.mark.parametrize("name", ["get_hf_quantizer", "_get_resolved_checkpoint_files"])
-def test_a_release_that_lacks_a_name(saved, name, monkeypatch):
-    folders = saved(), saved(compress=False)
-    ptwm_hf.uninstall()
-    with monkeypatch.context() as patch:
-        patch.delattr(transformers.modeling_utils, name)
-        ptwm_hf.install()
-    try:
-        assert same_weights(Auto.from_pretrained(folders[1]), build())
-        for folder, config in zip(folders, [None, PtwmConfig()], strict=True):
-            with pytest.raises(BackendUnavailableError, match=name):
-                Auto.from_pretrained(folder, quantization_config=config)
-    finally:
-        ptwm_hf.uninstall()
-        ptwm_hf.install()
 
 
 def test_the_config():

@@ -1,1 +1,20 @@
-"""The hooks into transformers."""
+"""The hooks into transformers. Each module is imported with the part of transformers that it patches."""
+
+from ptwm_hf.integrations.mechanism import Feature, when_imported
+from ptwm_hf.integrations.state import READING, WRITING
+
+LOADING = Feature("loading compressed checkpoints with transformers", READING)
+PTWM_FILES = Feature("loading .ptwm files with transformers", LOADING)
+KEEPING = Feature("keep_compressed", LOADING)
+SAVING = Feature("saving compressed checkpoints with transformers", WRITING)
+PUSHING = Feature("pushing compressed checkpoints with transformers", SAVING)
+# Nobody asks for these two, so nothing is refused without them.
+FAST_LOADING = Feature("loading at full speed")
+FOOTPRINT = Feature("counting compressed bytes in get_memory_footprint")
+
+MODELING, LOADER = "transformers.modeling_utils", "transformers.core_model_loading"
+
+when_imported("transformers.quantizers.auto", f"{__name__}.quantizer", KEEPING)
+when_imported(MODELING, f"{__name__}.loading", LOADING)
+when_imported(MODELING, f"{__name__}.kept_weights", KEEPING)
+when_imported(MODELING, f"{__name__}.saving", SAVING)

@@ -5,26 +5,29 @@ from typing import Any
 
 import torch
 
-from ptwm_hf.api.files import SafeSlice
+from ptwm_hf.api.kept import is_compressed
 from ptwm_hf.codec.tensors import CPU, dtype_of
 from ptwm_hf.container.stored import CodedTensor
-from ptwm_hf.errors import PtwmError
-from ptwm_hf.integrations.safetensors_hooks import is_compressed
+from ptwm_hf.integrations.mechanism import patch
+from ptwm_hf.integrations.reading import LoadSlice
 from ptwm_hf.integrations.state import LOAD
+from ptwm_hf.integrations.transformers import FAST_LOADING, FOOTPRINT, KEEPING, LOADER, MODELING
 
 
+@patch(LOADER, "spawn_materialize", FAST_LOADING)
 def schedule(original: Any, thread_pool: Any, tensor: Any, *args: Any, **kwargs: Any) -> Any:
     """Our tensors are read one at a time, each on all threads; the loader's own threads would compete."""
-    return original(None if isinstance(tensor, SafeSlice) else thread_pool, tensor, *args, **kwargs)
+    return original(None if isinstance(tensor, LoadSlice) else thread_pool, tensor, *args, **kwargs)
 
 
+@patch(LOADER, "_materialize_copy", KEEPING)
 def materialize(original: Any, tensor: Any, device: Any = None, dtype: Any = None, *args: Any, **kwargs: Any) -> Any:
     """Where transformers reads a tensor."""
-    if not isinstance(tensor, SafeSlice):
+    if not isinstance(tensor, LoadSlice):
         return original(tensor, device, dtype, *args, **kwargs)
     stored, load, target = tensor.stored, tensor.load, CPU if device is None else torch.device(device)
     is_adoptable = target.type != "meta" and dtype in (None, dtype_of(stored.spec.element))
-    if load and load.keeps_compressed and is_adoptable and isinstance(stored, CodedTensor):
+    if load.config and load.keeps_compressed and is_adoptable and isinstance(stored, CodedTensor):
         from ptwm_hf import nn
         from ptwm_hf.tensor.payloads import forms, transfer
 
@@ -35,10 +38,11 @@ def materialize(original: Any, tensor: Any, device: Any = None, dtype: Any = Non
     return original(tensor if target.type == "cpu" else tensor.whole(target), device, dtype, *args, **kwargs)
 
 
+@patch(LOADER, "set_param_for_module", KEEPING, uses=("model", "target_name", "param_value"))
 def set_parameter(original: Any, *args: Any, **kwargs: Any) -> Any:
     """Where transformers puts a finished tensor, after any renaming and fusing, into the model."""
     load = LOAD.get()
-    if not (load and load.keeps_compressed):
+    if not (load and load.config and load.keeps_compressed):
         return original(*args, **kwargs)
     from ptwm_hf import nn
 
@@ -64,16 +68,7 @@ def is_kept(model: Any, name: str, tensor: torch.Tensor, config: Any) -> bool:
     return not any(f".{part}." in f".{alias}." for part in config.modules_to_not_convert or () for alias in aliases)
 
 
-def set_attribute(original: Any, parameter: Any, name: str, value: Any) -> None:
-    """`plain.data = kept` would leave a parameter without memory, and crash at its next use."""
-    if name == "data" and is_compressed(value):
-        raise PtwmError(
-            "an ordinary parameter cannot share a compressed weight's memory; assign its .clone(), "
-            "or call decompress_model(model)"
-        )
-    original(parameter, name, value)
-
-
+@patch(MODELING, "PreTrainedModel.get_memory_footprint", FOOTPRINT)
 def memory_footprint(original: Any, model: Any, *args: Any, **kwargs: Any) -> int:
     weights = [weight for weight in model.parameters() if is_compressed(weight)]
     held = sum(payload.nbytes for payload in {weight.store.payload for weight in weights})

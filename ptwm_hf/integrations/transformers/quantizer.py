@@ -11,7 +11,9 @@ from transformers.quantizers.auto import register_quantization_config, register_
 from transformers.quantizers.base import HfQuantizer
 
 from ptwm_hf.config import METHOD_NAME, PtwmConfig
-from ptwm_hf.integrations import patches
+from ptwm_hf.errors import BackendUnavailableError
+from ptwm_hf.integrations.state import LOAD
+from ptwm_hf.integrations.transformers import KEEPING
 
 # A little above what trained weights compress to, so that a plan holds.
 _BYTES_PER_WEIGHT = {"torch.bfloat16": 1.37, "torch.float16": 1.75, "torch.float32": 3.38}
@@ -19,7 +21,9 @@ _BYTES_PER_WEIGHT = {"torch.bfloat16": 1.37, "torch.float16": 1.75, "torch.float
 
 class PtwmQuantizer(HfQuantizer):
     def validate_environment(self, *args: Any, **kwargs: Any) -> None:
-        patches.require()
+        KEEPING.require()
+        if LOAD.get() is None:
+            raise BackendUnavailableError("another library has replaced our from_pretrained; call ptwm_hf.install()")
 
     def preprocess_model(self, model: Any, *args: Any, **kwargs: Any) -> None:
         pass

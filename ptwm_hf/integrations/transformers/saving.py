@@ -4,11 +4,14 @@ transformers does the saving, into a staging folder; each shard that it writes t
 instead. That is after it has removed tied weights and split fused experts, so no model needs code here.
 """
 
+from __future__ import annotations
+
 import inspect
 import os
 import tempfile
+from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch.distributed
 
@@ -18,17 +21,29 @@ from ptwm_hf.checkpoint.conversion import set_guard
 from ptwm_hf.checkpoint.staging import staged
 from ptwm_hf.checkpoint.tree import Folder
 from ptwm_hf.codec.recipe import Recipe
+from ptwm_hf.container.marks import is_marked
 from ptwm_hf.container.writer import Compression, write_compressed
 from ptwm_hf.errors import PtwmError
 from ptwm_hf.hub import bases
-from ptwm_hf.integrations import patches
-from ptwm_hf.integrations.safetensors_hooks import is_marked
+from ptwm_hf.integrations import offload
+from ptwm_hf.integrations.mechanism import patch
 from ptwm_hf.integrations.state import SETTINGS, SHARD_WRITER
+from ptwm_hf.integrations.transformers import MODELING, PUSHING, SAVING
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedModel
 
 _PUSH_OPTIONS = ("commit_message", "commit_description", "private", "token", "revision", "create_pr")
 
 
-def save_pretrained(original: Any, model: Any, *args: Any, compress: bool | None = None, **kwargs: Any) -> Any:
+def _is_asked(model: PreTrainedModel, /, *args: object, **kwargs: object) -> bool:
+    return bool(kwargs.get("compress", hasattr(model, SETTINGS)))
+
+
+@patch(MODELING, "PreTrainedModel.save_pretrained", SAVING, uses=("save_directory", "push_to_hub"), asked_by=_is_asked)
+def save_pretrained(
+    original: Callable[..., None], model: PreTrainedModel, *args: Any, compress: bool | None = None, **kwargs: Any
+) -> None:
     call = inspect.signature(original).bind(model, *args, **kwargs)
     given, destination = call.arguments, Path(call.arguments["save_directory"]).expanduser()
     # An adapter is small, and stock PEFT has to read it; a distributed checkpoint is torch's own format.
@@ -39,8 +54,9 @@ def save_pretrained(original: Any, model: Any, *args: Any, compress: bool | None
     is_ours = compress is not None or hasattr(model, SETTINGS)
     if not is_ours and not _compressed_files(destination):
         return original(model, *args, **kwargs)
-    patches.require()
     compress = hasattr(model, SETTINGS) if compress is None else compress
+    if compress:
+        SAVING.require()
     push, given["push_to_hub"] = given.get("push_to_hub"), False
     if push and compress:
         _refuse_local_base(model)
@@ -63,7 +79,10 @@ def save_pretrained(original: Any, model: Any, *args: Any, compress: bool | None
     return None
 
 
-def push_to_hub(original: Any, model: Any, *args: Any, compress: bool | None = None, **kwargs: Any) -> Any:
+@patch(MODELING, "PreTrainedModel.push_to_hub", PUSHING, uses=("repo_id",), asked_by=_is_asked)
+def push_to_hub(
+    original: Callable[..., object], model: PreTrainedModel, *args: Any, compress: bool | None = None, **kwargs: Any
+) -> object:
     is_adapter = getattr(model, "_hf_peft_config_loaded", False)
     if (compress is None and not hasattr(model, SETTINGS)) or (is_adapter and not compress):
         return original(model, *args, **kwargs)
@@ -76,7 +95,9 @@ def push_to_hub(original: Any, model: Any, *args: Any, compress: bool | None = N
         return _push(model, Path(folder), written, options["repo_id"], options) if written else None
 
 
-def _write(original: Any, call: inspect.BoundArguments, area: Path, destination: Path, compress: bool) -> None:
+def _write(
+    original: Callable[..., None], call: inspect.BoundArguments, area: Path, destination: Path, compress: bool
+) -> None:
     model = call.args[0]
     settings = getattr(model, SETTINGS, {})
     recipe, opener = Recipe(**settings.get("recipe", {})), bases.opener()
@@ -90,7 +111,9 @@ def _write(original: Any, call: inspect.BoundArguments, area: Path, destination:
         raise PtwmError(f"{destination}: saving there would overwrite the base model")
     checksums, parameters = {}, model.num_parameters()
 
-    def write_shard(tensors: Any, filename: Any, metadata: Any) -> bool:
+    def write_shard(
+        tensors: dict[str, torch.Tensor], filename: str | os.PathLike[str], metadata: dict[str, str] | None
+    ) -> bool:
         path = Path(filename)
         if path.parent != area or names.family(path.name) != family:
             return False
@@ -119,43 +142,40 @@ def _compressed_files(folder: Path) -> list[str]:
     ]
 
 
-def _is_sharded(model: Any) -> bool:
+def _is_sharded(model: PreTrainedModel) -> bool:
     """Whether the model's weights are spread over ranks, all of which therefore call `save_pretrained`."""
     layout = getattr(model.config, "distributed_config", None)
     sizes = [getattr(model, "_tp_size", None), *(getattr(layout, f"{kind}_size", None) for kind in ("tp", "dp", "ep"))]
     return any(isinstance(size, int) and size > 1 for size in sizes) and torch.distributed.is_initialized()
 
 
-def _is_writer(model: Any, is_main_process: bool) -> bool:
+def _is_writer(model: PreTrainedModel, is_main_process: bool) -> bool:
     if hasattr(model, "should_save_on_this_rank"):
         return bool(model.should_save_on_this_rank(is_main_process))
     return is_main_process and not (_is_sharded(model) and torch.distributed.get_rank())
 
 
-def _follow_offloaded_weights(model: Any, destination: Path, written: list[str]) -> None:
+def _follow_offloaded_weights(model: PreTrainedModel, destination: Path, written: list[str]) -> None:
     """A model that reads offloaded weights from the folder just replaced must find them in the new shards."""
-    maps = (getattr(getattr(module, "_hf_hook", None), "weights_map", None) for module in model.modules())
-    indexes = {id(found): found for held in maps if (found := getattr(getattr(held, "dataset", None), "index", None))}
     stale = [
-        entry
-        for found in indexes.values()
-        for entry in found.values()
-        if Path(entry.get("safetensors_file") or "/").parent.resolve() == destination.resolve()
+        entry for entry in offload.entries(model) if Path(entry[offload.FILE]).parent.resolve() == destination.resolve()
     ]
     if stale:
         shards = [destination / name for name in written if name.endswith(names.SUFFIX)]
         homes = {name: str(path) for path in shards for name in files.open_shard(path).specs}
         for entry in stale:
-            entry["safetensors_file"] = homes.get(entry.get("weight_name"), entry["safetensors_file"])
+            old = entry[offload.FILE]
+            new = homes.get(entry.get("weight_name", ""), old)
+            entry[offload.FILE] = offload.BoundPath.of(new, old.opener) if isinstance(old, offload.BoundPath) else new
 
 
-def _refuse_local_base(model: Any) -> None:
+def _refuse_local_base(model: PreTrainedModel) -> None:
     from ptwm_hf.hub.publishing import refuse_local_base
 
     refuse_local_base(getattr(model, SETTINGS, {}).get("base_model"))
 
 
-def _push(model: Any, folder: Path, written: list[str], repo: str, options: dict[str, Any]) -> Any:
+def _push(model: PreTrainedModel, folder: Path, written: list[str], repo: str, options: dict[str, Any]) -> object:
     from ptwm_hf.hub.publishing import push
 
     tags = options.get("tags") or []

@@ -1,0 +1,31 @@
+"""Tells, without parsing it or importing torch, that a file is certainly plain safetensors."""
+
+import os
+import re
+
+from ptwm_hf import limits
+
+# Our format's three keys, and the marks of the ptwm and ZipNN packages.
+_MARK = re.compile(rb'"(ptwm_hf_|ptwm_compressed_vectors"|znn_compressed_vectors"|__ptwm_payload__"|ptwm-shell")')
+_PEEK = 512  # our keys come first, so they are found even if the header's length is damaged
+
+
+def is_marked(path: str | os.PathLike[str]) -> bool:
+    try:
+        with open(os.fspath(path), "rb") as file:
+            head = file.read(_PEEK)
+            rest = min(_header_end(head), os.fstat(file.fileno()).st_size) - len(head)
+            return has_mark(head) or has_mark(head + file.read(rest))
+    except (OSError, TypeError, ValueError):
+        return False  # safetensors reports these in its own way
+
+
+def has_mark(data: bytes) -> bool:
+    """`data` is a file, or its start."""
+    head = data[: _header_end(data)]
+    return head.startswith(b"\x89PTWM") or ((b"ptwm" in head or b"znn_" in head) and bool(_MARK.search(head)))
+
+
+def _header_end(head: bytes) -> int:
+    end = 8 + int.from_bytes(head[:8], "little")
+    return max(end, _PEEK) if end <= 8 + limits.HEADER_BYTES else _PEEK

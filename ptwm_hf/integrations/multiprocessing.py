@@ -1,0 +1,25 @@
+"""Carries the patches into child processes.
+
+Under spawn and forkserver a Process is pickled. It is given an attribute whose unpickling installs them,
+which works whatever its class does in `run`, and before its arguments are unpickled.
+"""
+
+from collections.abc import Callable
+from multiprocessing.process import BaseProcess
+
+from ptwm_hf.integrations import children
+from ptwm_hf.integrations.mechanism import Feature, patch
+
+CHILDREN = Feature("reading compressed files in child processes")
+_ATTRIBUTE = "_ptwm_hf_patches"
+
+
+@patch("multiprocessing.process", "BaseProcess.start", CHILDREN, wanted=lambda: bool(children.ERRANDS))
+def start(original: Callable[[BaseProcess], None], process: BaseProcess) -> None:
+    state = {_ATTRIBUTE: children.Carrier(), **vars(process)}
+    vars(process).clear()
+    vars(process).update(state)
+    try:
+        return original(process)
+    finally:
+        vars(process).pop(_ATTRIBUTE, None)

@@ -1,0 +1,66 @@
+"""Opens the files that other libraries ask safetensors for, as the running load or the model would have it."""
+
+import os
+from typing import Any
+
+import torch
+
+from ptwm_hf.api import files
+from ptwm_hf.api.files import SafeFile, SafeSlice
+from ptwm_hf.container.shard import Shard
+from ptwm_hf.container.source import FileSource
+from ptwm_hf.container.stored import StoredTensor
+from ptwm_hf.errors import PtwmError
+from ptwm_hf.integrations.offload import BoundPath
+from ptwm_hf.integrations.state import LOAD, Load
+
+
+class LoadSlice(SafeSlice):
+    """It holds its load, because a loader reads on other threads."""
+
+    def __init__(self, stored: StoredTensor, file: "LoadFile") -> None:
+        super().__init__(stored, file)
+        self.load = file.load
+
+    def __getitem__(self, index: Any) -> Any:
+        try:
+            return super().__getitem__(index)
+        except PtwmError as error:
+            self.load.error = error
+            raise
+
+    def whole(self, device: torch.device) -> torch.Tensor:
+        kept = self.load.keep(self.stored, device) if self.load.keep else None
+        return super().whole(device) if kept is None else kept
+
+
+class LoadFile(SafeFile):
+    """A file that is opened during a load."""
+
+    def __init__(self, load: Load, shard: Shard, *args: Any, **kwargs: Any) -> None:
+        super().__init__(shard, *args, **kwargs)
+        self.load = load
+
+    def get_slice(self, name: str) -> LoadSlice:
+        return LoadSlice(super().get_slice(name).stored, self)
+
+
+def open_file(path: str | os.PathLike[str], *args: Any, **kwargs: Any) -> SafeFile | None:
+    """None for a plain file, which safetensors reads itself."""
+    load = LOAD.get()
+    if isinstance(path, BoundPath):
+        shard = path.opener().lone_shard(FileSource(path))
+    else:
+        shard = (load and load.shard_at(path)) or files.open_shard(path)
+    if shard.format == "safetensors" and not (load and load.keeps_compressed):
+        return None
+    return LoadFile(load, shard, *args, **kwargs) if load else SafeFile(shard, *args, **kwargs)
+
+
+def open_bytes(data: bytes) -> SafeFile | None:
+    """During a load, the bytes are one of its files, whose place says where its base model may be."""
+    shard, load = files.shard_of_bytes(data), LOAD.get()
+    if shard.format == "safetensors":
+        return None
+    twins = [known for known in load.shards.values() if known.checksum == shard.checksum] if load else []
+    return SafeFile(twins[0] if twins and shard.checksum else shard)

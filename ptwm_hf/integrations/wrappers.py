@@ -1,0 +1,78 @@
+"""Puts one function in the place of another: how it looks, whether it fits, and where the other is held."""
+
+import functools
+import inspect
+import sys
+from collections.abc import Callable, Iterator
+from importlib.machinery import ExtensionFileLoader
+from types import ModuleType
+from typing import Any
+
+Function = Callable[..., Any]
+
+_POSITIONAL = (inspect.Parameter.POSITIONAL_ONLY, inspect.Parameter.POSITIONAL_OR_KEYWORD)
+
+
+def function_of(attribute: Any, owner: object) -> Function:
+    """An attribute of a module or class as a function that is given its `self` or `cls`.
+
+    It goes through the attribute's own binding, because another library's wrapper may be a descriptor.
+    """
+    if isinstance(attribute, classmethod):
+        return functools.wraps(attribute.__func__)(
+            lambda cls, /, *args, **kwargs: attribute.__get__(None, cls)(*args, **kwargs)
+        )
+    return attribute.__get__(None, owner) if isinstance(owner, type) and hasattr(attribute, "__get__") else attribute
+
+
+def fits(handler: Function, function: Function, uses: tuple[str, ...], is_method: bool) -> bool:
+    """Whether `function` starts with the handler's positional parameters, and has those that it `uses`."""
+    try:
+        theirs = inspect.signature(function).parameters
+    except (TypeError, ValueError):
+        return callable(function) and not uses
+    ours = [name for name, held in inspect.signature(handler).parameters.items() if held.kind in _POSITIONAL][1:]
+    leading = [name for name, held in theirs.items() if held.kind in _POSITIONAL]
+    if any(held.kind is held.VAR_POSITIONAL for held in theirs.values()):  # it may pass the rest on
+        ours = ours[: len(leading)]
+    return ours[is_method:] == leading[is_method : len(ours)] and all(name in theirs for name in uses)
+
+
+def disguised(call: Function, original: object, function: Function, module: str) -> object:
+    """`call`, with the kind, name and signature of `original`."""
+    if isinstance(original, classmethod):
+        return classmethod(functools.wraps(function)(call))
+    if not isinstance(original, type):
+        return functools.wraps(function)(call)
+    kind, name = original, original.__name__
+
+    class StandIn(type):
+        """Keeps a class usable in annotations and `isinstance`."""
+
+        __call__ = staticmethod(call)
+
+        def __instancecheck__(cls, instance: object) -> bool:
+            return isinstance(instance, kind) or getattr(type(instance), "stands_in_for", None) == name
+
+    return StandIn(name, (), {"__doc__": original.__doc__, "__module__": module})
+
+
+def restore(owner: object, attribute: str, original: object) -> None:
+    setattr(owner, attribute, original)
+    if isinstance(owner, type) and any(vars(base).get(attribute) is original for base in owner.__mro__[1:]):
+        delattr(owner, attribute)  # it was inherited
+
+
+def rebind(pairs: list[tuple[object, object]]) -> None:
+    """Wherever a module holds the first of a pair, give it the second."""
+    new = {id(old): replacement for old, replacement in pairs}
+    for namespace in _namespaces() if new else ():
+        namespace.update({key: new[id(value)] for key, value in list(namespace.items()) if id(value) in new})
+
+
+def _namespaces() -> Iterator[dict[str, object]]:
+    for module in list(sys.modules.values()):
+        if issubclass(type(module), ModuleType):
+            namespace = object.__getattribute__(module, "__dict__")  # attribute access makes a lazy module load
+            if not isinstance(namespace.get("__loader__"), ExtensionFileLoader):  # the original's home keeps it
+                yield namespace
