@@ -1,12 +1,15 @@
 """The exceptions that ptwm_hf raises, and how their messages quote users' text."""
 
+import functools
 from types import TracebackType
+
+from safetensors import SafetensorError
 
 UPGRADE = "it was written by a newer release or is damaged; upgrade ptwm-hf"
 
 
-class PtwmError(Exception):
-    """Base of the errors about checkpoints, blobs and back ends."""
+class PtwmError(SafetensorError):
+    """Base of the errors about checkpoints, blobs and back ends. Code written for safetensors catches them too."""
 
     def __init__(self, message: str) -> None:
         super().__init__(printable(message))
@@ -22,6 +25,19 @@ class UnsupportedFormatError(PtwmError):
 
 class BackendUnavailableError(PtwmError):
     """A decoder or an integration was asked for that this installation lacks."""
+
+
+def also(error: Exception, kind: type[Exception]) -> Exception:
+    """`error`, but of the type `kind` too."""
+    return error if isinstance(error, kind) else _both(type(error), kind)(*error.__reduce__()[1])  # type: ignore[arg-type]
+
+
+@functools.cache
+def _both(first: type[Exception], second: type[Exception]) -> type[Exception]:
+    def reduce(error: Exception) -> tuple[object, ...]:  # pickle could not find this class by its name
+        return also, (first(*first.__reduce__(error)[1]), second)
+
+    return type(first.__name__, (first, second), {"__reduce__": reduce, "__module__": first.__module__})
 
 
 def printable(text: object) -> str:

@@ -6,8 +6,10 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import psutil
 import torch
+from safetensors import SafetensorError
 
 from ptwm_hf.api.devices import read_to
 from ptwm_hf.api.kept import is_compressed
@@ -20,7 +22,7 @@ from ptwm_hf.container.shard import Shard
 from ptwm_hf.container.source import FileSource, MemorySource
 from ptwm_hf.container.stored import StoredTensor
 from ptwm_hf.container.writer import Compression, Item, write_compressed
-from ptwm_hf.errors import PtwmError, UnsupportedFormatError
+from ptwm_hf.errors import PtwmError, UnsupportedFormatError, also
 from ptwm_hf.hub import bases
 
 PathLike = str | os.PathLike[str]
@@ -41,7 +43,7 @@ class SafeSlice:
 
     def __getitem__(self, index: Any) -> Any:
         tensor = self.whole(self._device) if index is Ellipsis else self.stored[index].to(self._device)
-        return tensor.numpy() if self._as_numpy else tensor
+        return _as_array(tensor) if self._as_numpy else tensor
 
     def whole(self, device: torch.device) -> torch.Tensor:
         """The tensor on `device`. Where the device can decode it, only compressed bytes are sent."""
@@ -53,11 +55,26 @@ class SafeFile:
 
     stands_in_for = "safe_open"
 
-    def __init__(self, shard: Shard, framework: str = "pt", device: Device | None = "cpu", **options: Any) -> None:
+    def __init__(
+        self,
+        shard: Shard,
+        framework: str = "pt",
+        device: Device | None = "cpu",
+        *,
+        backend: str = "mmap",
+        **options: object,
+    ) -> None:
         if framework not in ("pt", "torch", "pytorch", "np", "numpy"):
             raise UnsupportedFormatError(f"{shard.source.name}: ptwm_hf reads torch and NumPy, not {framework!r}")
+        if backend not in ("mmap", "pread"):
+            raise PtwmError(f"backend must be 'mmap' or 'pread', not {backend!r}")
         self._shard: Shard | None = shard
-        self.as_numpy, self.device = framework in ("np", "numpy"), torch.device("cpu" if device is None else device)
+        try:
+            self.as_numpy, self.device = framework in ("np", "numpy"), torch.device("cpu" if device is None else device)
+        except (RuntimeError, TypeError) as error:
+            raise also(error, SafetensorError) from None
+        if self.as_numpy and self.device.type != "cpu":
+            raise PtwmError(f"NumPy has no device {self.device}")
 
     def __enter__(self) -> "SafeFile":
         return self
@@ -80,20 +97,24 @@ class SafeFile:
 
     def get_slice(self, name: str) -> SafeSlice:
         if name not in self._opened.specs:
-            raise PtwmError(f"{self._opened.source.name}: it has no tensor {name!r}")
+            error = PtwmError(f"{self._opened.source.name}: it has no tensor {name!r}")
+            raise error if isinstance(name, str) else also(error, TypeError)
         return SafeSlice(self._opened.open(name), self)
 
     def get_tensor(self, name: str) -> Any:
         return self.get_slice(name)[...]
 
     def get_tensors(self) -> dict[str, Any]:
+        self.check_memory()
+        return {name: self.get_tensor(name) for name in self._opened.specs}
+
+    def check_memory(self) -> None:
         shard = self._opened
         if self.device.type == "cpu" and shard.plain_size > psutil.virtual_memory().total:
             raise PtwmError(
                 f"{shard.source.name}: it decodes to {shard.plain_size:,} bytes, more than this machine's memory; "
                 "read it in parts with safe_open"
             )
-        return {name: self.get_tensor(name) for name in shard.specs}
 
     @property
     def _opened(self) -> Shard:
@@ -103,30 +124,49 @@ class SafeFile:
 
 
 def safe_open(
-    filename: PathLike, framework: str = "pt", device: Device = "cpu", *, base_model: PathLike | None = None
+    filename: PathLike,
+    framework: str = "pt",
+    device: Device = "cpu",
+    *,
+    backend: str = "mmap",
+    base_model: PathLike | None = None,
 ) -> SafeFile:
     """Open a compressed or plain safetensors file lazily, as `safetensors.safe_open` does.
 
-    `base_model` says where the base is now, if the file stores differences from one.
+    `base_model` says where the base is now, if the file stores differences from one. Either `backend` reads
+    the file, because mapped bytes could change after they were verified.
     """
-    return SafeFile(open_shard(filename, base_model), framework, device)
+    return SafeFile(open_shard(filename, base_model), framework, device, backend=backend)
 
 
 def load_file(
-    filename: PathLike, device: Device = "cpu", *, base_model: PathLike | None = None
+    filename: PathLike, device: Device = "cpu", *, backend: str = "mmap", base_model: PathLike | None = None
 ) -> dict[str, torch.Tensor]:
     """All tensors of a compressed or plain safetensors file."""
-    with safe_open(filename, "pt", device, base_model=base_model) as file:
+    with safe_open(filename, "pt", device, backend=backend, base_model=base_model) as file:
         return file.get_tensors()
 
 
 def save_file(
-    tensors: Mapping[str, torch.Tensor], path: PathLike, metadata: dict[str, str] | None = None, method: str = "huffman"
+    tensors: Mapping[str, torch.Tensor],
+    filename: PathLike | None = None,
+    metadata: dict[str, str] | None = None,
+    method: str = "huffman",
+    *,
+    path: PathLike | None = None,
 ) -> None:
-    """Write `tensors` to a compressed safetensors file, which replaces `path` only once it is whole."""
+    """Write `tensors` to a compressed safetensors file, which replaces `filename` only once it is whole.
+
+    `path` is another name for `filename`.
+    """
+    if (target := path if filename is None else filename) is None or None not in (filename, path):
+        raise TypeError("save_file() takes exactly one of filename and path")
     how, items = Compression(Recipe(method), Engine.default()), items_of(tensors)
-    with replacing(Path(path).expanduser()) as draft:
-        write_compressed(draft, items, metadata, how, lambda size: None)
+    try:
+        with replacing(Path(target).expanduser()) as draft:
+            write_compressed(draft, items, metadata, how, lambda size: None)
+    except OSError as error:
+        raise also(error, SafetensorError).with_traceback(error.__traceback__) from None
 
 
 def open_shard(filename: PathLike, base_model: PathLike | None = None) -> Shard:
@@ -139,16 +179,26 @@ def shard_of_bytes(data: bytes) -> Shard:
 
 def items_of(tensors: Mapping[str, torch.Tensor]) -> dict[str, Item]:
     if not isinstance(tensors, Mapping):
-        raise TypeError(f"tensors must be a dictionary of names and tensors, not {type(tensors).__name__}")
+        raise also(
+            TypeError(f"tensors must be a dictionary of names and tensors, not {type(tensors).__name__}"), ValueError
+        )
     items = {}
     for name, tensor in tensors.items():
+        if not isinstance(name, str):
+            raise also(ValueError(f"tensor names must be strings, not {type(name).__name__}"), TypeError)
         try:
             check_dense(tensor)
             spec = Spec.of(element_of(tensor.dtype), tuple(tensor.shape))
         except (TypeError, ValueError) as error:
-            raise type(error)(f"tensor {name!r}: {error}") from None
+            raise also(type(error)(f"tensor {name!r}: {error}"), ValueError) from None
         items[name] = Item(spec, partial(bytes_of, tensor), _held_blob(tensor))
     return items
+
+
+def _as_array(tensor: torch.Tensor) -> np.ndarray:
+    """By the dtype's name, because NumPy knows bfloat16 and float8 once ml_dtypes is imported."""
+    dtype = np.dtype(str(tensor.dtype).removeprefix("torch."))
+    return tensor.reshape(-1).contiguous().view(torch.uint8).numpy().view(dtype).reshape(tensor.shape)
 
 
 def _held_blob(tensor: torch.Tensor) -> Any:

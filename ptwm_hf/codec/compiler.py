@@ -1,4 +1,4 @@
-"""Compiles one library of kernels to an object file: `python -m ... LIBRARY VARIANT ISA > file`.
+"""Compiles one library of kernels to an object file: `python -m ... FILE LIBRARY VARIANT ISA`.
 
 numba turns each kernel into portable LLVM IR. That is linked with the instruction set's primitives
 and optimised for it, so the result needs neither numba nor Python to run.
@@ -6,6 +6,7 @@ and optimised for it, so the result needs neither numba nor Python to run.
 
 import importlib
 import sys
+from pathlib import Path
 from typing import Any
 
 import llvmlite.binding as llvm
@@ -84,4 +85,4 @@ def compile_library(library: str, variant: str, isa: str, triple: str | None = N
 
 
 if __name__ == "__main__":
-    sys.stdout.buffer.write(compile_library(*sys.argv[1:]))
+    Path(sys.argv[1]).write_bytes(compile_library(*sys.argv[2:]))  # not stdout, where a sitecustomize may print

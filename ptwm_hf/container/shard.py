@@ -17,6 +17,9 @@ from ptwm_hf.errors import CorruptCheckpointError
 # The base model's tensor for a name, or None.
 BaseLookup = Callable[[str], StoredTensor | None]
 
+_REMEMBERED_FILES, _REMEMBERED_BYTES = 16, 8 << 20  # of headers; parsed, they take several times that
+_remembered: dict[bytes, "Parsed"] = {}  # the last used comes last
+
 
 class Parsed(NamedTuple):
     header: Header
@@ -113,7 +116,7 @@ class CompressedShard(PlainShard):
 
 def parse(source: Source) -> Parsed:
     raw = header.read_raw(source)
-    parsed = _parse_cached(raw) if len(raw) < 1 << 20 else _parse(raw)
+    parsed = _parse_again(raw)
     expected = parsed.header.data_start + parsed.header.data_size
     if source.size != expected:
         cause = "truncated; download or copy it again" if source.size < expected else "longer than its header says"
@@ -130,5 +133,13 @@ def _parse(raw: bytes) -> Parsed:
     return Parsed(plain, ours, specs | ours.blobs)
 
 
-# Disk offload opens a file again for every tensor. The key is the content, so nothing goes stale.
-_parse_cached = functools.lru_cache(4)(_parse)
+def _parse_again(raw: bytes) -> Parsed:
+    """Disk offload opens a file again for every tensor. The key is the content, so nothing goes stale."""
+    parsed = _remembered.pop(raw, None) or _parse(raw)
+    _remembered[raw] = parsed
+    held = 0
+    for number, older in enumerate(reversed(list(_remembered))):  # a copy, for other threads change it too
+        held += len(older)
+        if number >= _REMEMBERED_FILES or (number >= 2 and held > _REMEMBERED_BYTES):  # a file and its base stay
+            _remembered.pop(older, None)
+    return parsed

@@ -151,6 +151,9 @@ class Patch:
             if not any(innermost is wrapper for _, wrapper in self._wrapped):
                 self._wrapper(innermost, owner)
             wrappers.rebind(self._wrapped)
+            # Python functions call into native ones, so only an overlooked native one would read blobs.
+            if original is current and not inspect.isfunction(function):
+                wrappers.rebind_hidden([(original, self._wrapper(original, owner))])
 
     def _revert(self, owner: object, attribute: str, current: object) -> None:
         for original, wrapper in self._wrapped:

@@ -14,7 +14,12 @@ CHILDREN = Feature("reading compressed files in child processes")
 _ATTRIBUTE = "_ptwm_hf_patches"
 
 
-@patch("multiprocessing.process", "BaseProcess.start", CHILDREN, wanted=lambda: bool(children.ERRANDS))
+def _has_errands() -> bool:
+    return bool(children.ERRANDS)
+
+
+@patch("multiprocessing.process", "BaseProcess.start", CHILDREN, wanted=_has_errands)
+@patch("multiprocess.process", "BaseProcess.start", CHILDREN, wanted=_has_errands)  # the copy that datasets uses
 def start(original: Callable[[BaseProcess], None], process: BaseProcess) -> None:
     state = {_ATTRIBUTE: children.Carrier(), **vars(process)}
     vars(process).clear()

@@ -64,3 +64,14 @@ def open_bytes(data: bytes) -> SafeFile | None:
         return None
     twins = [known for known in load.shards.values() if known.checksum == shard.checksum] if load else []
     return SafeFile(twins[0] if twins and shard.checksum else shard)
+
+
+def views_of(file: SafeFile) -> list[tuple[str, dict[str, object]]]:
+    """What `safetensors.deserialize` returns for the plain file."""
+    file.check_memory()
+    views: list[tuple[str, dict[str, object]]] = []
+    for name in file.offset_keys():
+        part = file.get_slice(name)
+        data = bytearray(part.stored.read_bytes(0, part.stored.size).data)
+        views.append((name, {"shape": part.get_shape(), "dtype": part.get_dtype(), "data": data}))
+    return views

@@ -5,6 +5,7 @@ Nothing here imports torch before a compressed file is met.
 
 from __future__ import annotations
 
+import builtins
 import os
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
@@ -18,6 +19,7 @@ if TYPE_CHECKING:
     import torch
 
     Tensors = dict[str, torch.Tensor]
+    Views = list[tuple[str, dict[str, object]]]
 
 
 @patch("safetensors", "safe_open", READING, everywhere=True)
@@ -29,6 +31,17 @@ def safe_open(original: Callable[..., object], filename: str | os.PathLike[str],
         if file := reading.open_file(filename, *args, **kwargs):
             return file
     return original(filename, *args, **kwargs)
+
+
+@patch("safetensors", "deserialize", READING, everywhere=True)
+def deserialize(original: Callable[..., Views], bytes: bytes) -> Views:
+    """The `load` of NumPy and of every other framework reads through this."""
+    if isinstance(bytes, builtins.bytes) and marks.has_mark(bytes):
+        from ptwm_hf.integrations import reading
+
+        if file := reading.open_bytes(bytes):
+            return reading.views_of(file)
+    return original(bytes)
 
 
 @patch("safetensors.torch", "load", READING, everywhere=True)

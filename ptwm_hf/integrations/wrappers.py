@@ -1,11 +1,12 @@
 """Puts one function in the place of another: how it looks, whether it fits, and where the other is held."""
 
 import functools
+import gc
 import inspect
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from importlib.machinery import ExtensionFileLoader
-from types import ModuleType
+from types import FunctionType, ModuleType
 from typing import Any
 
 Function = Callable[..., Any]
@@ -66,13 +67,34 @@ def restore(owner: object, attribute: str, original: object) -> None:
 def rebind(pairs: list[tuple[object, object]]) -> None:
     """Wherever a module holds the first of a pair, give it the second."""
     new = {id(old): replacement for old, replacement in pairs}
-    for namespace in _namespaces() if new else ():
-        namespace.update({key: new[id(value)] for key, value in list(namespace.items()) if id(value) in new})
-
-
-def _namespaces() -> Iterator[dict[str, object]]:
-    for module in list(sys.modules.values()):
+    for module in list(sys.modules.values()) if new else ():
         if issubclass(type(module), ModuleType):
-            namespace = object.__getattribute__(module, "__dict__")  # attribute access makes a lazy module load
-            if not isinstance(namespace.get("__loader__"), ExtensionFileLoader):  # the original's home keeps it
-                yield namespace
+            _rebind_names(object.__getattribute__(module, "__dict__"), new)  # attribute access makes a lazy module load
+
+
+def rebind_hidden(pairs: list[tuple[object, object]]) -> None:
+    """The same for what no imported module shows: partials, defaults, class attributes and other namespaces.
+
+    The functions of a spawned child's main script have such a namespace, of which `__main__` is only a copy.
+    """
+    new = {id(old): replacement for old, replacement in pairs}
+    parts = []
+    for holder in gc.get_referrers(*(old for old, _ in pairs)):
+        if type(holder) is functools.partial and id(holder.func) in new:
+            holder.__setstate__((new[id(holder.func)], holder.args, holder.keywords, vars(holder)))  # type: ignore[attr-defined]
+        elif type(holder) is dict and "__builtins__" in holder:
+            _rebind_names(holder, new)
+        elif type(holder) in (dict, tuple):
+            parts.append(holder)
+    for owner in gc.get_referrers(*parts):
+        if type(owner) is FunctionType:
+            owner.__defaults__ = owner.__defaults__ and tuple(new.get(id(held), held) for held in owner.__defaults__)
+            _rebind_names(owner.__kwdefaults__ or {}, new)
+        elif issubclass(type(owner), type):
+            for name in [name for name, held in vars(owner).items() if id(held) in new]:
+                setattr(owner, name, staticmethod(new[id(vars(owner)[name])]))  # type: ignore[arg-type]
+
+
+def _rebind_names(namespace: dict[str, object], new: dict[int, object]) -> None:
+    if not isinstance(namespace.get("__loader__"), ExtensionFileLoader):  # the original's home keeps it
+        namespace.update({key: new[id(value)] for key, value in list(namespace.items()) if id(value) in new})

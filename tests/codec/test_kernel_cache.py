@@ -19,7 +19,7 @@ assert "numba" not in sys.modules and "transformers" not in sys.modules
 def compilations(monkeypatch, tmp_path):
     made = []
     monkeypatch.setenv("PTWM_HF_CACHE", str(tmp_path))
-    monkeypatch.setattr(cache, "run_compiler", lambda *arguments: made.append(arguments) or repr(arguments).encode())
+    monkeypatch.setattr(cache, "run_compiler", lambda *what: made.append(what) or f"\x7fELF{what}".encode())
     return made
 
 
@@ -40,6 +40,21 @@ def test_damaged_code_is_never_run(compilations, tmp_path):
     (path,) = tmp_path.glob("*.bin")
     path.write_bytes(path.read_bytes()[:-1] + b"?")
     assert cache.object_code("common", "0", "scalar") == code and len(compilations) == 2
+
+
+def test_what_is_not_object_code_is_compiled_again(compilations, tmp_path):
+    code = cache.object_code("common", "0", "scalar")
+    cache._write(*tmp_path.glob("*.bin"), b"Welcome\n" + code)
+    assert cache.object_code("common", "0", "scalar") == code == cache.object_code("common", "0", "scalar")
+    assert len(compilations) == 2
+
+
+def test_a_sitecustomize_that_prints(monkeypatch, tmp_path):
+    code = cache.object_code("common", "0", "scalar")
+    (tmp_path / "sitecustomize.py").write_text(f"print('Welcome'); open({str(tmp_path / 'ran')!r}, 'w')")
+    monkeypatch.syspath_prepend(tmp_path)
+    again = cache.run_compiler("common", "0", "scalar")
+    assert again[:16] == code[:16] and b"Welcome" not in again and (tmp_path / "ran").exists()
 
 
 def test_no_writable_cache(compilations, monkeypatch, tmp_path):

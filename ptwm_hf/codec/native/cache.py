@@ -24,6 +24,7 @@ from ptwm_hf.errors import BackendUnavailableError
 _CODEC = Path(__file__).resolve().parents[1]
 _COMPILER = [_CODEC / name for name in ("compiler.py", "jobs.py", "native/isa.py")]
 _COMPILE_SECONDS = 600
+_OBJECT_FILE = (b"\x7fELF", b"\xcf\xfa\xed\xfe", b"\x64\x86", b"\x64\xaa")  # how ELF, Mach-O and COFF start
 
 
 def directory() -> Path:
@@ -62,17 +63,19 @@ def run_compiler(*arguments: str) -> bytes:
     search_path = [str(_CODEC.parents[1]), *filter(None, sys.path)]
     # Our own pass optimises the linked result, so numba's would be wasted.
     environment |= {"NUMBA_OPT": "0", "PYTHONPATH": os.pathsep.join(map(str, search_path))}
-    command = [sys.executable, "-P", "-m", "ptwm_hf.codec.compiler", *arguments]
     try:
-        done = subprocess.run(
-            command, env=environment, stdin=subprocess.DEVNULL, capture_output=True, timeout=_COMPILE_SECONDS
-        )
+        with tempfile.TemporaryDirectory() as folder:
+            output = Path(folder, "kernels.o")
+            command = [sys.executable, "-P", "-m", "ptwm_hf.codec.compiler", str(output), *arguments]
+            done = subprocess.run(
+                command, env=environment, stdin=subprocess.DEVNULL, capture_output=True, timeout=_COMPILE_SECONDS
+            )
+            if not done.returncode:
+                return output.read_bytes()
     except (OSError, subprocess.TimeoutExpired) as error:
         raise BackendUnavailableError(f"cannot run the kernel compiler: {error}") from error
-    if done.returncode:
-        detail = done.stderr.decode(errors="replace")[-2000:]
-        raise BackendUnavailableError(f"numba could not compile the kernels {arguments}: {detail}")
-    return done.stdout
+    detail = done.stderr.decode(errors="replace")[-2000:]
+    raise BackendUnavailableError(f"numba could not compile the kernels {arguments}: {detail}")
 
 
 @functools.cache
@@ -88,7 +91,9 @@ def _read(path: Path) -> bytes | None:
         content = path.read_bytes()
     except OSError:
         return None
-    return content[16:] if content[:16] == xxhash.xxh3_128_digest(path.name.encode() + content[16:]) else None
+    checksum, code = content[:16], content[16:]
+    is_whole = checksum == xxhash.xxh3_128_digest(path.name.encode() + code)
+    return code if is_whole and code.startswith(_OBJECT_FILE) else None  # LLVM crashes on anything else
 
 
 def _write(path: Path, code: bytes) -> None:

@@ -1,0 +1,32 @@
+"""Keeps the guard in a config that is written without its weights."""
+
+import contextlib
+import os
+from collections.abc import Iterator
+from pathlib import Path
+
+from ptwm_hf.checkpoint import names
+from ptwm_hf.container.marks import is_marked
+
+_USUAL_NAMES = ("model", "diffusion_pytorch_model")
+
+
+@contextlib.contextmanager
+def guarding(config: str | os.PathLike[str]) -> Iterator[None]:
+    """The block writes `config`, which then gets the guard if the weights beside it are compressed."""
+    path = Path(config)
+    beside = path.parent.glob(f"*{names.SUFFIX}") if path.name == names.CONFIG else ()
+    compressed = [file.name for file in beside if is_marked(file)]
+    if not compressed:
+        yield
+        return
+    from ptwm_hf.checkpoint import guard, staging
+
+    # A file of another name may be the weights, or something else that the user has compressed.
+    is_needed = any(name.startswith(_USUAL_NAMES) for name in compressed) or (
+        path.is_file() and guard.OPENING.encode() in path.read_bytes()
+    )
+    yield
+    if is_needed:
+        with staging.replacing(path) as draft:
+            draft.write_bytes(guard.add(path.read_bytes()))
