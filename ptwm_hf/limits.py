@@ -14,6 +14,8 @@ TENSOR_BYTES = 1 << 37
 FILE_BYTES = 1 << 42
 NODE_DEPTH = 4
 BASE_CHAIN = 8
+BANDS = 1 << 16
+BAND_ELEMENTS = 1 << 24
 
 
 def check(what: str, value: int, limit: int) -> None:

@@ -7,21 +7,24 @@ import struct
 from collections.abc import Callable
 
 import numpy as np
+import torch
 
 from ptwm_hf import limits
 from ptwm_hf.codec import pages
 from ptwm_hf.codec.encoder import Encoder
+from ptwm_hf.codec.levels import Levels
 from ptwm_hf.codec.native.engine import Engine
+from ptwm_hf.codec.nodes import lossy
+from ptwm_hf.codec.nodes.calibrated import Calibrated
 from ptwm_hf.codec.nodes.delta import Unchanged
-from ptwm_hf.codec.nodes.lossy import Lossy
 from ptwm_hf.codec.nodes.node import UNSIGNED, BaseWeight, Cursor, Root
 from ptwm_hf.codec.recipe import METHODS, Recipe
 from ptwm_hf.codec.sink import NODE_HEADER, Sink
-from ptwm_hf.dtypes import BY_CODE, ElementType
+from ptwm_hf.dtypes import BY_CODE, BY_NAME, ElementType
 from ptwm_hf.errors import UPGRADE, CorruptCheckpointError, UnsupportedFormatError
 
 MAGIC = b"\x89PHF"
-VERSION = 1
+VERSIONS = (1, 2)
 FOREIGN_MAGIC = b"\x89PTW"
 _HEADER = struct.Struct("<4sBBBB")
 _ALIGNMENT = 8  # of a blob's size, so that plain tensors after it in a file stay aligned
@@ -34,7 +37,7 @@ def check_magic(head: bytes) -> None:
         raise UnsupportedFormatError("this blob was made by the ptwm package; decode it with that package")
     if head[:4] != MAGIC or len(head) < 5:
         raise CorruptCheckpointError("this is not a ptwm_hf blob, or its first bytes are damaged")
-    if head[4] != VERSION:
+    if head[4] not in VERSIONS:
         raise UnsupportedFormatError(f"the blob has format version {head[4]}: {UPGRADE}")
 
 
@@ -65,6 +68,8 @@ class Blob:
         start = _HEADER.size + 8 * len(self.shape)
         cursor = Cursor(body, start, body.size, Root(self.element, self.shape, find_base))
         self.root = cursor.node(self.size, self.element.size)
+        if head[4] != self.root.VERSION:
+            raise UnsupportedFormatError(f"format {head[4]} has no root node of kind {self.root.KIND}: {UPGRADE}")
         if body.size - cursor.at >= MAX_PADDING:
             raise CorruptCheckpointError("the blob has bytes left over")
 
@@ -74,7 +79,11 @@ class Blob:
 
     @property
     def is_lossy(self) -> bool:
-        return isinstance(self.root, Lossy)
+        return isinstance(self.root, lossy.Lossy | Calibrated)
+
+    def levels(self, engine: Engine) -> Levels | None:
+        """The integers and steps of a calibrated or fixed-point tensor."""
+        return self.root.levels(engine) if isinstance(self.root, Calibrated | lossy.FixedPoint) else None
 
     def read(self, start: int, stop: int, out: int, engine: Engine) -> None:
         """Decode bytes `start` to `stop` of the tensor to the address `out`."""
@@ -103,16 +112,43 @@ def encode_bytes(
         limits.element_count(shape, element.size)
     except CorruptCheckpointError as error:
         raise ValueError(f"cannot encode this tensor: {error}") from None
-    header = _HEADER.pack(MAGIC, VERSION, METHODS.index(recipe.method), element.code, len(shape))
-    header += struct.pack(f"<{len(shape)}Q", *shape)
+    if recipe.steps and lossy.applies(element, shape):
+        values = torch.frombuffer(data.data, dtype=getattr(torch, element.name)).view(shape)
+        if levels := recipe.steps.find(values):
+            return encode_levels(levels, engine)
     # Forced on noise, the tiered code can exceed the plain size; nothing else is kept if it does.
-    sink = Sink(largest_size(4 * len(data) + 4096 if for_device else len(data), len(shape)))
-    sink.write(header)
+    sink = _begun(1, recipe.method, element, shape, 4 * len(data) + 4096 if for_device else len(data))
     encoder, words = Encoder(recipe, engine), data.view(UNSIGNED[element.word])
     if for_device:
         encoder.write_tiered(sink, words, element)
     else:
         encoder.write_root(sink, words, element, shape, base)
+    return _sealed(sink, engine)
+
+
+def encode_levels(levels: Levels, engine: Engine) -> np.ndarray:
+    """The blob that holds exactly these levels. The same levels give the same bytes."""
+    element = BY_NAME[str(levels.dtype).removeprefix("torch.")]
+    if levels.fixed_point:
+        data = torch.cat([band.values(levels.dtype) for band in levels.bands()]).view(-1).view(torch.uint8).numpy()
+        recipe = Recipe("huffman", "fixed_point", levels.fixed_point, already_rounded=True)
+        return encode_bytes(data, element, levels.shape, recipe, engine)
+    bands = -(-levels.rows // levels.band_rows)
+    verbatim = 4 * (levels.rows * (levels.columns + 1) + bands * (levels.columns + 16))
+    sink = _begun(Calibrated.VERSION, "rans", element, levels.shape, verbatim)
+    Encoder(Recipe(), engine).write_levels(sink, levels)
+    return _sealed(sink, engine)
+
+
+def _begun(version: int, method: str, element: ElementType, shape: tuple[int, ...], most: int) -> Sink:
+    """A sink that holds the header, with room for a root of `most` bytes."""
+    sink = Sink(largest_size(most, len(shape)))
+    sink.write(_HEADER.pack(MAGIC, version, METHODS.index(method), element.code, len(shape)))
+    sink.write(struct.pack(f"<{len(shape)}Q", *shape))
+    return sink
+
+
+def _sealed(sink: Sink, engine: Engine) -> np.ndarray:
     body = sink.size
     while pages.sealed_size(body) % _ALIGNMENT:
         body += 1

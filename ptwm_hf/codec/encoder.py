@@ -7,21 +7,24 @@ import numpy as np
 
 from ptwm_hf.codec import fitting
 from ptwm_hf.codec.fitting import Sample
+from ptwm_hf.codec.levels import Levels
 from ptwm_hf.codec.native.engine import Engine
 from ptwm_hf.codec.nodes import delta, lossy
+from ptwm_hf.codec.nodes.calibrated import Calibrated
 from ptwm_hf.codec.nodes.node import BaseWeight
 from ptwm_hf.codec.nodes.plain import Constant, Verbatim, Zstd, to_frame
-from ptwm_hf.codec.nodes.rans import Rans
+from ptwm_hf.codec.nodes.rans import Grid, Rans
 from ptwm_hf.codec.nodes.sparse import Sparse
 from ptwm_hf.codec.nodes.tiered import BitsLost, Tiered
 from ptwm_hf.codec.recipe import Recipe
 from ptwm_hf.codec.sink import NODE_HEADER, Sink
-from ptwm_hf.dtypes import BYTE, ElementType
+from ptwm_hf.dtypes import BY_NAME, BYTE, ElementType
 
 Writer = Callable[[Sink], None]
 
 _SMALLEST_CODED = 64  # bytes; below this no header pays
 _SMALLEST_RANS = 2048  # words; below this its states and tables do not pay
+_SURELY_GRIDDED = 1 << 17  # levels; from here on the tables of a grid cost too little to try without
 _REPETITION_PROBE = 1 << 16  # bytes
 
 
@@ -47,9 +50,9 @@ class Encoder:
             rivals.append(partial(Sparse.write, words=words, element=element, write_child=self.write))
         if base is not None:
             rivals.append(partial(delta.write, words=words, element=element, base=base, write_plane=self._plane))
-        if recipe.lossy and lossy.applies(element, shape):
+        if recipe.lossy in lossy.MODES and lossy.applies(element, shape):
             rows, mode = words.reshape(-1, shape[-1]), lossy.MODES[recipe.lossy]
-            if rounded := mode.prepare(rows, element, recipe.lossy_bits, recipe.already_rounded, self.write):
+            if rounded := mode.prepare(rows, element, int(recipe.lossy_bits), recipe.already_rounded, self.write):
                 rivals.append(rounded)
         self._write_best(sink, sample, len(words) // shape[0], rivals)
 
@@ -62,6 +65,21 @@ class Encoder:
     def write_tiered(self, sink: Sink, words: np.ndarray, element: ElementType) -> None:
         """The one node that devices decode, whatever it costs."""
         self._tiered(Sample(words, element, self._engine), sink)
+
+    def write_levels(self, sink: Sink, levels: Levels) -> None:
+        Calibrated.write(sink, levels, self.write, self._integers)
+
+    def _integers(self, sink: Sink, integers: np.ndarray) -> None:
+        words, fields = integers.reshape(-1).view(np.uint32), fitting.level_fields(integers)
+
+        def coded(grid: Grid | None, sink: Sink) -> None:
+            Rans.write(sink, words, fields, grid, self.write, self._engine)
+
+        writers: list[Writer] = [partial(coded, fitting.level_grid(integers))] if len(words) >= _SMALLEST_RANS else []
+        if len(words) < _SURELY_GRIDDED:
+            writers += [partial(coded, None), partial(self.write, words=words, element=BY_NAME["int32"])]
+        if not sink.write_smallest(writers, below=NODE_HEADER.size + words.nbytes):
+            Verbatim.write(sink, words)
 
     def _write_best(self, sink: Sink, sample: Sample, columns: int, rivals: Sequence[Writer]) -> None:
         words, element = sample.words, sample.element

@@ -1,6 +1,7 @@
 """Fits the entropy coders to a tensor: bit fields, the tiered code, and row and column scales.
 
-Choices rest on a fixed sample and on integer arithmetic, so they never depend on threads or the CPU.
+Choices rest on a fixed sample, so they never depend on threads. Lossless ones use integer arithmetic
+alone, so they do not depend on the CPU either.
 A sample that misleads costs size, never exactness.
 """
 
@@ -10,11 +11,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ptwm_hf.codec import jobs
+from ptwm_hf.codec import jobs, levels
 from ptwm_hf.codec.fields import Fields, kernel_masks, signed
 from ptwm_hf.codec.jobs import Findings, Scales, Survey
 from ptwm_hf.codec.native.engine import Engine, address
-from ptwm_hf.codec.nodes.rans import MAX_COLUMNS, Grid
+from ptwm_hf.codec.nodes.rans import MAX_COLUMNS, PARENT_TABLES, Grid
 from ptwm_hf.codec.nodes.tiered import palette_size
 from ptwm_hf.dtypes import ElementType
 
@@ -134,6 +135,28 @@ def _scales(sums: np.ndarray, length: int) -> np.ndarray:
     if int(steps @ steps) * length < 32 * (4 * len(sums) + 2000):
         return np.zeros(len(sums), np.uint8)
     return (steps + 128).astype(np.uint8)
+
+
+def level_fields(integers: np.ndarray) -> Fields:
+    """For levels: raw low bits, as many as keep nearly all the rest within a symbol. The coder patches the others."""
+    seen = integers.reshape(-1)[:: (integers.size >> 15) | 1]
+
+    def cost(raw: int) -> float:
+        counts = np.bincount(np.clip(seen >> raw, -129, 128) + 129, minlength=258)
+        patched, used = counts[0] + counts[-1], counts[counts > 0]
+        coded = 64 * patched - (used * np.log2(used / len(seen))).sum()
+        return raw + coded / len(seen) + 64 * len(used) / integers.size  # the last is for the tables
+
+    raw = min(range(max(int(np.abs(seen, dtype=np.int64).max()).bit_length() - 4, 1))[:24], key=cost)
+    return Fields(4, 0, raw, raw, 8, 0, 0, (-128 << raw) % (1 << 32))
+
+
+def level_grid(integers: np.ndarray) -> Grid:
+    """Contexts that follow the logarithm of the levels' spread: the more closely, the more levels pay for tables."""
+    per_octave = 1 + (integers.size >= 1 << 15) + (integers.size >= 1 << 18) + (integers.size >= 1 << 21)
+    logarithms = [np.log2(spread) * per_octave for spread in levels.spreads(integers)]
+    rows, columns = (np.rint(part - np.median(part)).astype(np.int64).astype(np.uint8) for part in logarithms)
+    return Grid(rows, columns, PARENT_TABLES)
 
 
 def _trailing_zeros(value: int) -> int:

@@ -41,7 +41,7 @@ def decode(start: int, size: int, engine: Engine, expected: object = None) -> to
     head = ctypes.string_at(start, _HEAD)
     node = 8 + 8 * head[7]
     code = node + NODE_HEADER.size
-    if code + _CODE > _HEAD or head[node] != Tiered.KIND:
+    if code + _CODE > _HEAD or head[node] != Tiered.KIND or head[4] != Tiered.VERSION:
         return None
     plan = _plan(head[:node], head[code : code + _CODE])
     pages = -(-size // (PAGE + 4))

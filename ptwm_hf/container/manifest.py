@@ -7,7 +7,7 @@ its blobs pass for plain uint8 tensors.
 
 import json
 import re
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -15,13 +15,13 @@ import xxhash
 
 from ptwm_hf import limits
 from ptwm_hf.codec.pages import body_size
-from ptwm_hf.codec.recipe import METHODS, Recipe
+from ptwm_hf.codec.recipe import CALIBRATED, CALIBRATION_SOURCES, METHODS, Recipe
 from ptwm_hf.container import bounded_json
 from ptwm_hf.container.header import Header, Spec, is_shape
 from ptwm_hf.dtypes import BY_NAME
 from ptwm_hf.errors import UPGRADE, CorruptCheckpointError, UnsupportedFormatError
 
-FORMAT_VERSION = "1"
+FORMAT_VERSIONS = ("1", "2")
 FORMAT, CHECKSUM, MANIFEST = "ptwm_hf_format", "ptwm_hf_checksum", "ptwm_hf_manifest"
 VECTORS = "ptwm_compressed_vectors"  # the ptwm package's convention
 PARAMETERS = "total_parameters"  # without it the Hub counts a blob's bytes as parameters
@@ -59,6 +59,7 @@ class Manifest:
         fields = {
             "method": recipe.method,
             "lossy": recipe.lossy and {"mode": recipe.lossy, "bits": recipe.lossy_bits},
+            "calibration": recipe.calibration and {"source": recipe.calibration[0], "count": recipe.calibration[1]},
             "base": self.base and {key: value for key, value in self.base._asdict().items() if value},
             "index": self.index,
             "added_parameters": self.added_parameters,
@@ -67,11 +68,16 @@ class Manifest:
         }
         vectors = {n: {"dtype": s.element.name, "shape": json.dumps(s.shape)} for n, s in self.blobs.items()}
         return {
-            FORMAT: FORMAT_VERSION,
+            FORMAT: version(recipe),
             CHECKSUM: UNSEALED,
             VECTORS: bounded_json.compact(vectors),
             MANIFEST: bounded_json.compact({key: value for key, value in fields.items() if value}),
         }
+
+
+def version(recipe: Recipe) -> str:
+    """The lowest that holds what the recipe makes."""
+    return FORMAT_VERSIONS[recipe.lossy == CALIBRATED]
 
 
 def is_ours(metadata: dict[str, str] | None) -> bool:
@@ -96,12 +102,14 @@ def checksum(data: np.ndarray) -> str:
 
 def parse(header: Header, raw: bytes) -> Manifest:
     metadata = header.metadata or {}
-    if FORMAT in metadata and metadata[FORMAT] != FORMAT_VERSION:
+    if FORMAT in metadata and metadata[FORMAT] not in FORMAT_VERSIONS:
         raise UnsupportedFormatError(f"the file has format version {metadata[FORMAT][:20]!r}: {UPGRADE}")
     if not all(key in metadata for key in RESERVED):
         raise CorruptCheckpointError("part of the ptwm metadata is missing; the header is damaged")
     fields = bounded_json.parse_object(_utf8(metadata[MANIFEST]), "the manifest")
     recipe = _recipe(fields)
+    if metadata[FORMAT] != version(recipe):
+        raise UnsupportedFormatError(f"the file's content is unknown in format version {metadata[FORMAT]}: {UPGRADE}")
     stated = metadata[CHECKSUM]
     if len(stated) != 32 or xxhash.xxh3_128_hexdigest(raw.replace(_utf8(stated), UNSEALED.encode(), 1)) != stated:
         raise CorruptCheckpointError("checksum mismatch in the header; it is damaged or was edited")
@@ -173,9 +181,15 @@ def _recipe(fields: dict[str, Any]) -> Recipe:
     if method not in METHODS:
         raise UnsupportedFormatError(f"the file uses the unknown method {str(method)[:40]!r}: {UPGRADE}")
     try:
-        return Recipe(method, lossy["mode"], lossy["bits"]) if lossy else Recipe(method)
+        recipe = Recipe(method, lossy["mode"], lossy["bits"] or 0) if lossy else Recipe(method)
     except (KeyError, ValueError):
         raise UnsupportedFormatError(f"the file uses an unknown lossy mode: {UPGRADE}") from None
+    if calibration := _optional(fields, "calibration", dict):
+        source, count = _optional(calibration, "source", str), calibration.get("count")
+        if source not in CALIBRATION_SOURCES or type(count) is not int or not 0 <= count < 1 << 63:
+            raise CorruptCheckpointError("the manifest's 'calibration' is invalid")
+        return replace(recipe, calibration=(source, count))
+    return recipe
 
 
 def _base(fields: dict[str, Any] | None) -> BaseReference | None:

@@ -1,5 +1,6 @@
 """Writes safetensors files one tensor at a time, compressed or plain."""
 
+import math
 import os
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
@@ -9,29 +10,32 @@ from typing import NamedTuple
 import numpy as np
 
 from ptwm_hf import limits
-from ptwm_hf.codec.blob import encode_bytes, largest_size
+from ptwm_hf.codec.blob import encode_bytes, encode_levels, largest_size
+from ptwm_hf.codec.levels import Levels
 from ptwm_hf.codec.native.engine import Engine
 from ptwm_hf.codec.nodes.node import windows
 from ptwm_hf.codec.pages import WINDOW
-from ptwm_hf.codec.recipe import Recipe
+from ptwm_hf.codec.recipe import CALIBRATED, Recipe
 from ptwm_hf.container import bounded_json, header, manifest
 from ptwm_hf.container.header import Spec
 from ptwm_hf.container.manifest import BaseReference, Manifest
 from ptwm_hf.container.shard import BaseLookup, PlainShard, Shard
 from ptwm_hf.dtypes import BYTE
-from ptwm_hf.errors import CorruptCheckpointError, UnsupportedFormatError, located
+from ptwm_hf.errors import CorruptCheckpointError, PtwmError, UnsupportedFormatError, located
 
 Advance = Callable[[int], object]  # told of each tensor's plain size once it is done
 
 _LISTING_COST = 48  # bytes that listing a blob adds to the header, besides its name
+_LONGEST_BITS = 7.99  # to print
 
 
 class Item(NamedTuple):
-    """A tensor to write. `blob` is its lossless "huffman" blob, if there is one at hand."""
+    """A tensor to write. If it is kept, `blob` holds it exactly, and `levels` are its payload's."""
 
     spec: Spec
     read: Callable[[], np.ndarray]
     blob: Callable[[], np.ndarray] | None = None
+    levels: Levels | None = None
 
 
 @dataclass(frozen=True)
@@ -51,21 +55,19 @@ def write_compressed(
 ) -> str:
     """Returns the file's checksum."""
     _check_input(items, metadata)
+    if how.recipe.needs_calibration:
+        raise PtwmError(f"lossy={CALIBRATED!r} has to run a model; call quantize_model(model), then save it")
+    # Calibrated weights make a file lossy even if its writer never heard of them; their size is known at the end.
+    is_unannounced = not how.recipe.lossy and any(map(_own_levels, items.values()))
+    if is_unannounced:
+        how = replace(how, recipe=Recipe(how.recipe.method, CALIBRATED, _LONGEST_BITS, already_rounded=True))
     metadata = dict(sorted((metadata or {}).items()))
     record = Manifest(how.recipe, how.base and how.base[0], how.index)
     record.original_header = bounded_json.pack(how.original_header) if how.original_header else None
     if how.parameters is not None and not how.index and manifest.PARAMETERS not in metadata:
         metadata[manifest.PARAMETERS], record.added_parameters = str(how.parameters), True
-    order = _aligned_order({name: item.spec for name, item in items.items()})
-
-    # The header comes first but is known last, so room is left for the longest that it can be.
-    candidates = {name: items[name].spec for name in order if _may_shrink(name, items[name].spec)}
-    blank = {name: "0" * manifest.DIGITS * -(-items[name].spec.size // manifest.PLAIN_CHUNK) for name in order}
-    longest = replace(
-        record, blobs=candidates, checksums={n: text or "0" * manifest.DIGITS for n, text in blank.items()}
-    )
-    worst = [(name, *_longest_form(items[name].spec, name in candidates)) for name in order]
-    room = len(header.serialise(worst, longest.metadata() | metadata))
+    specs = {name: item.spec for name, item in items.items()}
+    order, room = _aligned_order(specs), header_room(specs, record, metadata)
     limits.check("the size of the header", room, limits.HEADER_BYTES)
 
     written = []
@@ -73,7 +75,7 @@ def write_compressed(
         file.seek(8 + room)
         for name in order:
             spec = items[name].spec
-            data, is_blob = _encode(name, items[name], how, name in candidates)
+            data, is_blob = _encode(name, items[name], how)
             if is_blob:
                 record.blobs[name] = spec
             record.checksums[name] = manifest.blob_checksum(data) if is_blob else manifest.plain_checksums(data)
@@ -81,6 +83,9 @@ def write_compressed(
             written.append((name, Spec.of(BYTE, (len(data),)) if is_blob else spec, len(data)))
             del data  # before the next tensor is read
             advance(spec.size)
+        if is_unannounced:
+            bits = 8 * file.tell() / sum(math.prod(spec.shape) for spec in specs.values())
+            record.recipe = replace(how.recipe, lossy_bits=round(min(max(bits, 2), 8), 2))
         raw = manifest.seal(header.serialise(written, record.metadata() | metadata).ljust(room))
         parsed = header.parse(raw)
         manifest.parse(parsed, raw)  # never publish what we would refuse to read
@@ -88,6 +93,20 @@ def write_compressed(
         file.seek(0)
         file.write(room.to_bytes(8, "little") + raw)
     return parsed.metadata[manifest.CHECKSUM]
+
+
+def header_room(specs: Mapping[str, Spec], record: Manifest, metadata: dict[str, str]) -> int:
+    """The header comes first but is known last, so room is left for the longest that it can be."""
+    order = _aligned_order(specs)
+    candidates = {name: specs[name] for name in order if _may_shrink(name, specs[name])}
+    blank = {name: "0" * manifest.DIGITS * max(-(-specs[name].size // manifest.PLAIN_CHUNK), 1) for name in order}
+    worst = [(name, *_longest_form(specs[name], name in candidates)) for name in order]
+    return len(header.serialise(worst, replace(record, blobs=candidates, checksums=blank).metadata() | metadata))
+
+
+def stored_size(name: str, item: Item, how: Compression) -> int:
+    """The bytes that a tensor takes after the header."""
+    return len(_encode(name, item, how)[0])
 
 
 def write_plain(path: Path, shard: Shard, advance: Advance) -> None:
@@ -151,20 +170,26 @@ def _longest_form(spec: Spec, may_be_blob: bool) -> tuple[Spec, int]:
     return max(forms, key=lambda form: len(bounded_json.compact(form[2:]))), size
 
 
-def _encode(name: str, item: Item, how: Compression, may_shrink: bool) -> tuple[np.ndarray, bool]:
+def _encode(name: str, item: Item, how: Compression) -> tuple[np.ndarray, bool]:
     """The bytes to store, and whether they are a blob."""
     spec, data = item.spec, None
-    if not may_shrink:
+    if not _may_shrink(name, spec):
         return item.read(), False
     base = how.base[1](name) if how.base else None
     base = base if base and base.spec[:2] == spec[:2] else None
-    if item.blob and not base and how.recipe.method == "huffman" and not how.recipe.lossy:
+    if how.recipe.lossy == CALIBRATED and (levels := _own_levels(item)):
+        blob = encode_levels(levels, how.engine)
+    elif item.blob and not base and how.recipe.method == "huffman" and not how.recipe.lossy:
         blob = item.blob()
     else:
         blob = encode_bytes(data := item.read(), spec.element, spec.shape, how.recipe, how.engine, base)
     if spec.tag is None or len(blob) + _LISTING_COST + len(name) < spec.size:
         return blob, True
     return item.read() if data is None else data, False
+
+
+def _own_levels(item: Item) -> Levels | None:
+    return None if item.levels is None or item.levels.fixed_point else item.levels
 
 
 def _fresh_header(shard: Shard) -> bytes:

@@ -157,10 +157,34 @@ def lossy(reader, kind, code, shape):
         low, high = (bound.astype(np.float64)[:, None] for bound in bounds)
         levels, top = numbers(reader, count, 1).reshape(-1, shape[-1]), 2**bits - 1
         values = np.where(levels >= top, high, low + levels * ((high - low) / top)).astype(np.float32)
+    return narrowed(values, code)
+
+
+def calibrated(reader, code, shape):
+    columns, band_rows, bands = reader.int(4), reader.int(4), []
+    rows = math.prod(shape) // columns
+
+    def vector(count):
+        return (numbers(reader, count, 2).astype("<u4") << 16).view("<f4")
+
+    def outer(height):
+        return vector(height)[:, None] * vector(columns)
+
+    for first in range(0, rows, band_rows):
+        height, centred = min(band_rows, rows - first), reader.int(1)
+        steps = outer(height)
+        centres = outer(height) if centred else np.float32(0)
+        levels = numbers(reader, height * columns, 4).view("<i4").reshape(height, columns)
+        bands.append((levels.astype(np.float32) + centres) * steps)
+    return narrowed(np.concatenate(bands), code)
+
+
+def narrowed(values, code):
     if code == 1:
         wide = values.view("<u4")
         return (wide + 0x7FFF + (wide >> 16 & 1) >> 16).astype("<u2").tobytes()
-    return values.astype(f"<f{TYPES[code][0]}").tobytes()
+    with np.errstate(over="ignore"):
+        return values.astype(f"<f{TYPES[code][0]}").tobytes()
 
 
 def numbers(reader, count, unit, contexts=None):
@@ -184,6 +208,7 @@ def node(outer, size, unit, contexts=None, code=None, shape=None, base=None):
         lambda: difference(reader, code, base),
         lambda: lossy(reader, kind, code, shape),
         lambda: lossy(reader, kind, code, shape),
+        lambda: calibrated(reader, code, shape),
     ][kind]()
     assert len(data) == size and reader.at == len(reader.data)
     return data
@@ -200,9 +225,11 @@ def decode_blob(blob, base=None):
         struct.pack("<I", crc32c(body[at : at + 32768])) for at in range(0, len(body), 32768)
     )
     reader = Reader(body)
-    assert reader.bytes(5) == b"\x89PHF\x01" and reader.int(1) in (0, 1)
+    magic, version, method = reader.bytes(4), reader.int(1), reader.int(1)
+    assert magic == b"\x89PHF" and method in (0, 1)
     code = reader.int(1)
     shape = reader.array(8, reader.int(1)).tolist()
+    assert version == (2 if body[reader.at] == 10 else 1)
     data = node(reader, math.prod(shape) * TYPES[code][0], TYPES[code][0], None, code, shape, base)
     assert len(body) - reader.at < 16 and not any(body[reader.at :]) and len(blob) % 8 == 0
     return shape, data
@@ -215,10 +242,11 @@ def decode_shard(content, base=None):
     header = json.loads(raw)
     metadata = header.pop("__metadata__")
     stated = metadata["ptwm_hf_checksum"]
-    assert metadata["ptwm_hf_format"] == "1"
+    manifest = json.loads(metadata["ptwm_hf_manifest"])
+    assert metadata["ptwm_hf_format"] == ("2" if manifest.get("lossy", {}).get("mode") == "calibrated" else "1")
     assert xxhash.xxh3_128_hexdigest(raw.replace(stated.encode(), b"0" * 32, 1)) == stated
     blobs, tensors = json.loads(metadata["ptwm_compressed_vectors"]), {}
-    checksums = json.loads(metadata["ptwm_hf_manifest"])["checksums"].split(" ")
+    checksums = manifest["checksums"].split(" ")
     for name, checksum in zip(sorted(header), checksums, strict=True):
         data = content[reader.at :][slice(*header[name]["data_offsets"])]
         if name in blobs:

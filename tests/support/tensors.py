@@ -4,9 +4,11 @@ import numpy as np
 import torch
 
 from ptwm_hf.codec.blob import Blob, encode_bytes
+from ptwm_hf.codec.levels import Band, Levels
 from ptwm_hf.codec.native.engine import Engine
 from ptwm_hf.codec.pages import MemoryPages, seal
 from ptwm_hf.codec.recipe import Recipe
+from ptwm_hf.codec.step_book import StepBook
 from ptwm_hf.codec.tensors import bytes_of, element_of, read_tensor
 from ptwm_hf.dtypes import BY_NAME
 
@@ -64,6 +66,36 @@ def tuned(tensor):
     return (tensor.float() + weights(*tensor.shape, dtype=torch.float32, seed=9) * 0.02).to(tensor.dtype)
 
 
+def levels(rows, columns, dtype=torch.bfloat16, band_rows=None, spread=4.0, centred=False, seed=0):
+    """Levels as calibration leaves them: lines differ in spread, a column is huge, and a few lie anywhere."""
+    generator, band_rows, bands = torch.Generator().manual_seed(seed), band_rows or rows, []
+
+    def normal(*shape):
+        return torch.randn(shape, generator=generator)
+
+    for first in range(0, rows, band_rows):
+        height = min(band_rows, rows - first)
+        integers = normal(height, columns) * spread * (normal(height, 1) / 2).exp() * (normal(columns) / 2).exp()
+        integers[:, columns // 3] *= 100
+        integers.view(-1)[5::997] *= 1000
+        vectors = [(normal(length) / 2).exp() / 32 for length in (height, columns)]
+        vectors += [normal(length).round(decimals=2) for length in (height, columns)] * centred
+        bands.append(Band(integers.round().int(), *(vector.bfloat16().float() for vector in vectors)))
+    return Levels(dtype, (rows, columns), columns, band_rows, lambda: iter(bands))
+
+
+def values_of(levels):
+    return torch.cat([band.values(levels.dtype) for band in levels.bands()]).view(levels.shape)
+
+
+def calibrated(levels):
+    """A specimen: the values of `levels`, and a recipe that knows their steps."""
+    steps = StepBook()
+    for band in levels.bands():
+        steps.add_band(band, levels.dtype)
+    return values_of(levels), Recipe(lossy="calibrated", already_rounded=True, steps=steps), None
+
+
 class Base:
     description = "the test's base"
 
@@ -113,4 +145,6 @@ def specimens(rows=40, columns=130):
         "difference-rans": (tuned(weights(8 * rows, columns)), rans, weights(8 * rows, columns)),
         "fixed_point": (matrix, Recipe("rans", "fixed_point", 9), None),
         "rowwise": (matrix, Recipe("huffman", "rowwise", 4), None),
+        "calibrated": calibrated(levels(rows, columns)),
+        "calibrated-bands": calibrated(levels(rows, columns, torch.float16, rows // 2 - 1, centred=True)),
     }

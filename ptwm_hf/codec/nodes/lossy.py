@@ -1,14 +1,16 @@
-"""The two lossy nodes. Each rounds a tensor to integers, which a child node stores exactly.
+"""The two lossy nodes of format 1. Each rounds a tensor to integers, which a child node stores exactly.
 
 Both are idempotent: a tensor that one of them decoded encodes, with the same bits, to itself.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import ClassVar
 
 import numpy as np
 import torch
 
+from ptwm_hf import limits
+from ptwm_hf.codec.levels import Band, Levels, band_rows, matrix_columns
 from ptwm_hf.codec.native.engine import Engine, memory_at
 from ptwm_hf.codec.nodes.node import UNSIGNED, ChildWriter, Cursor, Node, windows
 from ptwm_hf.codec.scaling import divide_int, multiply_if_max_below
@@ -16,7 +18,7 @@ from ptwm_hf.codec.sink import Sink
 from ptwm_hf.dtypes import BY_NAME, BYTE, ElementType
 from ptwm_hf.errors import CorruptCheckpointError
 
-_FLOATS = ("bfloat16", "float16", "float32")
+FLOATS = ("bfloat16", "float16", "float32")
 _STEP = 1 << 18
 
 
@@ -26,8 +28,8 @@ class Lossy(Node):
 
     def __init__(self, cursor: Cursor, size: int, unit: int) -> None:
         super().__init__(cursor, size, unit)
-        self.element, self.bits = cursor.root.element, int(cursor.take(1)[0])
-        if self.element.name not in _FLOATS or self.bits not in self.BITS or not size or not cursor.root.shape:
+        self.element, self.shape, self.bits = cursor.root.element, cursor.root.shape, int(cursor.take(1)[0])
+        if self.element.name not in FLOATS or self.bits not in self.BITS or not size or not cursor.root.shape:
             raise CorruptCheckpointError("invalid lossy node")
 
     def read(self, start: int, stop: int, out: int, engine: Engine) -> None:
@@ -57,6 +59,23 @@ class FixedPoint(Lossy):
     def _values(self, start: int, stop: int, engine: Engine) -> torch.Tensor:
         integers = self._integers.words(start, stop, engine).view(np.int32)
         return divide_int(torch.from_numpy(integers), 2.0**self.bits)
+
+    def levels(self, engine: Engine) -> Levels | None:
+        if (columns := matrix_columns(self.shape)) > limits.BAND_ELEMENTS:
+            return None
+        rows = self.size // self.unit // columns
+        height = band_rows(rows, columns)
+
+        def bands() -> Iterator[Band]:
+            for first, last in windows(0, rows, height):
+                integers = torch.from_numpy(
+                    self._integers.words(first * columns, last * columns, engine).view(np.int32)
+                )
+                yield Band(
+                    integers.view(-1, columns), torch.full((last - first,), 2.0**-self.bits), torch.ones(columns)
+                )
+
+        return Levels(getattr(torch, self.element.name), self.shape, columns, height, bands, self.bits)
 
     @classmethod
     def prepare(
@@ -141,7 +160,7 @@ MODES: dict[str, type[Lossy]] = {"fixed_point": FixedPoint, "rowwise": Rowwise}
 
 def applies(element: ElementType, shape: tuple[int, ...]) -> bool:
     """Only matrices of 16- or 32-bit floats are rounded; a vector is not one, even with extra axes of size 1."""
-    return element.name in _FLOATS and sum(size > 1 for size in shape) > 1
+    return element.name in FLOATS and sum(size > 1 for size in shape) > 1
 
 
 def _level_values(levels: np.ndarray, low: np.ndarray, high: np.ndarray, bits: int) -> torch.Tensor:

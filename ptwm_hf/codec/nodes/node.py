@@ -33,6 +33,7 @@ class Node:
     """Decodes any range of `size` bytes, made of elements of `unit` bytes. Ranges never cut an element."""
 
     KIND: ClassVar[int]
+    VERSION: ClassVar[int] = 1  # of the format that introduced it
     ROOT_ONLY: ClassVar[bool] = False
     kinds: ClassVar[dict[int, type["Node"]]] = {}
     needs_contexts = False

@@ -31,6 +31,7 @@ class Grid(NamedTuple):
 
     rows: np.ndarray
     columns: np.ndarray
+    tables: int = GRID_TABLES
 
 
 class Rans(BlockNode):
@@ -93,7 +94,7 @@ class Rans(BlockNode):
     ) -> None:
         """`contexts` as an array has a byte for each word, and the parent node must supply it again."""
         if isinstance(contexts, Grid):
-            source, tables = _GRID, GRID_TABLES
+            source, tables = _GRID, contexts.tables
             lookup = len(contexts.columns), address(contexts.rows), address(contexts.columns), 0
         elif contexts is not None:
             source, tables, lookup = _PARENT, PARENT_TABLES, (0, 0, 0, address(contexts))
@@ -103,7 +104,9 @@ class Rans(BlockNode):
         table = np.empty((tables, 256), np.uint32)
         stream = array("q", jobs.RansStream(masks.buffer_info()[0], address(table), tables - 1, len(words), 0, *lookup))
 
-        most = RANS_BLOCK // 4 if len(words) > _FULLY_COUNTED else RANS_BLOCK
+        # With many tables, some serve only a few rows, which a part of each block could miss.
+        is_sampled = len(words) > _FULLY_COUNTED and (source != _GRID or tables <= GRID_TABLES)
+        most = RANS_BLOCK // 4 if is_sampled else RANS_BLOCK
         per_item = -(-blocks // engine.threads)
         counts = np.zeros((-(-blocks // per_item), tables, 256), np.int64)
         count_job = jobs.RansCount(stream.buffer_info()[0], address(words), per_item, most, address(counts))

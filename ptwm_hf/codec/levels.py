@@ -1,0 +1,90 @@
+"""A rounded tensor as integers and steps: what files, payloads and devices hand one another.
+
+The tensor's elements are rows of `columns`, cut into bands. A band has steps of its own, so a stack of
+experts is a run of bands, and nothing ever needs a whole large tensor's integers at once.
+"""
+
+import itertools
+import math
+from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple
+
+import numpy as np
+import torch
+
+from ptwm_hf.limits import BAND_ELEMENTS
+
+DTYPES = (torch.bfloat16, torch.float16, torch.float32)
+# Steps and centres are bfloat16 numbers within these, so the product of two is exact in float32 and no
+# value is subnormal. Neither fused multiply-adds nor flushing to zero can then change a bit.
+STEP_LIMIT, CENTRE_LIMIT = 2.0**40, 2.0**16  # and their reciprocals; a centre may also be zero
+LARGEST_LEVEL = 1 << 24  # that writers use: float32 holds every integer up to it
+
+
+class Band(NamedTuple):
+    integers: torch.Tensor  # int32 [rows, columns]
+    row_steps: torch.Tensor  # float32, as the rest
+    column_steps: torch.Tensor
+    row_centres: torch.Tensor | None = None  # both or neither
+    column_centres: torch.Tensor | None = None
+
+    def values(self, dtype: torch.dtype) -> torch.Tensor:
+        """The definition of the values. Every back end gives these bits."""
+        levels = self.integers.float()
+        if self.row_centres is not None and self.column_centres is not None:
+            levels.addcmul_(self.row_centres[:, None], self.column_centres)
+        return levels.mul_(self.row_steps[:, None] * self.column_steps).to(dtype)
+
+    def rows(self, first: int, last: int) -> "Band":
+        centres = None if self.row_centres is None else self.row_centres[first:last]
+        return self._replace(
+            integers=self.integers[first:last], row_steps=self.row_steps[first:last], row_centres=centres
+        )
+
+    def transposed(self) -> "Band":
+        return Band(self.integers.t(), self.column_steps, self.row_steps, self.column_centres, self.row_centres)
+
+
+class Levels(NamedTuple):
+    dtype: torch.dtype
+    shape: tuple[int, ...]
+    columns: int
+    band_rows: int  # the last band may be short
+    bands: Callable[[], Iterator[Band]]
+    fixed_point: int = 0  # the bits of a "fixed_point" tensor, whose steps are all alike; 0 if calibrated
+
+    @property
+    def rows(self) -> int:
+        return math.prod(self.shape) // self.columns
+
+
+def joined(parts: Sequence[Levels | None], shape: tuple[int, ...]) -> Levels | None:
+    """The levels of a tensor whose elements are those of `parts` in turn, if their bands line up."""
+    found = [part for part in parts if part]
+    if len(found) < len(parts) or len({(p.dtype, p.columns, p.band_rows, p.fixed_point) for p in found}) != 1:
+        return None
+    if any(part.rows % part.band_rows for part in found[:-1]):
+        return None
+    return found[0]._replace(shape=shape, bands=lambda: itertools.chain.from_iterable(p.bands() for p in found))
+
+
+def matrix_columns(shape: Sequence[int]) -> int:
+    """The row length for a tensor of unknown use: the last axis, unless that is as short as a convolution's kernel."""
+    return shape[-1] if shape[-1] >= 32 else math.prod(shape[1:])
+
+
+def band_rows(rows: int, columns: int, must_divide: bool = False) -> int:
+    """The height of the fewest equal bands that hold a matrix. In a stack they `must_divide` each matrix."""
+    count = -(-rows // max(BAND_ELEMENTS // columns, 1))
+    while must_divide and rows % count:
+        count += 1
+    return -(-rows // count)
+
+
+def spreads(integers: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """A factor for each row and for each column, whose product is about the mean magnitude of the levels there."""
+    sizes = np.abs(integers, dtype=np.float32)
+    sizes += 0.1  # keeps lines of zeros finite, and near lines of a few ones
+    # Not through BLAS, whose sums would depend on the number of threads.
+    rows = np.einsum("rc,c->r", sizes, 1 / sizes.mean(0)) / sizes.shape[1]
+    return rows, np.einsum("rc,r->c", sizes, 1 / rows) / len(rows)

@@ -1,0 +1,102 @@
+"""The node of format 2: bands of integer levels, with the steps that turn them into values (see `codec.levels`)."""
+
+import struct
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
+
+import numpy as np
+import torch
+
+from ptwm_hf import limits
+from ptwm_hf.codec.levels import CENTRE_LIMIT, STEP_LIMIT, Band, Levels
+from ptwm_hf.codec.native.engine import Engine, memory_at
+from ptwm_hf.codec.nodes.lossy import FLOATS
+from ptwm_hf.codec.nodes.node import ChildWriter, Cursor, Node, windows
+from ptwm_hf.codec.sink import Sink
+from ptwm_hf.dtypes import BY_NAME
+from ptwm_hf.errors import CorruptCheckpointError
+
+_HEADER = struct.Struct("<II")  # columns, rows in a band
+_WINDOW = 1 << 20  # elements turned into values at a time
+
+
+class _StoredBand(NamedTuple):
+    rows: int
+    factors: list[Node]  # in the order of `Band`'s vectors: rows and columns in turn
+    integers: Node
+
+
+class Calibrated(Node):
+    KIND, VERSION = 10, 2
+    ROOT_ONLY = True
+
+    def __init__(self, cursor: Cursor, size: int, unit: int) -> None:
+        super().__init__(cursor, size, unit)
+        self.columns, self.band_rows = cursor.unpack(_HEADER)
+        element, self._shape = cursor.root.element, cursor.root.shape
+        if element.name not in FLOATS or not (size and self.columns and self.band_rows) or size // unit % self.columns:
+            raise CorruptCheckpointError("invalid calibrated node")
+        self._dtype, rows = getattr(torch, element.name), size // unit // self.columns
+        limits.check("the number of bands", -(-rows // self.band_rows), limits.BANDS)
+        limits.check("the number of elements in a band", self.columns * self.band_rows, limits.BAND_ELEMENTS)
+        self._bands = [self._parse_band(cursor, last - first) for first, last in windows(0, rows, self.band_rows)]
+
+    def _parse_band(self, cursor: Cursor, rows: int) -> _StoredBand:
+        if (is_centred := int(cursor.take(1)[0])) > 1:
+            raise CorruptCheckpointError("invalid band in a calibrated node")
+        factors = [cursor.node(2 * length, 2) for length in (rows, self.columns) * (1 + is_centred)]
+        return _StoredBand(rows, factors, cursor.node(4 * rows * self.columns, 4))
+
+    def read(self, start: int, stop: int, out: int, engine: Engine) -> None:
+        width, unit = self.columns, self.unit
+        for band_start, band_stop in windows(start // unit, stop // unit, self.band_rows * width):
+            number = band_start // width // self.band_rows
+            origin = number * self.band_rows * width
+            for low, high in windows(band_start - origin, band_stop - origin, max(_WINDOW // width, 1) * width):
+                values = self.band(number, engine, low // width, -(-high // width)).values(self._dtype).view(-1)
+                wanted = values[low % width :][: high - low].view(torch.uint8).numpy()
+                memory_at(out + (origin + low) * unit - start, len(wanted))[:] = wanted
+
+    def band(self, number: int, engine: Engine, first: int = 0, last: int | None = None) -> Band:
+        """A band, or only its rows `first` to `last`."""
+        stored = self._bands[number]
+        last = stored.rows if last is None else min(last, stored.rows)
+        integers = stored.integers.words(first * self.columns, last * self.columns, engine).view(np.int32)
+        return Band(torch.from_numpy(integers).view(-1, self.columns), *self.factors(number, engine, first, last))
+
+    def factors(self, number: int, engine: Engine, first: int = 0, last: int | None = None) -> list[torch.Tensor]:
+        """A band's steps and any centres."""
+        stored = self._bands[number]
+        spans = [(first, stored.rows if last is None else last), (0, self.columns)] * 2
+        words = (node.words(*span, engine) for node, span in zip(stored.factors, spans, strict=False))
+        vectors = [(part.astype(np.uint32) << 16).view(np.float32) for part in words]
+        steps_hold = all(_within(part, STEP_LIMIT) for part in vectors[:2])
+        if not steps_hold or not all(_within(np.abs(part[part != 0]), CENTRE_LIMIT) for part in vectors[2:]):
+            raise CorruptCheckpointError("a step or a centre is out of range")
+        return [torch.from_numpy(part) for part in vectors]
+
+    def __len__(self) -> int:
+        return len(self._bands)
+
+    def levels(self, engine: Engine) -> Levels:
+        def bands() -> Iterator[Band]:
+            return (self.band(number, engine) for number in range(len(self)))
+
+        return Levels(self._dtype, self._shape, self.columns, self.band_rows, bands)
+
+    @classmethod
+    def write(
+        cls, sink: Sink, levels: Levels, write_child: ChildWriter, write_integers: Callable[[Sink, np.ndarray], None]
+    ) -> None:
+        with sink.node(cls.KIND):
+            sink.write(_HEADER.pack(levels.columns, levels.band_rows))
+            for band in levels.bands():
+                sink.write(bytes([band.row_centres is not None]))
+                for vector in (part for part in band[1:] if part is not None):
+                    words = (vector.contiguous().numpy().view(np.uint32) >> 16).astype(np.uint16)
+                    write_child(sink, words, BY_NAME["bfloat16"])
+                write_integers(sink, band.integers.contiguous().numpy())
+
+
+def _within(values: np.ndarray, limit: float) -> bool:
+    return bool(((values >= 1 / limit) & (values <= limit)).all())

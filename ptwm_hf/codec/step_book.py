@@ -1,0 +1,98 @@
+"""Remembers steps, so that rounded values can be stored as their levels again.
+
+A calibrated weight loses its levels when it is loaded as an ordinary tensor, or when a library splits or
+transposes it for saving. With its steps the levels follow from the values. Bands are recognised by content,
+since names change on the way, and what is recovered is compared bit for bit: a wrong guess costs only time.
+"""
+
+import math
+
+import torch
+import xxhash
+
+from ptwm_hf.codec.levels import LARGEST_LEVEL, Band, Levels
+
+CORNER = 16  # a band is recognised by this many of its first rows and columns
+
+
+class StepBook:
+    def __init__(self) -> None:
+        self._factors: dict[int, list[list[torch.Tensor]]] = {}
+
+    def __bool__(self) -> bool:
+        return bool(self._factors)
+
+    def __deepcopy__(self, memo: object) -> "StepBook":
+        return self  # entries are only ever added, and true of any copy of a model
+
+    def add(self, corner: torch.Tensor, factors: list[torch.Tensor]) -> None:
+        """`corner` has a band's first values, and `factors` its steps and any centres."""
+        self._factors.setdefault(_key(corner), []).append([vector.bfloat16() for vector in factors])
+
+    def add_band(self, band: Band, dtype: torch.dtype) -> None:
+        self.add(band.rows(0, CORNER).values(dtype), [vector for vector in band[1:] if vector is not None])
+
+    def find(self, values: torch.Tensor) -> Levels | None:
+        """The levels that give exactly `values`, a contiguous tensor on the CPU, if its bands are known."""
+        shape = tuple(values.shape)
+        for columns in {math.prod(shape[axis:]) for axis in range(1, len(shape))}:
+            rows = values.view(-1, columns)
+            if found := self._cover(rows):
+                return Levels(
+                    values.dtype,
+                    shape,
+                    columns,
+                    len(found[0][1][0]),
+                    lambda: (_levelled(part, factors) for part, factors in found),  # noqa: B023 (the loop ends here)
+                )
+        return None
+
+    def _cover(self, rows: torch.Tensor) -> list[tuple[torch.Tensor, list[torch.Tensor]]]:
+        """The rows as known bands of one height, but for a short last one; or nothing."""
+        found: list[tuple[torch.Tensor, list[torch.Tensor]]] = []
+        while len(rows):
+            height = min(len(found[0][0]), len(rows)) if found else None
+            if not (factors := self._first_band(rows, height)):
+                return []
+            found.append((rows[: len(factors[0])], factors))
+            rows = rows[len(factors[0]) :]
+        return found
+
+    def _first_band(self, rows: torch.Tensor, height: int | None) -> list[torch.Tensor] | None:
+        for corner in [height] if height else range(min(CORNER, len(rows)), 0, -1):  # the band may be lower than it
+            for known in self._factors.get(_key(rows[:corner]), ()):
+                for factors in (known, [known[i ^ 1] for i in range(len(known))]):  # as it was, or transposed
+                    part = rows[: height or len(factors[0])]
+                    if part.shape == (len(factors[0]), len(factors[1])) and _is_exact(part, factors):
+                        return factors
+        return None
+
+
+def _key(values: torch.Tensor) -> int:
+    """The same for a band and its transpose."""
+    return xxhash.xxh3_64_intdigest(values[:CORNER, :CORNER].float().flatten().sort().values.numpy().data)
+
+
+def _levelled(values: torch.Tensor, factors: list[torch.Tensor]) -> Band:
+    band = Band(torch.empty(values.shape, dtype=torch.int32), *(vector.float() for vector in factors))
+    step = max((1 << 18) // values.shape[1], 1)
+    for first in range(0, len(values), step):
+        part = band.rows(first, first + step)
+        wanted = values[first : first + step]
+        exact = wanted.double() / (part.row_steps[:, None] * part.column_steps)
+        if part.row_centres is not None and part.column_centres is not None:
+            exact -= part.row_centres[:, None] * part.column_centres
+        part.integers.copy_(exact.round_().nan_to_num_().clamp_(-LARGEST_LEVEL, LARGEST_LEVEL))
+        # A power of two is reached from further above than from below, so the nearest level may fall short of it.
+        short = _differs(part.values(values.dtype), wanted)
+        part.integers[short] += torch.where(wanted[short].signbit(), -1, 1)
+    return band
+
+
+def _is_exact(values: torch.Tensor, factors: list[torch.Tensor]) -> bool:
+    return not _differs(_levelled(values, factors).values(values.dtype), values).any()
+
+
+def _differs(a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
+    bits = torch.int16 if a.itemsize == 2 else torch.int32
+    return a.view(bits) != b.view(bits)
