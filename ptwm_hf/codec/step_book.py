@@ -43,7 +43,7 @@ class StepBook:
                     shape,
                     columns,
                     len(found[0][1][0]),
-                    lambda: (_levelled(part, factors) for part, factors in found),  # noqa: B023 (the loop ends here)
+                    lambda: (_levelled(part, factors) for part, factors in found),
                 )
         return None
 
