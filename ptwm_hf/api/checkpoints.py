@@ -1,16 +1,19 @@
 """`compress_checkpoint` and `decompress_checkpoint`, for a file, a folder or a Hub id."""
 
+import contextlib
 import errno
 import os
+import warnings
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
 from huggingface_hub.utils import tqdm
 
-from ptwm_hf.checkpoint import conversion, names, weight_sets
+from ptwm_hf.checkpoint import conversion, discovery, names, places
 from ptwm_hf.checkpoint.conversion import Target, Team
 from ptwm_hf.checkpoint.tree import Folder, Tree
+from ptwm_hf.checkpoint.watch import Watch
 from ptwm_hf.checkpoint.weight_sets import Opener, WeightSet
 from ptwm_hf.codec.recipe import Recipe
 from ptwm_hf.container.shard import Shard
@@ -38,25 +41,27 @@ class Location:
 
     def open(self, fetch: str = "all", without: Path | None = None) -> "Checkpoint":
         """From the Hub, `fetch` says how much is downloaded: "all" that is needed, "weights" or "headers"."""
-        path = Path(self.name).expanduser()
+        path, watch = Path(self.name).expanduser(), Watch()
         tree: Tree
         if path.exists() and self.revision:
             raise PtwmError(f"{self.name}: it is a local path, so it has no revision {self.revision!r}")
         if path.exists() and not path.is_dir():
-            tree = Folder(path.parent)
-            return Checkpoint(
-                tree, [path.name], [WeightSet(tree, path.name, self.opener)], not names.is_index(path.name)
-            )
+            tree, is_index = Folder(path.parent), names.is_index(path.name)
+            watch = Watch(*[path.parent] * is_index, family=names.family(path.name))
+            return Checkpoint(tree, [path.name], [WeightSet(tree, path.name, self.opener)], not is_index, {}, watch)
         if path.exists():
             tree = Folder(path, without)
-            files = tree.names()
+            watch = Watch(path, *{(path / name).parent for name in tree.names() if names.is_weights(name)})
+            files = tree.names()  # again, now that any save which was killed there is finished
         elif not repos.is_repo_id(self.name):
             raise FileNotFoundError(errno.ENOENT, "No such file, folder or Hub id", self.name)
         elif fetch == "headers" and (remote := repos.RemoteRepo.of_safetensors(self.name, self.revision)):
             tree, files = remote, remote.names()
         else:
             tree, files = repos.download(self.name, self.revision, weights_only=fetch != "all")
-        return Checkpoint(tree, files, weight_sets.open_all(tree, files, self.opener), False)
+        with watch.checking():
+            found = discovery.open_all(tree, files, self.opener)
+        return Checkpoint(tree, files, found.models, False, found.unreadable, watch)
 
 
 class Checkpoint(NamedTuple):
@@ -64,6 +69,8 @@ class Checkpoint(NamedTuple):
     files: list[str]
     models: list[WeightSet]
     is_single_file: bool
+    unreadable: dict[str, PtwmError]  # weight files that the model loads without
+    watch: Watch
 
     @property
     def shards(self) -> list[Shard]:
@@ -73,7 +80,7 @@ class Checkpoint(NamedTuple):
 class Converted(NamedTuple):
     folder: Path
     files: list[str]
-    size_before: int  # of the weight files
+    size_before: int  # of all files
     size_after: int
 
 
@@ -112,36 +119,61 @@ def decompress_checkpoint(
 def run(location: Location, dst: PathLike, recipe: Recipe | None, team: Team | None = None) -> Converted:
     """Convert to `recipe`, or with none to plain files."""
     team, destination = team or Team(), Path(dst).expanduser()
-    checkpoint = location.open(without=destination)
+    checkpoint = _open_source(location, destination, recipe)
     if checkpoint.is_single_file and (destination.is_dir() or os.fspath(dst).endswith(("/", os.sep))):
         destination /= names.as_safetensors(checkpoint.files[0])
-    base = None
-    if recipe and location.base_model:
-        base = bases.ChosenBase(location.base_model, location.opener, destination)
-        base.require_any(names.family(model.entry) for model in checkpoint.models)
-    for ancestor in (ancestor for model in checkpoint.models for ancestor in model.ancestors()):
-        bases.refuse_overwrite(ancestor.paths, destination, ancestor.folder)
+    target = _target(location, checkpoint, destination, recipe)
+    for error in checkpoint.unreadable.values() if team.rank == 0 else ():
+        warnings.warn(f"Not converted, as the model loads without it: {error}", stacklevel=3)
 
-    target, shards = Target(recipe, base), checkpoint.shards
-    label, total = (
-        "Compressing" if recipe else "Decompressing",
-        sum(shard.plain_size for shard in shards) // team.size,
-    )
-    with progress(label, total, hidden=team.rank > 0) as bar:
+    source, total = checkpoint.tree, sum(shard.plain_size for shard in checkpoint.shards) // team.size
+    assert isinstance(source, Folder)
+    with progress("Compressing" if recipe else "Decompressing", total, hidden=team.rank > 0) as bar:
         if checkpoint.is_single_file:
             conversion.convert_file(checkpoint.models[0], destination, target, bar.update, team)
             folder, files = destination.parent, [destination.name]
-            outputs = files
         else:
-            assert isinstance(checkpoint.tree, Folder)
-            conversion.convert_folder(
-                checkpoint.tree, checkpoint.files, checkpoint.models, destination, target, bar.update, team
+            folder, check = destination, checkpoint.watch.check
+            files = conversion.convert_folder(
+                source, checkpoint.files, checkpoint.models, destination, target, bar.update, team, check
             )
-            renamed = {name: names.as_safetensors(name) for model in checkpoint.models for name in model.files}
-            folder, files = destination, sorted({renamed.get(name, name) for name in (*checkpoint.files, *renamed)})
-            outputs = [name for name in renamed.values() if not names.is_index(name)]
-    before = sum(shard.source.size for shard in shards)
-    return Converted(folder, files, before, sum((folder / name).stat().st_size for name in outputs))
+    read = {*checkpoint.files, *(name for model in checkpoint.models for name in model.files)}
+    before = places.bytes_on_disk(source.path / name for name in read if os.path.isfile(source.path / name))
+    return Converted(folder, files, before, places.bytes_on_disk(folder / name for name in files))
+
+
+def _open_source(location: Location, destination: Path, recipe: Recipe | None) -> Checkpoint:
+    """A destination inside the source is part of it, unless it holds what an earlier run of this conversion wrote."""
+    source = Path(location.name).expanduser()
+    is_inside = source.is_dir() and destination.is_dir() and places.is_within(destination, source)
+    if not is_inside or places.is_same(source, destination):
+        return location.open()
+    if not any(map(names.is_weights, Folder(destination).names())):
+        return location.open()
+    with contextlib.suppress(PtwmError):
+        checkpoint, earlier = location.open(without=destination), replace(location, name=str(destination)).open()
+        is_converted = all(bool(shard.manifest) == bool(recipe) for shard in earlier.shards)
+        is_other_form = any(bool(shard.manifest) != bool(recipe) for shard in checkpoint.shards)
+        if is_converted and is_other_form and _tensors(earlier) == _tensors(checkpoint):
+            return checkpoint
+    raise PtwmError(f"{destination}: writing there would overwrite the source's weights; choose another destination")
+
+
+def _tensors(checkpoint: Checkpoint) -> set[tuple[str, str]]:
+    return {(names.family(model.entry), name) for model in checkpoint.models for name in model.homes}
+
+
+def _target(location: Location, checkpoint: Checkpoint, destination: Path, recipe: Recipe | None) -> Target:
+    base, base_files = None, []
+    if recipe and location.base_model:
+        base = bases.ChosenBase(location.base_model, location.opener, destination)
+        base.require_any(names.family(model.entry) for model in checkpoint.models)
+        base.warn_of_rotation()
+        base_files += base.files
+    for ancestor in (ancestor for model in checkpoint.models for ancestor in model.ancestors()):
+        bases.refuse_overwrite(ancestor.paths, destination, ancestor.folder)
+        base_files += ancestor.paths
+    return Target(recipe, base, base_files)
 
 
 def progress(label: str, total: int, hidden: bool = False) -> tqdm:

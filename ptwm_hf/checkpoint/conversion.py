@@ -2,7 +2,7 @@
 
 import os
 import posixpath
-import shutil
+import warnings
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
@@ -10,17 +10,19 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from ptwm_hf.checkpoint import guard, index, names
+from ptwm_hf.checkpoint import disk, guard, index, names, places, staging
 from ptwm_hf.checkpoint.staging import replacing, staged
 from ptwm_hf.checkpoint.tree import Folder
 from ptwm_hf.checkpoint.weight_sets import WeightSet
 from ptwm_hf.codec.recipe import Recipe
 from ptwm_hf.container import bounded_json, writer
 from ptwm_hf.container.manifest import BaseReference
+from ptwm_hf.container.marks import is_marked
+from ptwm_hf.container.rounding import recipe_after
 from ptwm_hf.container.shard import BaseLookup, Shard
 from ptwm_hf.container.source import FileSource
 from ptwm_hf.container.writer import Advance, Compression, Item
-from ptwm_hf.errors import PtwmError, located
+from ptwm_hf.errors import PtwmError, located, printable
 
 # For a family of weights, the base model to take differences from.
 ChooseBase = Callable[[str], tuple[BaseReference, BaseLookup] | None]
@@ -32,6 +34,7 @@ class Target:
 
     recipe: Recipe | None
     choose_base: ChooseBase | None = None
+    base_files: Sequence[str] = ()  # of that base, and of the source's own
 
 
 class Team:
@@ -58,13 +61,13 @@ class Team:
 
 def convert_file(weights: WeightSet, destination: Path, target: Target, advance: Advance, team: Team) -> None:
     (shard,) = weights.shards.values()
-    refuse_overwrite([shard.source.name], [destination], "the source")
+    places.refuse_overwrite([shard.source.name], [destination], "the source")
+    places.refuse_overwrite(target.base_files, [destination], "the base model")
 
     def work() -> None:
         if team.rank == 0:
-            destination.parent.mkdir(parents=True, exist_ok=True)
             with replacing(destination) as draft:
-                _convert_shard(shard, weights, draft, target, advance)
+                _convert_shard(shard, weights, disk.create(draft, _mode_from(shard.source.name)), target, advance)
 
     team.together(work)
 
@@ -77,55 +80,95 @@ def convert_folder(
     target: Target,
     advance: Advance,
     team: Team,
-) -> None:
-    """Convert `models`, and copy the rest of `files`."""
-    shards = {posixpath.join(w.folder, file): (shard, w) for w in models for file, shard in w.shards.items()}
-    outputs = [destination / names.as_safetensors(name) for name in shards] + [destination / name for name in files]
-    refuse_overwrite([source.path / name for name in files], outputs, "the source")
+    before_commit: Callable[[], None],
+) -> list[str]:
+    """Convert `models`, and copy the rest of `files`. Returns the names of what was written."""
+    converted = {name: names.as_safetensors(name) for weights in models for name in weights.files}
+    others = sorted(set(files).difference(converted))
+    copied = [name for name in others if name not in converted.values() and _is_readable(source.path / name)]
+    for name in sorted(set(others).difference(copied)) if team.rank == 0 else ():
+        cause = "converted weights take its name" if name in converted.values() else "it is not a file that can be read"
+        warnings.warn(printable(f"{source.path / name} is left out: {cause}"), stacklevel=2)
+
+    def check(displaced: list[Path]) -> None:
+        places.refuse_overwrite([source.path / name for name in (*files, *converted)], displaced, "the source")
+        places.refuse_overwrite(target.base_files, displaced, "the base model")
+
+    written = sorted({*converted.values(), *copied})
+    check(staging.displaced(destination, written))
     with ExitStack() as stack:
-        area = team.together(lambda: stack.enter_context(staged(destination)) if team.rank == 0 else None)[0]
-
-        def convert_my_share() -> dict[str, str | None]:
-            checksums = {}
-            for name in sorted(shards, key=lambda name: (-shards[name][0].plain_size, name))[team.rank :: team.size]:
-                path = _new_file(area, names.as_safetensors(name))
-                checksums[name] = _convert_shard(*shards[name], path, target, advance)
-            return checksums
-
-        checksums = {name: value for part in team.together(convert_my_share) for name, value in part.items()}
+        area = team.together(lambda: stack.enter_context(staged(destination, check)) if team.rank == 0 else None)[0]
+        shares = team.together(lambda: write_shards(models, area, target, advance, team))
 
         def complete() -> None:
             if team.rank == 0:
-                if not all((area / names.as_safetensors(name)).exists() for name in shards):
+                checksums = {name: checksum for share in shares for name, checksum in share.items()}
+                if not all((area / converted[name]).exists() for name in checksums):
                     raise PtwmError(f"{destination}: it is not on a file system that all ranks share")
-                for name in set(files).difference(*(weights.files for weights in models)):
-                    shutil.copyfile(source.path / name, _new_file(area, name))
-                for weights in models:
-                    _write_index(weights, area, checksums if target.recipe else None)
+                for name in copied:
+                    disk.copy(source.path / name, area / name)
+                    if (source.path / name).is_symlink():  # as in a cache, which makes what it shares read-only
+                        disk.set_mode(area / name, _mode_from(source.path / name))
+                write_indexes(models, area, checksums if target.recipe else None)
                 for folder in {weights.folder for weights in models}:
-                    set_guard(area / folder / names.CONFIG, target.recipe is not None, source.path / folder)
+                    set_guard(area / folder, destination / folder, target.recipe is not None, source.path / folder)
+                before_commit()
                 stack.close()
 
         team.together(complete)
+    return written
 
 
-def set_guard(config: Path, guarded: bool, origin: Path) -> None:
+def write_shards(
+    models: Sequence[WeightSet], area: Path, target: Target, advance: Advance, team: Team
+) -> dict[str, str | None]:
+    """Convert this member's share of the shards. Returns their checksums, by their old names."""
+    shards = {w.name_of(file): (shard, w) for w in models for file, shard in w.shards.items()}
+    checksums = {}
+    for name in sorted(shards, key=lambda name: (-shards[name][0].plain_size, name))[team.rank :: team.size]:
+        path = disk.create(area / names.as_safetensors(name), _mode_from(shards[name][0].source.name))
+        checksums[name] = _convert_shard(*shards[name], path, target, advance)
+    return checksums
+
+
+def write_indexes(models: Sequence[WeightSet], area: Path, checksums: dict[str, Any] | None) -> None:
+    for weights in models:
+        if weights.index:
+            renamed = {file: names.as_safetensors(file) for file in weights.shards}
+            text = weights.index.plain(renamed)
+            if checksums:
+                own = {new: checksums[weights.name_of(old)] for old, new in renamed.items()}
+                text = index.compressed(text, own, weights.parameters)
+            disk.create(area / names.as_safetensors(weights.entry), _mode_from(weights.index.name)).write_bytes(text)
+
+
+def set_guard(new: Path, destination: Path, compressed: bool, origin: Path) -> None:
+    """Guard the config that `destination` will have once the files in `new` are there, if any weights need it."""
+    config, families = new / names.CONFIG, set(map(names.family, os.listdir(new)))
+    guarded = compressed or any(names.family(name) not in families for name in compressed_files(destination))
+    if not config.is_file() and (destination / names.CONFIG).is_file():
+        disk.copy(destination / names.CONFIG, config)
     if config.is_file():
         with located(origin / config.name):
             text = bounded_json.read(FileSource(config), "the config")
-            config.write_bytes(guard.add(text) if guarded else guard.remove(text))
+            text = guard.add(text) if guarded else guard.remove(text)
+        disk.set_mode(config, disk.mode_of(config) | 0o200)
+        config.write_bytes(text)
 
 
-def refuse_overwrite(precious: Sequence[str | Path], outputs: Sequence[Path], what: str) -> None:
-    """A rename replaces a link, not what it points to; so an output is harmful where it is, not where it leads."""
+def compressed_files(folder: Path) -> list[str]:
+    """Those that a loader could take for the model in `folder`."""
+    found = os.listdir(folder) if folder.is_dir() else []
+    models = (name for name in found if name.startswith(("model", "diffusion_pytorch_model")))
+    return [name for name in models if name.endswith(names.SUFFIX) and is_marked(folder / name)]
 
-    def place(path: str | Path) -> str:
-        return os.path.join(os.path.realpath(os.path.dirname(os.path.abspath(path))), os.path.basename(path))
 
-    protected = {place(path) for path in precious} | {os.path.realpath(path) for path in precious}
-    for output in outputs:
-        if place(output) in protected:
-            raise PtwmError(f"{output}: writing it would overwrite {what}; choose another destination")
+def _is_readable(path: Path) -> bool:
+    return os.path.isfile(path) and os.access(path, os.R_OK)
+
+
+def _mode_from(original: str | Path) -> int:
+    return disk.mode_of(original) | 0o200
 
 
 def _convert_shard(shard: Shard, weights: WeightSet, path: Path, target: Target, advance: Advance) -> str | None:
@@ -135,7 +178,7 @@ def _convert_shard(shard: Shard, weights: WeightSet, path: Path, target: Target,
     with located(shard.source.name):
         original = writer.original_header(shard)
     how = Compression(
-        target.recipe.after(shard.manifest.recipe if shard.manifest else None),
+        recipe_after(target.recipe, [shard]),
         shard.engine,
         base=target.choose_base(names.family(weights.entry)) if target.choose_base else None,
         index=posixpath.basename(names.as_safetensors(weights.entry)) if weights.index else None,
@@ -148,18 +191,3 @@ def _convert_shard(shard: Shard, weights: WeightSet, path: Path, target: Target,
 
 def _read_whole(shard: Shard, name: str) -> Any:
     return shard.open(name).read_bytes(0, shard.specs[name].size)
-
-
-def _write_index(weights: WeightSet, area: Path, checksums: dict[str, Any] | None) -> None:
-    if weights.index:
-        renamed = {file: names.as_safetensors(file) for file in weights.shards}
-        text = weights.index.plain(renamed)
-        if checksums:
-            own = {new: checksums[posixpath.join(weights.folder, old)] for old, new in renamed.items()}
-            text = index.compressed(text, own, weights.parameters)
-        _new_file(area, names.as_safetensors(weights.entry)).write_bytes(text)
-
-
-def _new_file(area: Path, name: str) -> Path:
-    (area / name).parent.mkdir(parents=True, exist_ok=True)
-    return area / name

@@ -1,11 +1,12 @@
 """The index of a sharded checkpoint. Ours records each shard's checksum, which ties a save's files together."""
 
 import json
+import re
 from collections.abc import Mapping
 from typing import Any
 
 from ptwm_hf.container import bounded_json, header
-from ptwm_hf.container.manifest import PARAMETERS, inside_name
+from ptwm_hf.container.manifest import PARAMETERS
 from ptwm_hf.container.shard import Shard
 from ptwm_hf.container.source import Source
 from ptwm_hf.errors import CorruptCheckpointError, located
@@ -20,12 +21,12 @@ class Index:
         with located(self.name):
             self.raw = bounded_json.read(source, "the index")
             header.explain(self.raw[:256])
-            self.fields = bounded_json.parse_object(self.raw, "the index")
+            self.fields = bounded_json.parse_object(self.raw, "the index", unique_keys=False)
             weight_map, self.metadata = self.fields.get("weight_map"), self.fields.get("metadata") or {}
             if not isinstance(weight_map, dict) or not weight_map or not isinstance(self.metadata, dict):
                 raise CorruptCheckpointError("the index has no valid weight_map and metadata")
             self.weight_map: dict[str, str] = weight_map
-            self.shards = sorted(map(inside_name, {f if isinstance(f, str) else None for f in weight_map.values()}))
+            self.shards = sorted(map(_shard_name, {f if isinstance(f, str) else None for f in weight_map.values()}))
             ours = self.metadata.get(_KEY, {"shards": {}})
             if not isinstance(ours, dict) or not isinstance(ours.get("shards"), dict):
                 raise CorruptCheckpointError("the index's ptwm record is invalid")
@@ -43,9 +44,9 @@ class Index:
             self.check_shard(file, shard)
         if self.checksums and set(self.checksums) != set(self.shards):
             raise CorruptCheckpointError(f"{self.name}: its weight_map leaves out a shard of this checkpoint")
-        for name, file in self.weight_map.items():
-            if name not in shards[file].specs:
-                raise CorruptCheckpointError(f"{shards[file].source.name}: it lacks tensor {name!r} of its index")
+        # Loaders go by what the shards hold, so an index may list more: ours only if the one that it stands for did.
+        if self.checksums and any(name not in shards[file].specs for name, file in self.weight_map.items()):
+            self.plain({})
 
     def plain(self, renamed: Mapping[str, str]) -> bytes:
         """The index of the plain checkpoint: the original's very bytes, unless the shards get other names."""
@@ -56,16 +57,25 @@ class Index:
             return self.raw
         with located(self.name):
             original = bounded_json.unpack(str(self._original), "the original index")
-            if bounded_json.parse_object(original, "the original index").get("weight_map") != self.weight_map:
+            if bounded_json.parse_object(original, "the original index", unique_keys=False).get("weight_map") != (
+                self.weight_map
+            ):
                 raise CorruptCheckpointError("its weight_map was changed after it was saved")
         return original
 
 
 def compressed(plain: bytes, checksums: Mapping[str, str], parameters: int) -> bytes:
     """The index for the compressed shards of a checkpoint whose index is `plain`."""
-    fields = bounded_json.parse_object(plain, "the index")
+    fields = bounded_json.parse_object(plain, "the index", unique_keys=False)
     ours = {"shards": dict(checksums), "original": bounded_json.pack(plain)}
     return _dump(fields | {"metadata": {PARAMETERS: parameters, **(fields.get("metadata") or {}), _KEY: ours}})
+
+
+def _shard_name(name: str | None) -> str:
+    """`name`, if it cannot leave its folder on any system."""
+    if not name or re.search(r"^/|^.:|[\\\0\ud800-\udfff]", name) or ".." in name.split("/"):
+        raise CorruptCheckpointError(f"the file name {str(name)[:200]!r} leads outside the checkpoint's folder")
+    return name
 
 
 def _dump(fields: dict[str, Any]) -> bytes:

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 
 SUFFIX = ".safetensors"
 CONFIG = "config.json"
-_KINDS = (SUFFIX, ".ptwm", ".bin")  # in order of preference
+_KINDS = (SUFFIX, ".bin", ".ptwm")  # in order of preference
 _SHARD_NUMBER = re.compile(r"-\d{5}-of-\d{5}")
 # A variant's index is model.safetensors.index.fp16.json.
 _NAME = re.compile(r"(?P<stem>.+?)(?P<kind>\.safetensors|\.ptwm|\.bin)(?P<index>\.index(?P<variant>\..+)?\.json)?")
@@ -37,7 +37,7 @@ def as_safetensors(name: str) -> str:
     """What a weight file or index is called once converted: pytorch_model.bin becomes model.safetensors."""
     match = _match(name)
     if not match or match["kind"] == SUFFIX:
-        return name
+        return re.sub(r"\.pth?$", SUFFIX, name)
     stem = re.sub("^pytorch_model", "model", match["stem"])
     return posixpath.join(posixpath.dirname(name), stem + SUFFIX + (match["index"] or ""))
 
@@ -59,6 +59,13 @@ def entries_of(family_name: str) -> list[str]:
         entries += [f"{stem}{dot}{variant}{kind}", f"{stem}{kind}.index{dot}{variant}.json"]
         entries += [f"{stem}.{variant}{kind}.index.json"] if variant else []
     return [posixpath.join(folder, entry) for entry in entries]
+
+
+def chosen_entries(files: Iterable[str]) -> dict[str, str]:
+    """For each family among `files`, the file that transformers enters it by."""
+    weights = set(filter(is_weights, files))
+    entries = ((name, [entry for entry in entries_of(name) if entry in weights]) for name in set(map(family, weights)))
+    return {name: present[0] for name, present in entries if present}
 
 
 def superseded(existing: Iterable[str], new: Iterable[str]) -> list[str]:

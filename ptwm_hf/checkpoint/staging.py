@@ -1,33 +1,19 @@
-"""Replaces files so that a kill, Ctrl-C or full disk never leaves a mix of two checkpoints that loads.
-
-New files are written to a staging folder inside the destination, and flushed. Writing a journal there
-commits them. Then, by renames and removals alone:
-
-1. each config.json is replaced by one that refuses to load, and the old weight files are removed;
-2. the new files move in: shards, then indexes, then configs.
-
-Before the commit the old checkpoint is whole. After it the new one is, and `recover` finishes the
-move. The writer holds a lock that dies with it, which tells an abandoned folder from a live one.
-"""
+"""Saves files so that a failure, a kill, another saver or a reader meets one whole checkpoint. See commit.py."""
 
 import contextlib
-import json
 import os
-import posixpath
 import secrets
-import shutil
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 
-from filelock import FileLock, Timeout
-
-from ptwm_hf.checkpoint import guard, names
+from ptwm_hf.checkpoint import commit, disk, locks, names, places
+from ptwm_hf.checkpoint.index import Index
 from ptwm_hf.checkpoint.tree import STAGING_PREFIX, Folder
-from ptwm_hf.container.manifest import inside_name
-from ptwm_hf.container.writer import flush_to_disk
-from ptwm_hf.errors import CorruptCheckpointError, located
+from ptwm_hf.container.source import FileSource
+from ptwm_hf.errors import PtwmError
 
-_NEW, _BLOCKERS, _JOURNAL, _CLEARED, _LOCK = "new", "blockers", "journal", "cleared", "lock"
+# Told of the files that a save is about to replace or remove. It raises to stop the save.
+Check = Callable[[list[Path]], None]
 
 
 @contextlib.contextmanager
@@ -36,8 +22,8 @@ def replacing(path: Path) -> Iterator[Path]:
     draft = path.with_name(f"{STAGING_PREFIX}{secrets.token_hex(8)}.tmp")
     try:
         yield draft
-        flush_to_disk(draft)
-        os.replace(draft, path)
+        disk.flush(draft)
+        disk.replace(draft, path)
     except OSError as error:
         if error.errno and error.filename in (None, draft, str(draft)):
             error.filename = str(path)
@@ -47,111 +33,125 @@ def replacing(path: Path) -> Iterator[Path]:
 
 
 @contextlib.contextmanager
-def staged(destination: Path) -> Iterator[Path]:
+def staged(destination: Path, check: Check = lambda displaced: None) -> Iterator[Path]:
     """An empty folder, whose files move into `destination` if the block completes."""
-    created = not destination.exists()
-    destination.mkdir(parents=True, exist_ok=True)
-    recover(destination)
+    created = _missing([destination])
     area = destination / f"{STAGING_PREFIX}{secrets.token_hex(8)}"
     try:
-        area.mkdir()
-        with FileLock(area / _LOCK):
-            (area / _NEW).mkdir()
-            yield area / _NEW
-            try:
-                _commit(area)
-                _finish(area)
-            except BaseException:
-                _finish(area)
-                raise
+        with contextlib.ExitStack() as stack:
+            destination.mkdir(parents=True, exist_ok=True)
+            with _alone([destination]) as now:
+                _sweep(destination, now)
+                (area / commit.NEW).mkdir(parents=True)
+                stack.enter_context(locks.holding(area / commit.LOCK))
+            yield area / commit.NEW
+            files = Folder(area / commit.NEW).names()
+            created += _missing((destination / name).parent for name in files)
+            _commit(area, files, check)
     except OSError as error:
-        if error.errno and error.filename is None:
+        if error.errno and (error.filename is None or STAGING_PREFIX in str(error.filename)):
             error.filename = str(destination)
         raise
     finally:
-        if not _is_committed(area):
-            shutil.rmtree(area, ignore_errors=True)
-        if created:
+        if not commit.is_committed(area):
+            commit.discard(area)
+        for folder in sorted(created, reverse=True):
             with contextlib.suppress(OSError):
-                destination.rmdir()  # only if nothing came of it
+                folder.rmdir()  # only if nothing came of it
 
 
-def recover(destination: Path) -> None:
-    """Finish each abandoned save that was committed, and discard each that was not."""
-    for area in sorted(destination.glob(f"{STAGING_PREFIX}*")):
-        if area.is_symlink() or not (area / _NEW).is_dir() or (area / _NEW).is_symlink():
-            continue
-        with contextlib.suppress(Timeout, FileNotFoundError):
-            # A live writer that has committed is done within moments.
-            with FileLock(area / _LOCK, timeout=30 if _is_committed(area) else 0):
-                _finish(area)
-            shutil.rmtree(area, ignore_errors=True)
+def displaced(destination: Path, files: Iterable[str]) -> list[Path]:
+    """What saving `files` would replace or remove."""
+    by_folder: dict[Path, list[str]] = {}
+    for path in (destination / name for name in files):
+        by_folder.setdefault(path.parent, []).append(path.name)
+    return [folder / name for folder, new in by_folder.items() for name in (*new, *_superseded(folder, new))]
 
 
-def _is_committed(area: Path) -> bool:
-    return (area / _JOURNAL).exists() or (area / _CLEARED).exists()
+def is_pending(folder: Path) -> bool:
+    """Whether a save is moving its files into `folder`, or was killed while it did."""
+    return bool(_pending(folder))
 
 
-def _commit(area: Path) -> None:
-    new, destination = Folder(area / _NEW).names(), area.parent
-    weights = [name for name in new if names.is_safetensors(name)]
-    folders = {posixpath.dirname(name) for name in weights}
-    existing = [
-        posixpath.join(folder, entry.name)
-        for folder in folders
-        if (destination / folder).is_dir()
-        for entry in (destination / folder).iterdir()
-        if not entry.is_dir()
-    ]
-    draft = area / "draft"
-    draft.write_text(json.dumps(weights + names.superseded(existing, weights)))
-    usual_mode = draft.stat().st_mode
-    for name in new:
-        if (destination / name).is_dir():
-            raise IsADirectoryError(21, "A folder is in the way", str(destination / name))
-        _inside(destination, name).parent.mkdir(parents=True, exist_ok=True)
-        if name in weights:
-            (area / _NEW / name).chmod(usual_mode)  # safetensors makes its files private
-        flush_to_disk(area / _NEW / name)
-        if posixpath.basename(name) == names.CONFIG and posixpath.dirname(name) in folders:
-            (area / _BLOCKERS / name).parent.mkdir(parents=True, exist_ok=True)
-            (area / _BLOCKERS / name).write_bytes(guard.add((area / _NEW / name).read_bytes(), guard.INTERRUPTED))
-    flush_to_disk(draft)
-    os.replace(draft, area / _JOURNAL)
-    flush_to_disk(area)
+def recover(folder: Path) -> None:
+    """Wait for a save that is moving its files into `folder`, or finish it if it was killed."""
+    for area in _pending(folder):
+        with _turns(part.parent for part in commit.parts_of(area)):
+            if commit.is_committed(area):
+                commit.finish(area, abandoned=True)
+                commit.discard(area)
 
 
-def _finish(area: Path) -> None:
-    """Carry out a committed save, from wherever it had got to."""
-    destination = area.parent
-    if (area / _JOURNAL).exists():
-        _move_all(area / _BLOCKERS, destination)
-        with located(area / _JOURNAL):
-            old = [name for name in map(inside_name, _read_journal(area / _JOURNAL)) if names.is_safetensors(name)]
-        for name in sorted(old, key=names.is_index, reverse=True):
-            _inside(destination, name).unlink(missing_ok=True)
-        os.replace(area / _JOURNAL, area / _CLEARED)
-    if (area / _CLEARED).exists():
-        _move_all(area / _NEW, destination)
-        flush_to_disk(destination)
-        (area / _CLEARED).unlink()
+def _commit(area: Path, files: list[str], check: Check) -> None:
+    commit.spread(area, files)
+    with _alone([part.parent for part in commit.parts_of(area)]):
+        if not (area / commit.LOCK).exists():
+            raise PtwmError(f"{area.parent}: another save took this one for abandoned, and removed its files")
+        check(displaced(area.parent, files))
+        try:
+            commit.begin(area, _superseded)
+            commit.finish(area)
+        except BaseException:
+            commit.finish(area)
+            raise
 
 
-def _move_all(source: Path, destination: Path) -> None:
-    files = Folder(source).names() if source.is_dir() else []
-    for name in sorted(files, key=lambda name: (posixpath.basename(name) == names.CONFIG, names.is_index(name))):
-        os.replace(_inside(source.parent, f"{source.name}/{name}"), _inside(destination, name))
+def _superseded(folder: Path, new: list[str]) -> list[str]:
+    """Older weights that could win over `new` on load, and the shards that only their index lists."""
+    if not folder.is_dir() or not any(map(names.is_safetensors, new)):
+        return []
+    existing = {entry.name for entry in os.scandir(folder) if not entry.is_dir()}
+    old = set(names.superseded(existing, new))
+    shards: dict[bool, set[str]] = {True: set(), False: set()}
+    for name in filter(names.is_index, existing):
+        with contextlib.suppress(PtwmError, OSError):
+            shards[name in old or name in new].update(Index(FileSource(folder / name)).shards)
+    orphans = set(filter(names.is_safetensors, shards[True] - shards[False]))
+    return sorted(old | (orphans & existing).difference(new))
 
 
-def _read_journal(path: Path) -> list[object]:
-    with contextlib.suppress(ValueError, RecursionError):
-        if isinstance(journal := json.loads(path.read_bytes()), list):
-            return journal
-    raise CorruptCheckpointError("it is not the journal of a save; remove its folder")
+@contextlib.contextmanager
+def _alone(folders: list[Path]) -> Iterator[float]:
+    """As `_turns`, with no earlier save left half done."""
+    while True:
+        for folder in folders:
+            recover(folder)
+        with _turns(folders) as now:
+            if not any(map(is_pending, folders)):
+                yield now
+                return
 
 
-def _inside(folder: Path, name: str) -> Path:
-    """A staging folder may have come with a download, so no link is followed out of the destination."""
-    if not (folder / name).parent.resolve().is_relative_to(folder.resolve()):
-        raise CorruptCheckpointError(f"{folder}: {name!r} leads outside it, through a link")
-    return folder / name
+@contextlib.contextmanager
+def _turns(folders: Iterable[Path]) -> Iterator[float]:
+    """Everyone takes them in one order, so that no two wait for each other."""
+    distinct = {places.identity(folder): folder.resolve() for folder in folders}
+    with contextlib.ExitStack() as stack:
+        yield max(stack.enter_context(locks.turn(folder)) for folder in sorted(distinct.values()))
+
+
+def _areas(folder: Path) -> list[Path]:
+    found = folder.glob(f"{STAGING_PREFIX}*")
+    return sorted(path for path in found if os.path.isdir(path) and not path.is_symlink())
+
+
+def _pending(folder: Path) -> list[Path]:
+    areas = []
+    for part in _areas(folder):
+        with contextlib.suppress(PtwmError, OSError):  # a part that is being made or removed
+            if commit.is_committed(area := commit.area_of(part)):
+                areas.append(area.parent.resolve() / area.name)
+    return areas
+
+
+def _sweep(folder: Path, now: float) -> None:
+    """Remove what killed saves wrote but did not commit."""
+    for area in _areas(folder):
+        with contextlib.suppress(PtwmError, OSError):
+            if commit.area_of(area) == area and not locks.is_held(area / commit.LOCK, now):
+                (area / commit.LOCK).unlink(missing_ok=True)  # first, so that a saver that was only stalled can tell
+                commit.discard(area)
+
+
+def _missing(folders: Iterable[Path]) -> list[Path]:
+    return [path for folder in set(folders) for path in (folder, *folder.parents) if not os.path.lexists(path)]

@@ -4,11 +4,12 @@ import functools
 import math
 import os
 import posixpath
-from collections.abc import Callable, Iterable
-from dataclasses import dataclass, replace
+import threading
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field, replace
 
 from ptwm_hf import limits
-from ptwm_hf.checkpoint import names
+from ptwm_hf.checkpoint import names, places
 from ptwm_hf.checkpoint.index import Index
 from ptwm_hf.checkpoint.tree import Tree
 from ptwm_hf.codec.native.engine import Engine
@@ -18,11 +19,13 @@ from ptwm_hf.container.pickled import PickledShard
 from ptwm_hf.container.shard import BaseLookup, CompressedShard, PlainShard, Shard
 from ptwm_hf.container.source import FileSource, Source
 from ptwm_hf.container.stored import StoredTensor
-from ptwm_hf.errors import CorruptCheckpointError, PtwmError, UnsupportedFormatError, located
+from ptwm_hf.errors import CorruptCheckpointError, PtwmError, located
 
-# locate(base, source, moved): the tree and the entry file of the base model that `source` names.
+# locate(base, source, moved): each tree and entry file where the base model that `source` names may be.
 # `moved` is where the user says that it is now.
-Locate = Callable[[BaseReference, Source, str | None], tuple[Tree, str]]
+Locate = Callable[[BaseReference, Source, str | None], list[tuple[Tree, str]]]
+
+_ORIGINALS: dict[int, int] = {}  # disk offload opens a file again for every tensor
 
 
 @dataclass(frozen=True)
@@ -33,7 +36,10 @@ class Opener:
     locate: Locate
     moved_base: str | None = None
     allow_pickles: bool = False
-    chain: tuple[str, ...] = ()
+    chain: tuple[object, ...] = ()
+    checksums: Mapping[str, str | None] | None = None  # by path, for a reader that comes back to its files
+    _bases: dict[object, list["WeightSet"]] = field(default_factory=dict, init=False, compare=False)
+    _lock: threading.Lock = field(default_factory=threading.Lock, init=False, compare=False)
 
     def shard(self, source: Source) -> Shard:
         with located(source.name):
@@ -50,6 +56,8 @@ class Opener:
     def lone_shard(self, source: Source) -> Shard:
         """As `shard`, but checked against the index beside it, for loaders that open shards one by one."""
         opened = self.shard(source)
+        if (self.checksums or {}).get(str(source.path), opened.checksum) != opened.checksum:
+            raise PtwmError(f"{source.name}: a save has replaced it since the model was loaded; load the model again")
         if opened.manifest and opened.manifest.index and source.path:
             folder, file = os.path.split(source.path)
             path = os.path.join(folder, opened.manifest.index)
@@ -61,16 +69,13 @@ class Opener:
         return opened
 
     def base(self, reference: BaseReference, source: Source) -> "WeightSet":
-        """The base model that the file `source` names."""
-        chain = (*self.chain, _identity(source))
-        limits.check("the length of the chain of base models", len(chain), limits.BASE_CHAIN)
-        tree, entry = self.locate(reference, source, self.moved_base)
-        weights = WeightSet(tree, entry, replace(self, moved_base=None, chain=chain))
-        if any(_identity(opened.source) in chain for opened in weights.shards.values()):
-            if self.moved_base:  # the checkpoint itself, named as the base of later saves
-                return replace(self, moved_base=None).base(reference, source)
-            raise CorruptCheckpointError(f"its base models form a cycle, through {tree.label}")
-        return weights
+        """The base model that the file `source` names. The shards of a checkpoint share it."""
+        with self._lock:
+            key = reference, os.path.dirname(source.path or source.name)
+            if key not in self._bases:
+                self._bases[key] = self._candidates(reference, source)
+            candidates = self._bases[key]
+        return candidates[0] if len(candidates) == 1 else _original(candidates, source, self.engine)
 
     def ancestors(self, shards: Iterable[Shard]) -> list["WeightSet"]:
         """The base model of these shards, that one's base, and so on."""
@@ -80,6 +85,26 @@ class Opener:
                     base = self.base(opened.manifest.base, opened.source)
                     return [base, *base.ancestors()]
         return []
+
+    def _candidates(self, reference: BaseReference, source: Source) -> list["WeightSet"]:
+        chain = (*self.chain, _identity(source))
+        limits.check("the length of the chain of base models", len(chain), limits.BASE_CHAIN)
+        found, errors = [], []
+        for tree, entry in self.locate(reference, source, self.moved_base):
+            try:
+                weights = WeightSet(tree, entry, replace(self, moved_base=None, chain=chain))
+            except PtwmError as error:
+                errors.append(error)
+                continue
+            if not any(_identity(opened.source) in chain for opened in weights.shards.values()):
+                found.append(weights)
+            elif self.moved_base:  # the checkpoint itself, named as the base of later saves
+                return replace(self, moved_base=None)._candidates(reference, source)
+            else:
+                errors.append(CorruptCheckpointError(f"its base models form a cycle, through {tree.label}"))
+        if not found:
+            raise errors[0]
+        return found
 
     def _base_lookup(self, reference: BaseReference | None, source: Source) -> BaseLookup:
         assert reference
@@ -93,14 +118,18 @@ class WeightSet:
         self.entry, self.opener, self.folder = entry, opener, posixpath.dirname(entry)
         self.index = Index(_require(tree, entry)) if names.is_index(entry) else None
         files = self.index.shards if self.index else [posixpath.basename(entry)]
-        self.shards = {file: opener.shard(_require(tree, posixpath.join(self.folder, file))) for file in files}
+        self.shards = {file: opener.shard(_require(tree, self.name_of(file))) for file in files}
         if self.index:
             self.index.check(self.shards)
         self.homes = {name: opened for opened in self.shards.values() for name in opened.specs}
 
+    def name_of(self, file: str) -> str:
+        """A shard's name in the tree."""
+        return posixpath.normpath(posixpath.join(self.folder, file))
+
     @property
     def files(self) -> set[str]:
-        return {self.entry, *(posixpath.join(self.folder, file) for file in self.shards)}
+        return {self.entry, *map(self.name_of, self.shards)}
 
     @functools.cached_property
     def parameters(self) -> int:
@@ -125,35 +154,6 @@ class WeightSet:
         return {name.partition(".")[2]: name for name in sorted(self.homes)}
 
 
-def entries(tree: Tree, files: list[str]) -> list[str]:
-    """The entry file of each set of weights among `files`. Other formats count only where safetensors is absent."""
-    weights = [name for name in files if names.is_weights(name)]
-    folders = {posixpath.dirname(name) for name in weights if names.is_safetensors(name)}
-    weights = [name for name in weights if names.is_safetensors(name) or posixpath.dirname(name) not in folders]
-    if not weights:
-        gguf = any(name.lower().endswith(".gguf") for name in files)
-        found = "only GGUF weights, which ptwm_hf does not read" if gguf else "no weights"
-        raise UnsupportedFormatError(f"{tree.label}: it has {found}; expected *.safetensors or pytorch_model.bin")
-    listed = {
-        posixpath.join(posixpath.dirname(name), file)
-        for name in weights
-        if names.is_index(name)
-        for file in Index(_require(tree, name)).shards
-    }
-    return [name for name in weights if name not in listed]
-
-
-def open_all(tree: Tree, files: list[str], opener: Opener) -> list[WeightSet]:
-    found = [WeightSet(tree, entry, opener) for entry in entries(tree, files)]
-    for weights in found:
-        for opened in weights.shards.values():
-            if not weights.index and opened.manifest and opened.manifest.index:
-                raise CorruptCheckpointError(
-                    f"{opened.source.name}: its index {opened.manifest.index} is missing, or does not list it"
-                )
-    return found
-
-
 def _require(tree: Tree, name: str) -> Source:
     try:
         source = tree.find(name)
@@ -164,8 +164,33 @@ def _require(tree: Tree, name: str) -> Source:
     return source
 
 
-def _identity(source: Source) -> str:
-    return os.path.realpath(source.path) if source.path else source.name
+def _identity(source: Source) -> object:
+    return (source.path and places.identity(source.path)) or source.name
+
+
+def _original(candidates: list[WeightSet], source: Source, engine: Engine) -> WeightSet:
+    """The first candidate that has the tensors which `source` was saved against, going by their hashes."""
+    files = [source, *(opened.source for weights in candidates for opened in weights.shards.values())]
+    key = hash(tuple((file.path, file.size, file.modified) for file in files))
+    if key not in _ORIGINALS:
+        parsed = shard.parse(source)
+        left = {
+            number: CompressedShard(source, engine, parsed, functools.partial(getattr, weights, "counterpart"))
+            for number, weights in enumerate(candidates)
+        }
+        for name in sorted(parsed.specs, key=lambda name: parsed.specs[name].size):
+            if len(left) > 1:
+                left = {number: trial for number, trial in left.items() if _reads(trial.open(name))} or left
+        _ORIGINALS[key] = min(left)
+    return candidates[_ORIGINALS[key]]
+
+
+def _reads(tensor: StoredTensor) -> bool:
+    try:
+        tensor.read_bytes(0, min(tensor.size, tensor.spec.element.size))
+    except PtwmError:
+        return False
+    return True
 
 
 @functools.lru_cache(2)

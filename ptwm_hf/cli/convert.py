@@ -21,7 +21,7 @@ def run(location: Location, dst: str, recipe: Recipe | None, force: bool, quiet:
             raise PtwmError(f"{repo}: --push-to-hub needs a repo id such as my-name/my-model")
         publishing.refuse_local_base(location.base_model)
     started = time.perf_counter()
-    with launched_team() as team:
+    with launched_team() as team, output.plain_warnings():
         if not force:
             team.together(lambda: _refuse_existing(Path(location.name).expanduser(), Path(dst).expanduser()))
         done = checkpoints.run(location, dst, recipe, team)
@@ -31,11 +31,11 @@ def run(location: Location, dst: str, recipe: Recipe | None, force: bool, quiet:
         output.line(
             f"Wrote {dst}: {output.size(done.size_before)} -> {output.size(done.size_after)} "
             f"({done.size_after / done.size_before:.3f}) in {time.perf_counter() - started:.1f} s"
-            + (f", lossy ({recipe.lossy}, {recipe.lossy_bits} bits)" if recipe and recipe.lossy else "")
+            + (f", lossy ({recipe.rounding})" if recipe and recipe.lossy else "")
         )
     if repo:
         with repos.errors_of(repo, f"{dst} is written, but pushing it failed"):
-            commit = publishing.push(done.folder, done.files, repo)
+            commit = publishing.Push(repo).upload(done.folder, done.files)
         if not quiet:
             output.line(f"Pushed {commit.commit_url}")
 

@@ -27,6 +27,10 @@ def report(location: Location) -> Report:
         "base_model": str(record.base) if record and record.base else None,
         "lossy": lossy.lossy if lossy else None,
         "lossy_bits": lossy.lossy_bits if lossy else None,
+        "rounding": lossy.rounding if lossy else None,
+        "calibration": dict(zip(("source", "count"), lossy.calibration, strict=True))
+        if lossy and lossy.calibration
+        else None,
         "files": len(shards),
         "tensors": sum(len(shard.specs) for shard in shards),
         "parameters": sum(model.parameters for model in checkpoint.models),
@@ -46,7 +50,7 @@ def render(found: Report) -> None:
     )
     if found["compressed"]:
         output.line(f"Format      {found['format']}" + (f", method {found['method']}" if found["method"] else ""))
-        output.line("Lossy       " + (f"yes: {found['lossy']}, {found['lossy_bits']} bits" if found["lossy"] else "no"))
+        output.line("Lossy       " + (f"yes: {found['rounding']}" if found["lossy"] else "no"))
         output.line(f"Base model  {found['base_model'] or 'none'}")
         output.line(
             f"Size        {output.size(found['stored_bytes'])}, {_ratio(found)} of {output.size(found['plain_bytes'])}"

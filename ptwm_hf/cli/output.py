@@ -1,7 +1,10 @@
 """Prints reports. Users' text is never markup, and its control characters never reach the terminal."""
 
+import contextlib
 import json
-from collections.abc import Callable, Iterable, Sequence
+import sys
+import warnings
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 from rich import box
@@ -23,6 +26,14 @@ def show(report: Report, render: Callable[[Report], None], as_json: bool) -> Non
 
 def line(text: str = "") -> None:
     print(printable(text))
+
+
+@contextlib.contextmanager
+def plain_warnings() -> Iterator[None]:
+    """Print each warning as one line, without the place in the code."""
+    with warnings.catch_warnings():
+        warnings.showwarning = lambda message, *_, **__: print(f"Warning: {printable(message)}", file=sys.stderr)
+        yield
 
 
 def table(headings: Sequence[str], rows: Iterable[Sequence[str]]) -> None:

@@ -1,6 +1,7 @@
 """`verify`: every checksum of a checkpoint, and optionally every bit against another."""
 
 import posixpath
+import shlex
 from collections.abc import Iterator
 from typing import Any
 
@@ -23,6 +24,7 @@ def report(location: Location, against: Location | None) -> Report:
         checkpoint = location.open("weights")
     except CorruptCheckpointError as error:
         return found | {"ok": False, "problems": [{"file": location.name, "tensor": None, "error": str(error)}]}
+    problems += [{"file": name, "tensor": None, "error": str(why)} for name, why in checkpoint.unreadable.items()]
     other = against.open("weights") if against else None
     # Two checkpoints of one model each are compared whatever their files are called.
     by_family = other is not None and max(len(checkpoint.models), len(other.models)) > 1
@@ -43,7 +45,9 @@ def report(location: Location, against: Location | None) -> Report:
         lacking = f"{location.name}: it lacks tensor {name!r} of {shard.source.name}"
         problems.append({"file": location.name, "tensor": name, "error": lacking})
     unchecked = sum(shard.manifest is None for _, shard in tensors)
-    return found | {"tensors": len(tensors), "without_checksums": unchecked, "ok": not problems, "problems": problems}
+    lossy = any(shard.manifest and shard.manifest.recipe.lossy for shard in checkpoint.shards)
+    counts = {"tensors": len(tensors), "without_checksums": unchecked}
+    return found | counts | {"lossy": lossy, "ok": not problems, "problems": problems}
 
 
 def render(found: Report) -> None:
@@ -51,6 +55,9 @@ def render(found: Report) -> None:
         output.line(problem["error"])
     if not found["ok"]:
         output.line(f"FAILED: {len(found['problems'])} problem(s) in {found['source']}")
+        if found["against"] and found.get("lossy"):
+            command = shlex.join(["ptwm-hf", "quality", found["source"], "--against", found["against"]])
+            output.line(f"To judge the loss, run: {command}")
     elif found["against"]:
         output.line(f"OK: all {found['tensors']:,} tensors equal those of {found['against']}, bit for bit")
     elif found["without_checksums"]:

@@ -29,6 +29,9 @@ class PickledShard(Shard):
                 f"torch.load(weights_only=True) refuses it ({type(error).__name__}): it is damaged, or holds "
                 "more than tensors"
             ) from error
+        if isinstance(tensors, dict) and any(isinstance(value, torch.Tensor) for value in tensors.values()):
+            # Notes such as the epoch, which loaders ignore.
+            tensors = {name: v for name, v in tensors.items() if not isinstance(v, int | float | str | None)}
         if not isinstance(tensors, dict) or not all(
             isinstance(name, str) and isinstance(tensor, torch.Tensor) for name, tensor in tensors.items()
         ):

@@ -4,11 +4,15 @@ Files are read, never mapped: mapped bytes can change after their checksum was v
 mapping kills the process, and mapped pages count against its memory.
 """
 
+import contextlib
 import ctypes
 import errno
 import os
 import stat
 import threading
+import weakref
+from pathlib import Path
+from typing import ClassVar
 
 import numpy as np
 
@@ -28,6 +32,7 @@ class Source:
     name: str
     size: int
     path: str | None = None
+    modified = 0  # in nanoseconds
 
     def read_into(self, start: int, out: np.ndarray, engine: Engine | None = None) -> None:
         raise NotImplementedError
@@ -52,40 +57,93 @@ class MemorySource(Source):
         out[:] = self._data[start : start + len(out)]
 
 
+class Descriptor:
+    """An open file. It closes once nothing refers to it, and so never under a thread that reads it."""
+
+    def __init__(self, path: str) -> None:
+        self.file = open(path, "rb", buffering=0)  # noqa: SIM115
+        self.status, self.position_lock = os.fstat(self.fileno()), threading.Lock()
+
+    def __del__(self) -> None:
+        if hasattr(self, "file"):
+            self.file.close()
+
+    def fileno(self) -> int:
+        return self.file.fileno()
+
+
 class FileSource(Source):
-    """Keeps the file open while anything refers to it, so replacing the file does not disturb a reader."""
+    """Keeps the file open while anything refers to it, so replacing the file does not disturb a reader.
+
+    Past half of the process's limit on open files, the oldest let go. They open their file again when they are
+    read, and refuse it if it is another by then.
+    """
+
+    _holders: ClassVar[dict[int, "weakref.ref[FileSource]"]] = {}
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
         self.name = os.path.expanduser(os.fsdecode(path))
-        self.path = os.path.abspath(self.name)
         mode = os.stat(self.name).st_mode
         if stat.S_ISDIR(mode):
             raise IsADirectoryError(errno.EISDIR, "Is a folder, not a weight file", self.name)
         if not stat.S_ISREG(mode):  # opening a pipe would wait for ever
             raise CorruptCheckpointError(f"{self.name}: it is not a regular file")
-        self._file = open(self.name, "rb", buffering=0)  # noqa: SIM115
-        self.size = os.fstat(self._file.fileno()).st_size
-        self._position_lock = threading.Lock()
+        self.path, self._place = os.path.abspath(self.name), str(Path(self.name).absolute())  # keeps "link/.."
+        self._descriptor: Descriptor | None = None
+        self._status = (descriptor := Descriptor(self.name)).status
+        self._hold(descriptor)
+        self.size, self.modified = self._status.st_size, self._status.st_mtime_ns
 
     def __del__(self) -> None:
-        if hasattr(self, "_file"):
-            self._file.close()
+        self._holders.pop(id(self), None)
+
+    @classmethod
+    def let_go(cls, *paths: str | os.PathLike[str]) -> None:
+        """Have this process's readers of these files close them."""
+        files = [os.stat(path) for path in paths if os.path.exists(path)]
+        for key, holder in cls._holders.copy().items():
+            if (source := holder()) and any(os.path.samestat(source._status, file) for file in files):
+                cls._release(key)
+
+    def descriptor(self) -> Descriptor:
+        """Hold on to the result for as long as its `fileno` is in use."""
+        if descriptor := self._descriptor:
+            return descriptor
+        with contextlib.suppress(FileNotFoundError):
+            status = (descriptor := Descriptor(self._place)).status
+            if (status.st_size, status.st_mtime_ns, status.st_ino) == (self.size, self.modified, self._status.st_ino):
+                return self._hold(descriptor)
+        raise PtwmError("the file was replaced while it was read: a save is running; open it again")
 
     def read_into(self, start: int, out: np.ndarray, engine: Engine | None = None) -> None:
+        descriptor = self.descriptor()
         if engine and engine.threads > 1 and _PREAD and len(out) >= _WORTH_THREADS:
             per_item = min(-(-len(out) // engine.threads), 1 << 30)
-            job = Read(_PREAD, self._file.fileno(), start, len(out), per_item, address(out))
+            job = Read(_PREAD, descriptor.fileno(), start, len(out), per_item, address(out))
             if not engine.run(jobs.READ, 0, job, -(-len(out) // per_item)):
                 return
         done = 0
         while done < len(out):
             piece = out[done : done + (1 << 30)].data
             if hasattr(os, "preadv"):
-                count = os.preadv(self._file.fileno(), [piece], start + done)
+                count = os.preadv(descriptor.fileno(), [piece], start + done)
             else:
-                with self._position_lock:
-                    self._file.seek(start + done)
-                    count = self._file.readinto(piece)
+                with descriptor.position_lock:
+                    descriptor.file.seek(start + done)
+                    count = descriptor.file.readinto(piece)
             if not count:
                 raise CorruptCheckpointError("the file was truncated while it was open")
             done += count
+
+    def _hold(self, descriptor: Descriptor) -> Descriptor:
+        most = (os.sysconf("SC_OPEN_MAX") if os.name == "posix" else 8192) // 2
+        if 0 < most <= len(self._holders):
+            for key in list(self._holders)[: -most // 2]:
+                self._release(key)
+        self._descriptor, self._holders[id(self)] = descriptor, weakref.ref(self)
+        return descriptor
+
+    @classmethod
+    def _release(cls, key: int) -> None:
+        if (holder := cls._holders.pop(key, None)) and (source := holder()):
+            source._descriptor = None

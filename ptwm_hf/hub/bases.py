@@ -2,48 +2,72 @@
 
 import os
 import posixpath
-from collections.abc import Iterable
+import re
+import warnings
+from collections.abc import Iterable, Iterator, Mapping
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 from ptwm_hf import limits
-from ptwm_hf.checkpoint import names
+from ptwm_hf.checkpoint import names, places
 from ptwm_hf.checkpoint.tree import Folder, Tree
 from ptwm_hf.checkpoint.weight_sets import Opener, WeightSet
 from ptwm_hf.codec.native.engine import Engine
 from ptwm_hf.container.manifest import BaseReference
 from ptwm_hf.container.shard import BaseLookup
 from ptwm_hf.container.source import Source
-from ptwm_hf.errors import PtwmError
+from ptwm_hf.errors import PtwmError, printable
 
-_HUB_OPTIONS = ("cache_dir", "token", "local_files_only")
 _HOW_TO_MOVE = "if it has moved, say where it is with base_model= (--base-model)"
+
+
+class Access(dict[str, Any]):
+    """The cache and the token that reach a base model. A model holds them, so no pickle or repr shows the token."""
+
+    @classmethod
+    def of(cls, arguments: Mapping[str, Any]) -> Self:
+        given = cls({key: arguments.get(key) for key in ("cache_dir", "token", "local_files_only")})
+        given["cache_dir"] = given["cache_dir"] and os.path.abspath(os.path.expanduser(given["cache_dir"]))
+        return cls({key: value for key, value in given.items() if value is not None})
+
+    def __reduce__(self) -> tuple[type, tuple[dict[str, Any]]]:
+        return dict, ({key: value for key, value in self.items() if key != "token"},)
+
+    def __deepcopy__(self, memo: object) -> Self:
+        return self
+
+    def __repr__(self) -> str:
+        return repr(self.__reduce__()[1][0])
 
 
 def opener(
     moved_base: str | os.PathLike[str] | None = None,
     threads: int | None = None,
-    arguments: dict[str, Any] | None = None,
+    arguments: Mapping[str, Any] | None = None,
+    checksums: Mapping[str, str | None] | None = None,
 ) -> Opener:
     """`arguments` are those of `from_pretrained`, whose cache and token serve the base model too."""
-    options = {key: value for key, value in (arguments or {}).items() if key in _HUB_OPTIONS}
-    return Opener(Engine.default(threads), partial(_locate, options), (moved_base and os.fspath(moved_base)) or None)
+    locate = partial(_locate, Access.of(arguments or {}))
+    return Opener(Engine.default(threads), locate, (moved_base and os.fspath(moved_base)) or None, checksums=checksums)
 
 
 def settle(name: str | os.PathLike[str]) -> str:
     """A local path made absolute, so that it survives a change of directory; a Hub id as it is."""
     path = os.path.expanduser(name)
-    return os.path.abspath(path) if os.path.exists(path) else path
+    if not os.path.exists(path):
+        return path
+    return os.path.abspath(path) if places.is_same(path, os.path.abspath(path)) else os.path.realpath(path)
 
 
 class ChosenBase:
     """The base model of a save. It is called with each family of weights that is written."""
 
-    def __init__(self, name: str, open_with: Opener, destination: Path) -> None:
-        self._name, self._destination = name, destination
+    def __init__(self, name: str, open_with: Opener, destination: Path, access: Access | None = None) -> None:
+        self._name, self._destination, self._access = name, destination, access or Access()
         self._opener = Opener(open_with.engine, open_with.locate)
         self._found: dict[str, tuple[BaseReference, BaseLookup] | None] = {}
+        self.files: list[str] = []  # of the whole chain, once it is opened
 
     def __call__(self, family: str) -> tuple[BaseReference, BaseLookup] | None:
         if family not in self._found:
@@ -54,16 +78,21 @@ class ChosenBase:
         if not any([self(family) for family in families]):  # noqa: C419 (each one is checked before any write)
             raise PtwmError(f"{self._name}: the base model is missing, or has no safetensors weights to match")
 
+    def warn_of_rotation(self) -> None:
+        for folder in trainer_checkpoints(map(os.path.dirname, self.files)):
+            message = f"{self._destination} cannot be read without {folder}, which Trainer deletes if its run goes on"
+            warnings.warn(printable(f"{message} with save_total_limit"), stacklevel=2)
+
     def _open(self, family: str) -> tuple[BaseReference, BaseLookup] | None:
-        tree, entry = _find(self._name, family, None, {})
+        tree, entry = _find(self._name, family, None, self._access)
         if entry is None:
             return None
         weights = WeightSet(tree, entry, self._opener)
         chain = [weights, *weights.ancestors()]
         if len(chain) > limits.BASE_CHAIN:
             raise PtwmError(f"{self._name}: a chain of base models may be at most {limits.BASE_CHAIN} long")
-        for link in chain:
-            refuse_overwrite(link.paths, self._destination, posixpath.dirname(family))
+        self.files += (paths := [path for link in chain for path in link.paths])
+        refuse_overwrite(paths, self._destination, posixpath.dirname(family))
         if isinstance(tree, Folder):
             return BaseReference(names.family(entry), path=settle(self._name)), weights.counterpart
         repo, revision = tree.repo, tree.revision  # type: ignore[attr-defined]
@@ -72,13 +101,21 @@ class ChosenBase:
 
 def refuse_overwrite(base_files: Iterable[str], destination: Path, subfolder: str) -> None:
     """`destination` is the file to be written, or the folder whose `subfolder` gets the new weights."""
-    written = {os.path.realpath(destination), os.path.realpath(destination / subfolder)}
+    written = {places.identity(destination), places.identity(destination / subfolder)} - {None}
     for path in base_files:
-        if written & {os.path.realpath(path), os.path.realpath(os.path.dirname(path))}:
+        if written & {places.identity(path), places.identity(os.path.dirname(path))}:
             raise PtwmError(f"{destination}: saving there would overwrite the base model ({path})")
 
 
-def _locate(options: dict[str, Any], base: BaseReference, source: Source, moved: str | None) -> tuple[Tree, str]:
+def trainer_checkpoints(folders: Iterable[str]) -> list[Path]:
+    """Those of `folders` that Trainer deletes as its run goes on, or has deleted."""
+    real = {Path(os.path.realpath(folder)) for folder in folders if os.path.isabs(folder)}
+    named = (folder for folder in sorted(real) if re.fullmatch(r"checkpoint-\d+", folder.name))
+    marks = ("trainer_state.json", "training_args.bin")
+    return [folder for folder in named if not folder.exists() or any((folder / mark).exists() for mark in marks)]
+
+
+def _locate(access: Access, base: BaseReference, source: Source, moved: str | None) -> list[tuple[Tree, str]]:
     from ptwm_hf.hub import repos
 
     if not moved and base.path and (source.path is None or repos.is_downloaded(source.path)):
@@ -88,26 +125,39 @@ def _locate(options: dict[str, Any], base: BaseReference, source: Source, moved:
         )
     try:
         if moved:
-            tree, entry = _find(moved, base.weights, base.revision if moved == base.repo else None, options)
+            found = [_find(moved, base.weights, base.revision if moved == base.repo else None, access)]
         elif base.repo:  # never as a path, even if there is such a folder
-            tree, entry = _in_tree(repos.CachedRepo(base.repo, base.revision, options), base.weights)
+            found = [_in_tree(repos.CachedRepo(base.repo, base.revision, access), base.weights)]
         else:
-            tree, entry = _in_path(str(base.path), base.weights)
+            found = [_in_path(str(base.path), base.weights), *_beside(str(source.path), base)]
+    except repos.HubUnreachableError as error:
+        raise PtwmError(f"it needs the base model {base} ({error})") from error
     except PtwmError as error:
         raise PtwmError(f"it needs the base model {base} ({error}); {_HOW_TO_MOVE}") from error
-    if entry is None:
-        raise PtwmError(f"it needs the base model {base}, which is not at {tree.label}; {_HOW_TO_MOVE}")
-    return tree, entry
+    if not any(entry for _, entry in found):
+        raise PtwmError(f"it needs the base model {base}, which is not at {found[0][0].label}; {_HOW_TO_MOVE}")
+    return [(tree, entry) for tree, entry in found if entry]
 
 
-def _find(name: str, family: str, revision: str | None, options: dict[str, Any]) -> tuple[Tree, str | None]:
+def _beside(file: str, base: BaseReference) -> Iterator[tuple[Tree, str | None]]:
+    """Where the base is if a folder that held both it and `file` has moved: its path's end, from a folder above."""
+    steps = re.split(r"[\\/]+", str(base.path))[1:]
+    seen = {places.identity(str(base.path)), places.identity(file), places.identity(os.path.dirname(file)), None}
+    for above in dict.fromkeys([*Path(file).parents, *Path(os.path.realpath(file)).parents]):
+        for start in range(len(steps) + 1):
+            if (found := places.identity(path := above.joinpath(*steps[start:]))) not in seen:
+                seen.add(found)
+                yield _in_path(str(path), base.weights)
+
+
+def _find(name: str, family: str, revision: str | None, access: Access) -> tuple[Tree, str | None]:
     """`name` is a path, or a Hub id with an optional @revision."""
     from ptwm_hf.hub import repos
 
     repo, _, wanted = name.partition("@")
     if os.path.exists(os.path.expanduser(name)) or not repos.is_repo_id(repo):
         return _in_path(os.path.expanduser(name), family)
-    return _in_tree(repos.CachedRepo(repo, wanted or revision, options), family)
+    return _in_tree(repos.CachedRepo(repo, wanted or revision, access), family)
 
 
 def _in_path(path: str, family: str) -> tuple[Tree, str | None]:
@@ -119,8 +169,7 @@ def _in_path(path: str, family: str) -> tuple[Tree, str | None]:
 def _in_tree(tree: Tree, family: str) -> tuple[Tree, str | None]:
     """The same weights in the base; or those without the variant; or its main model."""
     folder, base = posixpath.split(family)
-    for candidate in dict.fromkeys([family, posixpath.join(folder, base.partition(".")[0]), "model"]):
-        for entry in filter(names.is_safetensors, names.entries_of(candidate)):
-            if tree.find(entry):
-                return tree, entry
-    return tree, None
+    families = dict.fromkeys([family, posixpath.join(folder, base.partition(".")[0]), "model"])
+    return tree, tree.first(
+        [entry for name in families for entry in names.entries_of(name) if names.is_safetensors(entry)]
+    )

@@ -38,7 +38,7 @@ def _section(repo: str, models: Sequence[WeightSet], auto_class: str | None) -> 
     plain, stored = sum(shard.plain_size for shard in shards), sum(shard.source.size for shard in shards)
     recipe, parameters = record.recipe, sum(weights.parameters for weights in models)
     if recipe.lossy:
-        quality = f"**Lossy:** matrices were rounded (`{recipe.lossy}`, {recipe.lossy_bits} bits)."
+        quality = f"**Lossy:** matrices were rounded (`{recipe.lossy}`{recipe.rounding.removeprefix(recipe.lossy)})."
     else:
         quality = "It is lossless: the weights load bit for bit."
     # Repo ids are the only text here that is not ours, and they cannot hold markup.

@@ -2,19 +2,20 @@
 
 import json
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
-from huggingface_hub import CommitOperationAdd, CommitOperationDelete, HfApi
-from huggingface_hub.errors import RevisionNotFoundError
+from huggingface_hub import CommitInfo, CommitOperationAdd, CommitOperationDelete, HfApi
+from huggingface_hub.errors import HfHubHTTPError
 
-from ptwm_hf.checkpoint import names, weight_sets
+from ptwm_hf.checkpoint import discovery, names
 from ptwm_hf.checkpoint.tree import Folder
+from ptwm_hf.checkpoint.watch import Watch
 from ptwm_hf.errors import PtwmError
 from ptwm_hf.hub import bases, card
 
-_CARD = "README.md"
+CARD = "README.md"
 
 
 def refuse_local_base(base: str | None) -> None:
@@ -24,50 +25,72 @@ def refuse_local_base(base: str | None) -> None:
         )
 
 
-def push(
-    folder: Path,
-    files: Sequence[str],
-    repo: str,
-    tags: Sequence[str] = (),
-    *,
-    commit_message: str | None = None,
-    commit_description: str | None = None,
-    private: bool | None = None,
-    token: bool | str | None = None,
-    revision: str | None = None,
-    create_pr: bool = False,
-) -> Any:
-    """Upload `files`, remove the weight files that they supersede, and update the model card."""
-    models = weight_sets.open_all(Folder(folder), list(files), bases.opener())
-    api = HfApi(token=token)
-    repo = api.create_repo(repo, private=private, exist_ok=True).repo_id
-    try:
-        before = api.model_info(repo, revision=revision)
-    except RevisionNotFoundError:
-        before = api.model_info(repo)
-        if revision and not create_pr:
-            api.create_branch(repo, branch=revision, exist_ok=True)
-    existing = [file.rfilename for file in before.siblings or []]
+class Push:
+    """Making one creates the repo, so that a bad token or argument shows before the work of saving.
 
-    text = b""
-    if _CARD in existing:
-        text = Path(api.hf_hub_download(repo, _CARD, revision=before.sha)).read_bytes()
-    elif (folder / _CARD).is_file():
-        text = (folder / _CARD).read_bytes()
-    new_card = card.updated(text.decode("utf-8-sig", "replace"), repo, models, tags, _auto_class(folder))
+    Every argument that is not about the commit goes to `create_repo`, as in transformers.
+    """
 
-    operations: list[Any] = [CommitOperationAdd(name, folder / name) for name in files if name != _CARD]
-    operations.append(CommitOperationAdd(_CARD, new_card.encode()))
-    operations += [CommitOperationDelete(name, is_folder=False) for name in names.superseded(existing, files)]
-    return api.create_commit(
-        repo,
-        operations,
-        commit_message=commit_message or "Upload model",
-        commit_description=commit_description,
-        revision=revision,
-        create_pr=create_pr,
-        parent_commit=before.sha,  # or the removals and the card could be out of date
-    )
+    def __init__(
+        self,
+        repo_id: str,
+        api: HfApi | None = None,
+        *,
+        commit_message: str | None = None,
+        commit_description: str | None = None,
+        revision: str | None = None,
+        create_pr: bool = False,
+        tags: str | Sequence[str] | None = None,
+        token: bool | str | None = None,
+        **repo_options: Any,
+    ) -> None:
+        self._api, self.token = api or HfApi(), token
+        self.repo = self._api.create_repo(repo_id, token=token, exist_ok=True, **repo_options).repo_id
+        self._message, self._description = commit_message or "Upload model", commit_description
+        self._revision, self._create_pr = revision, create_pr
+        self._tags = [tags] if isinstance(tags, str) else list(tags or ())
+        self.card = ""  # as it was pushed
+
+    def upload(self, folder: Path, files: Sequence[str], first_card: Callable[[], str] = str) -> CommitInfo:
+        """Upload `files`, remove the weight files that they supersede, and update the model card.
+
+        `first_card` gives the card to start from, if neither the repo nor the folder has one.
+        """
+        watch = Watch.of_files(folder, list(files))
+        models = discovery.open_all(Folder(folder), list(files), bases.opener()).models
+        for shard in (shard for model in models for shard in model.shards.values()):
+            refuse_local_base(shard.manifest.base.path if shard.manifest and shard.manifest.base else None)
+        self._create_branch()
+        target: dict[str, Any] = {"token": self.token, "revision": self._revision, "create_pr": self._create_pr}
+        added = [CommitOperationAdd(name, folder / name) for name in files if name != CARD]
+        with watch.checking():
+            self._api.preupload_lfs_files(self.repo, added, **target)
+
+        # The repo is read only now, so that what has landed during the upload counts.
+        now = self._api.model_info(self.repo, revision=self._revision, token=self.token)
+        existing = [file.rfilename for file in now.siblings or []]
+        own = folder / CARD
+        if CARD in existing:
+            own = Path(self._api.hf_hub_download(self.repo, CARD, revision=now.sha, token=self.token))
+        text = own.read_bytes().decode("utf-8-sig", "replace") if own.is_file() else first_card()
+        self.card = card.updated(text, self.repo, models, self._tags, _auto_class(folder))
+        removed = [CommitOperationDelete(name, is_folder=False) for name in names.superseded(existing, files)]
+        return self._api.create_commit(
+            self.repo,
+            [*added, CommitOperationAdd(CARD, self.card.encode()), *removed],
+            commit_message=self._message,
+            commit_description=self._description,
+            **target,
+        )
+
+    def _create_branch(self) -> None:
+        if self._revision is None or self._revision.startswith("refs/pr"):
+            return
+        try:
+            self._api.create_branch(self.repo, branch=self._revision, token=self.token, exist_ok=True)
+        except HfHubHTTPError as error:
+            if error.response.status_code != 403 or not self._create_pr:  # a stranger may still open a pull request
+                raise
 
 
 def _auto_class(folder: Path) -> str | None:

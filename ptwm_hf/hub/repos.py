@@ -3,8 +3,8 @@
 import contextlib
 import glob
 import os
-import posixpath
-from collections.abc import Iterator
+import re
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -13,13 +13,21 @@ from huggingface_hub import (
     HfApi,
     constants,
     get_hf_file_metadata,
-    get_session,
     hf_hub_download,
     hf_hub_url,
     snapshot_download,
+    try_to_load_from_cache,
 )
-from huggingface_hub.errors import EntryNotFoundError, HfHubHTTPError, HFValidationError, RepositoryNotFoundError
-from huggingface_hub.utils import build_hf_headers, hf_raise_for_status, validate_repo_id
+from huggingface_hub.errors import (
+    GatedRepoError,
+    HfHubHTTPError,
+    HFValidationError,
+    LocalEntryNotFoundError,
+    RemoteEntryNotFoundError,
+    RepositoryNotFoundError,
+    RevisionNotFoundError,
+)
+from huggingface_hub.utils import build_hf_headers, hf_raise_for_status, http_stream_backoff, validate_repo_id
 
 from ptwm_hf.checkpoint import names
 from ptwm_hf.checkpoint.tree import Folder, Tree
@@ -34,6 +42,11 @@ _OTHER_WEIGHTS = (
     ".tflite", ".h5.index.json", ".msgpack.index.json", ".bin.index.json",
 )  # fmt: skip
 _OTHER_RUNTIMES = ("coreml/", "onnx/", "openvino/", "runs/")
+_ATTEMPTS = 4
+
+
+class HubUnreachableError(PtwmError):
+    """A file may well exist, but it is not cached, and the Hub is down or downloads are off."""
 
 
 def is_repo_id(name: str) -> bool:
@@ -62,53 +75,91 @@ def errors_of(repo: str, failure: str = "not a local path, and the Hub request f
         yield
     except PtwmError:
         raise
+    except GatedRepoError as error:
+        raise PtwmError(
+            f"{repo}: the repo is gated; ask for access on its page, then run `hf auth login` ({_detail(error)})"
+        ) from error
     except RepositoryNotFoundError as error:
         raise PtwmError(f"{repo}: no such file or folder, and no such Hub repo that you may access") from error
     except Exception as error:
         if isinstance(error, OSError) and error.errno and not isinstance(error, HfHubHTTPError):
             raise
-        detail = getattr(error, "server_message", None) or str(error).strip().partition("\n")[0]
-        raise PtwmError(f"{repo}: {failure} ({detail})") from error
+        if isinstance(error, LocalEntryNotFoundError):
+            cause = "downloads are off" if error.__cause__ is None else _detail(error.__cause__)
+            raise HubUnreachableError(
+                f"{repo}: it is not in the cache, and the Hub cannot be reached ({cause})"
+            ) from error
+        raise PtwmError(f"{repo}: {failure} ({_detail(error)})") from error
+
+
+def _detail(error: BaseException) -> str:
+    return getattr(error, "server_message", None) or str(error).strip().partition("\n")[0] or type(error).__name__
 
 
 def download(repo: str, revision: str | None, weights_only: bool = False) -> tuple[Folder, list[str]]:
-    """The files of `repo` that a conversion needs, or just its weights."""
+    """The files of `repo` that a conversion needs, or just its weights. Without the Hub, those that are cached."""
     with errors_of(repo):
-        if constants.HF_HUB_OFFLINE:
-            folder = Folder(snapshot_download(repo, revision=revision, local_files_only=True))
+        try:
+            info = HfApi().model_info(repo, revision=revision)
+        except (RepositoryNotFoundError, RevisionNotFoundError):
+            raise
+        except Exception as error:
+            try:  # no pattern, or it would miss the files that we skip
+                folder = Folder(snapshot_download(repo, revision=revision, local_files_only=True, allow_patterns=[]))
+            except LocalEntryNotFoundError as missing:
+                raise missing from error
             return folder, _needed(folder.names(), weights_only)
-        info = HfApi().model_info(repo, revision=revision)
-        files = _needed([inside_name(file.rfilename) for file in info.siblings or []], weights_only)
+        files = _needed([file.rfilename for file in info.siblings or []], weights_only)
         if not any(map(names.is_weights, files)):
             raise PtwmError(f"{repo}: it has no weights; expected *.safetensors or pytorch_model.bin")
-        return Folder(snapshot_download(repo, revision=info.sha, allow_patterns=list(map(glob.escape, files)))), files
+        # By the revision's name, which the cache then knows offline.
+        folder = Folder(snapshot_download(repo, revision=revision, allow_patterns=list(map(glob.escape, files))))
+        if folder.path.name != info.sha:  # a commit has landed meanwhile
+            folder = Folder(snapshot_download(repo, revision=info.sha, allow_patterns=list(map(glob.escape, files))))
+        return folder, files
 
 
 def _needed(files: list[str], weights_only: bool) -> list[str]:
-    with_safetensors = {posixpath.dirname(name) for name in files if names.is_safetensors(name)}
+    chosen = names.chosen_entries(files)
 
     def is_needed(name: str) -> bool:
         if names.is_weights(name):
-            return names.is_safetensors(name) or posixpath.dirname(name) not in with_safetensors
+            return names.is_safetensors(name) or not names.is_safetensors(chosen.get(names.family(name), name))
         return not (weights_only or name.endswith(_OTHER_WEIGHTS) or name.startswith(_OTHER_RUNTIMES))
 
-    return [name for name in files if is_needed(name)]
+    return [inside_name(name) for name in files if is_needed(name)]
 
 
 class CachedRepo(Tree):
     """Each file is downloaded when it is asked for. The first one fixes the commit for the rest."""
 
-    def __init__(self, repo: str, revision: str | None, options: dict[str, Any]) -> None:
-        self.repo, self.revision, self._options, self.label = repo, revision, options, repo
+    def __init__(self, repo: str, revision: str | None, options: Mapping[str, Any]) -> None:
+        self.repo, self.revision, self._options, self.label = repo, revision, dict(options), repo
 
     def find(self, name: str) -> Source | None:
         with errors_of(self.repo):
             try:
                 path = Path(hf_hub_download(self.repo, name, revision=self.revision, **self._options))
-            except EntryNotFoundError:  # offline too
+            except RemoteEntryNotFoundError:
                 return None
         self.revision = path.parents[name.count("/")].name
         return FileSource(path)
+
+    def first(self, names: Iterable[str]) -> str | None:
+        """Without the Hub, the first that is cached. What a commit is known to lack is not asked for again."""
+        cache = self._options.get("cache_dir")
+        is_commit, unreachable = bool(re.fullmatch("[0-9a-f]{40}", self.revision or "")), None
+        for name in names:
+            known = try_to_load_from_cache(self.repo, name, cache, self.revision)
+            if isinstance(known, str) or not (unreachable or (is_commit and known)):
+                try:
+                    if self.find(name):
+                        return name
+                except HubUnreachableError as error:
+                    unreachable = error
+        if unreachable:
+            raise unreachable
+        return None
 
 
 class RemoteRepo(Tree):
@@ -145,14 +196,29 @@ class _RemoteFile(Source):
     def read_into(self, start: int, out: np.ndarray, engine: Engine | None = None) -> None:
         if not len(out):
             return
-        headers = build_hf_headers() | {"Range": f"bytes={start}-{start + len(out) - 1}", "Accept-Encoding": "identity"}
-        with errors_of(self.name), get_session().stream("GET", self._url, headers=headers, timeout=60) as response:
-            hf_raise_for_status(response)
-            at = 0 if response.status_code == 206 else -start  # a mirror may ignore the range
-            for piece in response.iter_bytes():
-                wanted = piece[max(-at, 0) : len(out) - at]
-                out[max(at, 0) :][: len(wanted)] = np.frombuffer(wanted, np.uint8)
-                at += len(piece)
-                if at >= len(out):
-                    return
-        raise PtwmError("the Hub's answer ended early")
+        with errors_of(self.name, "the Hub request failed"):
+            for attempts_left in reversed(range(_ATTEMPTS)):
+                # The client tries again until an answer begins; one that then breaks off is asked for here.
+                with self._request(start, len(out)) as response:
+                    hf_raise_for_status(response)
+                    try:
+                        return _receive(response.iter_bytes(), 0 if response.status_code == 206 else start, out)
+                    except Exception:
+                        if not attempts_left:
+                            raise
+
+    def _request(self, start: int, size: int) -> contextlib.AbstractContextManager[Any]:
+        headers = build_hf_headers() | {"Range": f"bytes={start}-{start + size - 1}", "Accept-Encoding": "identity"}
+        return http_stream_backoff("GET", self._url, headers=headers, timeout=60)
+
+
+def _receive(pieces: Iterator[bytes], skipped: int, out: np.ndarray) -> None:
+    """A mirror may ignore the range, and send the `skipped` bytes before it too."""
+    at = -skipped
+    for piece in pieces:
+        wanted = piece[max(-at, 0) : len(out) - at]
+        out[max(at, 0) :][: len(wanted)] = np.frombuffer(wanted, np.uint8)
+        at += len(piece)
+        if at >= len(out):
+            return
+    raise ConnectionError("its answer ended early")

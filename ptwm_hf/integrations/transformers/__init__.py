@@ -10,13 +10,16 @@ SAVING = Feature("saving compressed checkpoints with transformers", WRITING)
 PUSHING = Feature("pushing compressed checkpoints with transformers", SAVING)
 # Nobody asks for these, so nothing is refused without them.
 FAST_LOADING = Feature("loading at full speed")
+WATCHING = Feature("telling that a save came between reading a config and its weights")
 FOOTPRINT = Feature("counting compressed bytes in get_memory_footprint")
 GUARDING = Feature("keeping the guard in a config that is saved alone")
 
 CONFIGURATION = "transformers.configuration_utils"
 MODELING, LOADER = "transformers.modeling_utils", "transformers.core_model_loading"
+AUTO_FACTORY = "transformers.models.auto.auto_factory"
 
 when_imported(CONFIGURATION, f"{__name__}.configs", GUARDING)
+when_imported(AUTO_FACTORY, f"{__name__}.auto", WATCHING)
 when_imported("transformers.quantizers.auto", f"{__name__}.quantizer", KEEPING)
 when_imported(MODELING, f"{__name__}.loading", LOADING)
 when_imported(MODELING, f"{__name__}.kept_weights", KEEPING)

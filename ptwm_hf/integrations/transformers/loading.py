@@ -2,39 +2,36 @@
 
 from __future__ import annotations
 
-import dataclasses
-import functools
 import inspect
 import os
 from collections.abc import Callable
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 import torch
 
 from ptwm_hf.api import files
-from ptwm_hf.checkpoint import guard, names, staging
+from ptwm_hf.checkpoint import commit, guard, names, watch
 from ptwm_hf.checkpoint.index import Index
 from ptwm_hf.checkpoint.tree import Folder
-from ptwm_hf.checkpoint.weight_sets import Opener, WeightSet
-from ptwm_hf.codec.recipe import Recipe
+from ptwm_hf.checkpoint.weight_sets import WeightSet
 from ptwm_hf.config import METHOD_NAME, PtwmConfig
 from ptwm_hf.container.marks import is_marked
 from ptwm_hf.container.source import FileSource
 from ptwm_hf.errors import CorruptCheckpointError, PtwmError
-from ptwm_hf.hub import bases
-from ptwm_hf.integrations import offload
+from ptwm_hf.hub.bases import Access
+from ptwm_hf.integrations import opening, writing
 from ptwm_hf.integrations.mechanism import patch
-from ptwm_hf.integrations.state import LOAD, SETTINGS, Load
+from ptwm_hf.integrations.state import LOAD, Load
 from ptwm_hf.integrations.transformers import KEEPING, LOADING, MODELING, PTWM_FILES
 
 if TYPE_CHECKING:
     from transformers import PreTrainedConfig, PreTrainedModel
     from transformers.quantizers import HfQuantizer
 
-    Loaded = PreTrainedModel | tuple[PreTrainedModel, dict[str, object]]
-    Quantization = tuple[HfQuantizer | None, PreTrainedConfig, object]  # the last is the device map
-    Resolved = tuple[list[str] | None, dict[str, Any] | None]
+    Loaded: TypeAlias = PreTrainedModel | tuple[PreTrainedModel, dict[str, object]]
+    Quantization: TypeAlias = tuple[HfQuantizer | None, PreTrainedConfig, object]  # the last is the device map
+    Resolved: TypeAlias = tuple[list[str] | None, dict[str, Any] | None]
 
 _HUB_ARGUMENTS = ("cache_dir", "token", "local_files_only", "revision", "subfolder")
 
@@ -51,15 +48,17 @@ def from_pretrained(
             kwargs["disable_mmap"] = False  # which would hold whole files; our reader maps nothing anyway
     token = LOAD.set(load)
     try:
-        result = original(cls, *args, **kwargs)
+        with opening.watch(load, "model").checking():
+            result = original(cls, *args, **kwargs)
         if load.error:
             raise load.error
-        _remember(result[0] if isinstance(result, tuple) else result, load)
+        model = result[0] if isinstance(result, tuple) else result
+        writing.remember(model, load.config, load.shards.values(), Access.of(load.arguments))
         return result
     except Exception as error:
         if load.error and not isinstance(error, PtwmError):
             raise load.error from error
-        if guard.COMPRESSED in str(error):
+        if guard.OPENING in str(error):
             LOADING.require()
         raise
     finally:
@@ -116,7 +115,8 @@ def resolve_files(original: Callable[..., Resolved], *args: Any, **kwargs: Any) 
     is_used = load.guarded or load.keeps_compressed or any(map(is_marked, paths or ()))
     if is_used and paths and not paths[0].endswith((".bin", ".gguf")):
         LOADING.require()
-        _open_checkpoint(paths, index, given.get("transformers_explicit_filename"), family, load)
+        explicit = given.get("transformers_explicit_filename")
+        opening.open_checkpoint(load, paths, None if index is None else _index_of(paths, index, explicit, family))
     return resolved
 
 
@@ -138,21 +138,14 @@ def _as_config(value: object) -> PtwmConfig | None:
 
 
 def _lift_guard(config: PreTrainedConfig, load: Load) -> None:
-    sentence = getattr(config, guard.KEY, None)
-    if not guard.is_guard(sentence):
+    if not (sentence := guard.lift(vars(config))):
         return
     LOADING.require()
     if sentence == guard.INTERRUPTED:
-        folder = Path(str(load.name), load.arguments.get("subfolder") or "")
-        for place in (folder, *folder.absolute().parents[:2]):  # a pipeline's parts are saved from above
-            staging.recover(place)
-        if not (folder / names.CONFIG).is_file() or guard.INTERRUPTED.encode() in (folder / names.CONFIG).read_bytes():
+        watch.settle(folder := opening.folder_of(load))
+        if not (folder / names.CONFIG).is_file() or commit.is_blocked(folder):
             raise CorruptCheckpointError(f"{folder}: its save was interrupted and cannot be completed; save it again")
     load.guarded = sentence != guard.INTERRUPTED
-    displaced = vars(config).pop(guard.DISPLACED, None)
-    delattr(config, guard.KEY)
-    if isinstance(displaced, dict) and guard.KEY in displaced:
-        setattr(config, guard.KEY, displaced[guard.KEY])
 
 
 def _restore_quantization(config: PreTrainedConfig, load: Load) -> None:
@@ -165,40 +158,17 @@ def _restore_quantization(config: PreTrainedConfig, load: Load) -> None:
             config.quantization_config = own
 
 
-def _opener(load: Load) -> Opener:
-    return _way_to_open(load)()
-
-
-def _way_to_open(load: Load) -> Callable[[], Opener]:
-    """It outlives the load in an offloaded model, and can be pickled."""
-    base = load.config.base_model if load.config else None
-    options = {key: load.arguments[key] for key in _HUB_ARGUMENTS if key in load.arguments}
-    return functools.partial(bases.opener, base and bases.settle(base), arguments=options)
-
-
-def _open_checkpoint(
-    paths: list[str], index: dict[str, Any] | None, explicit: str | None, family: str, load: Load
-) -> None:
-    if index is None:
-        opened = [_opener(load).lone_shard(FileSource(path)) for path in paths if names.is_weights(path)]
-    else:
-        first = min(index["weight_map"].values())
-        folder = Folder(paths[0][: -len(first)])
-        entries = [explicit] if explicit else filter(names.is_index, names.entries_of(family))
-        entry = next((entry for entry in entries if (folder.path / entry).exists()), "model.safetensors.index.json")
-        opened = list(WeightSet(folder, entry, _opener(load)).shards.values())
-    for shard in opened:
-        if index is None and shard.manifest and shard.manifest.index:
-            raise CorruptCheckpointError(f"{shard.source.name}: it is one shard of several, not a whole checkpoint")
-        if load.guarded:
-            shard.refuse_unlisted_blobs()
-        load.shards[str(shard.source.path)] = shard
+def _index_of(paths: list[str], index: dict[str, Any], explicit: str | None, family: str) -> Path:
+    """Where the index is that transformers has read."""
+    folder = Path(paths[0][: -len(min(index["weight_map"].values()))])
+    entries = [explicit] if explicit else filter(names.is_index, names.entries_of(family))
+    return folder / next((entry for entry in entries if (folder / entry).exists()), "model.safetensors.index.json")
 
 
 def _explain_failure(folder: Path, family: str, load: Load, error: Exception) -> None:
     for entry in filter(names.is_safetensors, names.entries_of(family)):
         if (folder / entry).exists():
-            WeightSet(Folder(folder), entry, _opener(load))
+            WeightSet(Folder(folder), entry, opening.opener_of(load))
             return
     if family == "model":
         raise CorruptCheckpointError(f"{folder}: its weights are missing; download or save it again") from error
@@ -222,21 +192,3 @@ def _ptwm_archives(given: dict[str, Any], family: str) -> list[str]:
             raise CorruptCheckpointError(f"{path}: a shard that it lists is missing")
         return list(filter(None, paths))
     return []
-
-
-def _remember(model: PreTrainedModel, load: Load) -> None:
-    """Note on the model how it saves: as the caller asked, or else as its checkpoint was saved."""
-    earlier = next((shard.manifest.recipe for shard in load.shards.values() if shard.manifest), None)
-    config = load.config
-    if not config and all(shard.format == "safetensors" for shard in load.shards.values()):
-        return
-    asked = (
-        Recipe(config.method, config.lossy, config.lossy_bits)
-        if config
-        else Recipe(earlier.method if earlier else "huffman")
-    )
-    base = config and config.base_model and bases.settle(config.base_model)
-    needed = [path for weights in _opener(load).ancestors(load.shards.values()) for path in weights.paths]
-    recipe = dataclasses.asdict(asked.after(earlier))
-    setattr(model, SETTINGS, {"recipe": recipe, "base_model": base, "base_files": needed})
-    offload.bind(model, _way_to_open(load))

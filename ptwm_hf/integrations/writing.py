@@ -1,0 +1,204 @@
+"""The part of a compressed save that is the same for every library.
+
+The library does the saving, into a staging folder; each shard that it writes there is compressed instead. That is
+after it has removed tied weights and split fused experts, so no model needs code here.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import os
+import warnings
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, TypeAlias
+
+import torch
+
+from ptwm_hf.api import files
+from ptwm_hf.api.kept import is_compressed
+from ptwm_hf.checkpoint import conversion, disk, index, names, places, staging
+from ptwm_hf.checkpoint.tree import Folder
+from ptwm_hf.codec.recipe import Recipe
+from ptwm_hf.container import streaming
+from ptwm_hf.container.rounding import recipe_after
+from ptwm_hf.container.shard import Shard
+from ptwm_hf.container.writer import Compression, write_compressed
+from ptwm_hf.errors import PtwmError, printable
+from ptwm_hf.hub import bases
+from ptwm_hf.hub.bases import Access
+from ptwm_hf.integrations import offload
+from ptwm_hf.integrations.state import SETTINGS, SHARD_WRITER
+
+if TYPE_CHECKING:
+    from ptwm_hf.config import PtwmConfig
+
+    Compress: TypeAlias = PtwmConfig | bool | None
+
+
+@dataclass(frozen=True)
+class Settings:
+    """How a model saves. It holds them as a plain dictionary, which later releases can read from its pickle."""
+
+    recipe: Recipe | None  # None for plain files
+    base_model: str | None = None
+    base_files: list[str] = field(default_factory=list)  # those that its own checkpoint needs
+    access: Access = field(default_factory=Access)
+
+    @classmethod
+    def of(cls, model: object, compress: Compress = None, token: bool | str | None = None) -> Settings:
+        """The model's own, as changed by the `compress=` and `token=` of one call."""
+        held: Mapping[str, Any] = getattr(model, SETTINGS, {})
+        access = Access.of(dict(held.get("access", {})) | ({} if token is None else {"token": token}))
+        own = cls(Recipe(**held.get("recipe", {})), held.get("base_model"), held.get("base_files", []), access)
+        if compress is None or isinstance(compress, bool):
+            return own if (hasattr(model, SETTINGS) if compress is None else compress) else own.plain()
+        from ptwm_hf.config import PtwmConfig
+
+        if not isinstance(compress, PtwmConfig):
+            raise TypeError(f"compress must be True, False, None or a PtwmConfig, not {compress!r:.80}")
+        earlier = own.recipe if own.recipe and own.recipe.already_rounded else None
+        base = bases.settle(compress.base_model) if compress.base_model else None
+        return dataclasses.replace(own, recipe=_recipe(compress).after(earlier), base_model=base)
+
+    def plain(self) -> Settings:
+        return dataclasses.replace(self, recipe=None)
+
+    def attach(self, model: object) -> None:
+        setattr(model, SETTINGS, vars(self) | {"recipe": dict(vars(self.recipe or Recipe()))})
+
+
+def remember(model: torch.nn.Module, config: PtwmConfig | None, shards: Iterable[Shard], access: Access) -> None:
+    """Note on a loaded model how it saves: as the caller asked, or else as its checkpoint was saved."""
+    shards = list(shards)
+    if not config and all(shard.format == "safetensors" for shard in shards):
+        return
+    earlier = next((shard.manifest.recipe for shard in shards if shard.manifest), None)
+    asked = _recipe(config) if config else Recipe(earlier.method if earlier else "huffman")
+    base = bases.settle(config.base_model) if config and config.base_model else None
+    needed = [path for weights in bases.opener(base, arguments=access).ancestors(shards) for path in weights.paths]
+    Settings(recipe_after(asked, shards), base, needed, access).attach(model)
+    offload.bind(model, _way_to_open(shards, base, access))
+
+
+def needs_staging(destination: Path) -> bool:
+    """Whether even a plain save has to be ours, so that it leaves no compressed weights that could win or mix."""
+    return bool(conversion.compressed_files(destination)) or staging.is_pending(destination)
+
+
+def save(
+    model: torch.nn.Module,
+    destination: Path,
+    family: str,
+    run: Callable[[Path], object],
+    settings: Settings,
+    parameters: int | None = None,
+) -> list[str]:
+    """Have `run(folder)` save the model, and move the result to `destination`. Returns the files' names.
+
+    `family` names the weights less their suffix, such as "model.fp16".
+    """
+    base = _choose_base(settings, destination, family)
+    protected = [*settings.base_files, *(base.files if base else ())]
+    parameters = sum(weight.numel() for weight in model.parameters()) if parameters is None else parameters
+    with staging.staged(destination, lambda gone: places.refuse_overwrite(protected, gone, "the base model")) as area:
+        _write(area, family, run, settings.recipe, base, parameters)
+        conversion.set_guard(area, destination, settings.recipe is not None, destination)
+        written = Folder(area).names()
+        _set_modes(area, destination, written)
+    _follow_offloaded_weights(model, destination, written, settings.access)
+    return written
+
+
+def _recipe(config: PtwmConfig) -> Recipe:
+    return Recipe(config.method, config.lossy, config.lossy_bits)
+
+
+def _way_to_open(shards: list[Shard], base: str | None, access: Access) -> functools.partial[Any]:
+    """It outlives the load in an offloaded model, and can be pickled."""
+    checksums = {str(shard.source.path): shard.checksum for shard in shards}
+    return functools.partial(bases.opener, base, arguments=access, checksums=checksums)
+
+
+def _choose_base(settings: Settings, destination: Path, family: str) -> bases.ChosenBase | None:
+    bases.refuse_overwrite(settings.base_files, destination, "")
+    if not (name := settings.base_model):
+        return None
+    if places.is_same(destination, name):
+        raise PtwmError(f"{destination}: saving there would overwrite the base model")
+    if not settings.recipe or _is_rotated([name], destination):
+        return None
+    base = bases.ChosenBase(name, bases.opener(arguments=settings.access), destination, settings.access)
+    base.require_any([family])
+    if _is_rotated(map(os.path.dirname, base.files), destination):
+        return None
+    base.warn_of_rotation()
+    return base
+
+
+def _is_rotated(folders: Iterable[str], destination: Path) -> bool:
+    for folder in bases.trainer_checkpoints(folders):
+        if not folder.exists() or places.is_within(destination, folder.parent):
+            message = f"Saving whole, not as a difference from {folder}: Trainer's save_total_limit deletes checkpoints"
+            warnings.warn(printable(f"{message}. PtwmCallback(differences=True) keeps a base safe"), stacklevel=2)
+            return True
+    return False
+
+
+def _write(
+    area: Path,
+    family: str,
+    run: Callable[[Path], object],
+    recipe: Recipe | None,
+    base: bases.ChosenBase | None,
+    parameters: int,
+) -> None:
+    (single, index_name), checksums, engine = names.entries_of(family)[:2], {}, bases.opener().engine
+
+    def write_shard(
+        tensors: dict[str, torch.Tensor], filename: str | os.PathLike[str], metadata: dict[str, str] | None
+    ) -> bool:
+        path = Path(filename)
+        if path.parent != area or names.family(path.name) != family:
+            return False
+        if recipe:
+            listed_in = None if path.name == single else index_name
+            how = Compression(recipe, engine, base(family) if base else None, listed_in, parameters)
+            checksums[path.name] = write_compressed(path, files.items_of(tensors), metadata, how, lambda size: None)
+        elif any(map(is_compressed, tensors.values())):
+            streaming.write_plain_items(path, files.items_of(tensors), metadata)
+        return path.exists()
+
+    token = SHARD_WRITER.set(write_shard)
+    try:
+        run(area)
+    finally:
+        SHARD_WRITER.reset(token)
+    if recipe and not checksums:
+        raise PtwmError("the library did not write its shards through safetensors; upgrade ptwm-hf")
+    if recipe and (area / index_name).exists():
+        (area / index_name).write_bytes(index.compressed((area / index_name).read_bytes(), checksums, parameters))
+
+
+def _set_modes(area: Path, destination: Path, written: list[str]) -> None:
+    """A file keeps the mode of the one that it replaces. Others get the usual one, where safetensors' are private."""
+    usual = disk.mode_of(disk.create(area.parent / "usual"))
+    for name in written:
+        if (destination / name).is_file():
+            disk.set_mode(area / name, disk.mode_of(destination / name) | 0o200)
+        elif names.is_safetensors(name):
+            disk.set_mode(area / name, usual)
+
+
+def _follow_offloaded_weights(model: torch.nn.Module, destination: Path, written: list[str], access: Access) -> None:
+    """A model that reads offloaded weights from the folder just replaced must find them in the new shards."""
+    stale = [entry for entry in offload.entries(model) if places.is_same(Path(entry[offload.FILE]).parent, destination)]
+    if stale:
+        shards = [files.open_shard(destination / name) for name in written if name.endswith(names.SUFFIX)]
+        homes = {name: str(shard.source.path) for shard in shards for name in shard.specs}
+        opener = _way_to_open(shards, None, access)
+        for entry in stale:
+            if home := homes.get(entry.get("weight_name", "")):
+                entry[offload.FILE] = offload.BoundPath.of(home, opener)
