@@ -14,9 +14,9 @@ if TYPE_CHECKING:
     from ptwm_hf import utils
     from ptwm_hf.api.checkpoints import compress_checkpoint, decompress_checkpoint
     from ptwm_hf.api.files import load_file, safe_open, save_file
+    from ptwm_hf.api.models import compress_model, decompress_model, memory_footprint
     from ptwm_hf.api.tensors import decode, encode
     from ptwm_hf.config import PtwmConfig
-    from ptwm_hf.nn import decompress_model
 
 __version__ = "0.1.0"
 __all__ = [
@@ -26,12 +26,14 @@ __all__ = [
     "PtwmError",
     "UnsupportedFormatError",
     "compress_checkpoint",
+    "compress_model",
     "decode",
     "decompress_checkpoint",
     "decompress_model",
     "encode",
     "install",
     "load_file",
+    "memory_footprint",
     "safe_open",
     "save_file",
     "uninstall",
@@ -46,7 +48,9 @@ _HOMES = {
     "save_file": "api.files",
     "decode": "api.tensors",
     "encode": "api.tensors",
-    "decompress_model": "nn",
+    "compress_model": "api.models",
+    "decompress_model": "api.models",
+    "memory_footprint": "api.models",
 }
 
 if not TYPE_CHECKING:

@@ -22,9 +22,15 @@ class PtwmConfig(QuantizationConfigMixin):
         modules_to_not_convert: Names of modules whose weights stay plain in memory.
         base_model: A Hub id (with an optional `@revision`) or a folder. Saves store only the difference
             from it. When loading such a checkpoint, it says where the base is now.
-        lossy: "rowwise" or "fixed_point" to round matrices when saving. Off unless asked for.
-        lossy_bits: Bits a value for "rowwise" (2 to 8); bits after the point for "fixed_point" (1 to 30).
+        lossy: Off unless asked for. "calibrated" runs the model on text of its own while it loads, and rounds it.
+            "rowwise" and "fixed_point" round matrices when they are saved.
+        lossy_bits: Bits a parameter in the file for "calibrated" (2 to 8, default 4.0). Bits a value for "rowwise"
+            (2 to 8), and bits after the point for "fixed_point" (1 to 30); both default to 8.
+        mmap: With `keep_compressed`, run straight from the mapped file, whose pages all processes share.
+            A file that is changed in place after it was verified is then not caught.
     """
+
+    mmap = False  # for pickles of release 0.1.0
 
     def __init__(
         self,
@@ -34,29 +40,31 @@ class PtwmConfig(QuantizationConfigMixin):
         modules_to_not_convert: Iterable[str] | None = None,
         base_model: str | os.PathLike[str] | None = None,
         lossy: str | None = None,
-        lossy_bits: int = 8,
+        lossy_bits: float | None = None,
         *,
+        mmap: bool = False,
         quant_method: str = METHOD_NAME,
     ) -> None:
-        recipe = Recipe(method, lossy, lossy_bits)
+        recipe = Recipe(method, lossy, lossy_bits)  # type: ignore[arg-type]
         if quant_method != METHOD_NAME:
             raise ValueError(f"quant_method must be {METHOD_NAME!r}, not {quant_method!r}")
-        if not isinstance(keep_compressed, bool) or not isinstance(fused, bool):
-            raise TypeError("keep_compressed and fused must be True or False")
-        if fused and not keep_compressed:
-            raise ValueError("fused=True needs keep_compressed=True")
+        if not all(isinstance(flag, bool) for flag in (keep_compressed, fused, mmap)):
+            raise TypeError("keep_compressed, fused and mmap must be True or False")
+        if (fused or mmap) and not keep_compressed:
+            raise ValueError(f"{'fused' if fused else 'mmap'}=True needs keep_compressed=True")
         if isinstance(modules_to_not_convert, str):
             modules_to_not_convert = [modules_to_not_convert]
         excluded = None if modules_to_not_convert is None else list(modules_to_not_convert)
         if not all(isinstance(name, str) for name in excluded or ()):
             raise TypeError("modules_to_not_convert must be a list of module names")
         self.quant_method = METHOD_NAME
-        self.method, self.lossy, self.lossy_bits = recipe.method, recipe.lossy, lossy_bits
+        self.method, self.lossy, self.lossy_bits = recipe.method, recipe.lossy, recipe.lossy_bits
         self.keep_compressed, self.fused, self.modules_to_not_convert = keep_compressed, fused, excluded
+        self.mmap = mmap
         self.base_model = None if base_model is None else os.fspath(base_model)
 
     def to_diff_dict(self) -> dict[str, Any]:  # transformers 5.0 calls this without defining it
         return self.to_dict()
 
     def __eq__(self, other: Any) -> bool:  # the base class compares only quant_method
-        return isinstance(other, PtwmConfig) and vars(self) == vars(other)
+        return isinstance(other, PtwmConfig) and {"mmap": False} | vars(self) == {"mmap": False} | vars(other)

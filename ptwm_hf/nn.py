@@ -1,60 +1,215 @@
-"""Compressed weights as parameters of a torch module."""
+"""Compressed weights as the parameters of a torch module: which are kept, and the way in and out."""
+
+import contextlib
+from collections.abc import Callable, Collection, Iterable, Iterator
+from typing import NamedTuple
 
 import torch
 
-from ptwm_hf.tensor import (
-    lookups,  # noqa: F401 (they register their shortcuts)
-    products,  # noqa: F401 (they register their shortcuts)
-)
+from ptwm_hf.codec.native import heap
+from ptwm_hf.codec.views import extent
+from ptwm_hf.tensor.conversions import storage_of
 from ptwm_hf.tensor.payloads.base import Payload
-from ptwm_hf.tensor.payloads.host import HostPayload
-from ptwm_hf.tensor.payloads.transfer import moved
-from ptwm_hf.tensor.storage import Storage
+from ptwm_hf.tensor.payloads.joined import join, runs_of
+from ptwm_hf.tensor.storage import ALIGNMENT, Storage, settle_all
 from ptwm_hf.tensor.subclass import CompressedTensor
+from ptwm_hf.tensor.view import in_memory_order, is_dense, is_kept
+
+
+class Slot(NamedTuple):
+    """A place that holds a tensor: a parameter, a buffer, or a weight that Accelerate has offloaded to the CPU."""
+
+    name: str
+    table: dict[str, torch.Tensor]
+    key: str
+    module: torch.nn.Module | None  # if it is a parameter
+
+    @property
+    def tensor(self) -> torch.Tensor:
+        return self.table[self.key]
 
 
 def adopt(payload: Payload, fused: bool) -> CompressedTensor:
-    return CompressedTensor.over(Storage(payload, fused=fused))
+    return CompressedTensor.over(Storage(payload, fused=fused), payload.shape)
 
 
 def plain(tensor: torch.Tensor) -> torch.Tensor:
-    return tensor.decoded() if isinstance(tensor, CompressedTensor) else tensor
+    return tensor.decoded() if is_kept(tensor) else tensor
 
 
 def own_payload(tensor: torch.Tensor) -> Payload | None:
-    """The payload that holds exactly `tensor`, if there is one."""
-    is_own = isinstance(tensor, CompressedTensor) and tensor.is_whole() and not tensor.store.casts
-    return tensor.store.payload if is_own else None  # type: ignore[attr-defined]
+    """A payload that holds exactly `tensor`, if that takes no encoding."""
+    if not is_kept(tensor) or not tensor.is_contiguous() or not tensor.numel():
+        return None
+    tensor.store.settle()
+    if (payload := tensor.store.own_values()) is None or payload.dtype != tensor.dtype:
+        return None
+    start = int(tensor.storage_offset())
+    return join(runs_of(payload, start, start + tensor.numel()), tuple(tensor.shape))
 
 
 def compressed(tensor: torch.Tensor, fused: bool) -> torch.Tensor:
-    """`tensor` in compressed form, or in plain form if that is no larger."""
-    if own_payload(tensor):
+    """`tensor`, contiguous and with a storage of its own: compressed, or plain if that is no larger."""
+    if is_kept(tensor) and tensor.is_contiguous() and tensor.dtype == tensor.store.dtype and tensor.is_cpu:
+        (payload, casts), start = tensor.store.snapshot(), int(tensor.storage_offset())
+        part = join(runs_of(payload, start, start + tensor.numel()), tuple(tensor.shape))
+        return CompressedTensor.over(Storage(part, casts, fused), tensor.shape)
+    if is_kept(tensor) and tensor.is_whole() and tensor.is_contiguous():
         return tensor
-    tensor = plain(tensor)
-    payload = HostPayload.encode(tensor)
-    return adopt(moved(payload, tensor.device), fused) if payload.nbytes < tensor.nbytes else tensor
+    store = storage_of(tensor := plain(tensor).contiguous(), fused)
+    return CompressedTensor.over(store, tensor.shape) if store.payload.nbytes < tensor.nbytes else tensor
 
 
-def decompress_model(model: torch.nn.Module) -> torch.nn.Module:
-    """Make every compressed weight of `model` an ordinary one, in place, and return the model.
+def is_matrix(tensor: torch.Tensor) -> bool:
+    """Vectors are too small to matter."""
+    return tensor.dim() > 1 and tensor.is_floating_point() and tensor.numel() > 0
 
-    Tied weights stay tied. Parameters are new objects, so create optimizers afterwards.
-    """
-    slots: dict[int, list[tuple[dict[str, torch.Tensor], str]]] = {}
-    for module in model.modules():
-        # Accelerate keeps the weights that it offloads to the CPU in a dictionary of its own.
+
+def is_named(name: str, parts: Iterable[str] | None) -> bool:
+    return any(f".{part}." in f".{name}." for part in parts or ())
+
+
+def slots(model: torch.nn.Module) -> list[Slot]:
+    found = []
+    for path, module in model.named_modules(remove_duplicate=False):
+        prefix = f"{path}." if path else ""
         offloaded = getattr(getattr(getattr(module, "_hf_hook", None), "weights_map", None), "dataset", None)
-        for table in (module._parameters, module._buffers, getattr(offloaded, "state_dict", None) or {}):
-            for name, tensor in table.items():
-                if isinstance(tensor, CompressedTensor):
-                    slots.setdefault(id(tensor), []).append((table, name))  # type: ignore[arg-type]
-    for places in slots.values():  # one at a time, so that each blob is freed before the next is decoded
-        old = places[0][0][places[0][1]]
-        new = plain(old)
+        for table, owner in ((module._parameters, module), (module._buffers, None)):
+            found += [Slot(prefix + key, table, key, owner) for key in table if table[key] is not None]
+        held = getattr(offloaded, "state_dict", None) or {}
+        found += [Slot(prefix + key, held, prefix + key, None) for key in module._parameters if prefix + key in held]
+        found += [Slot(prefix + key, held, prefix + key, None) for key in module._buffers if prefix + key in held]
+    return found
+
+
+def keep_weights(model: torch.nn.Module, fused: bool = False, excluded: Collection[str] | None = None) -> None:
+    """Compress each floating-point matrix among the parameters, one at a time.
+
+    Buffers and PEFT's adapters stay plain, because they change; so does whatever shares memory with a plain tensor.
+    """
+    adapters = tuple(
+        f"{path}.{name}.".lstrip(".")
+        for path, module in model.named_modules()
+        for name in getattr(module, "adapter_layer_names", ())
+    )
+
+    def is_wanted(slot: Slot) -> bool:
+        is_parameter = slot.module is not None and type(slot.tensor) is torch.nn.Parameter
+        is_spared = is_named(slot.name, excluded) or slot.name.startswith(adapters)
+        return is_parameter and is_matrix(slot.tensor) and not is_spared
+
+    everything = slots(model)
+    for slot in everything:
+        if is_kept(slot.tensor):
+            slot.tensor.store.fused = fused
+    for tied in _by_memory(everything):
+        if all(map(is_wanted, tied)):
+            _keep(tied, fused)
+    heap.trim()
+
+
+def release_weights(places: Iterable[Slot]) -> None:
+    """Make the kept tensors in `places` ordinary, one storage at a time. Views of one storage stay so."""
+    by_storage: dict[int, list[Slot]] = {}
+    for slot in places:
+        if is_kept(slot.tensor):
+            by_storage.setdefault(slot.tensor.store.token, []).append(slot)
+    for tied in by_storage.values():
+        _replace(tied, lambda old: old.borrowed())  # type: ignore[attr-defined]
+    heap.trim()
+
+
+def held_bytes(tensors: Iterable[torch.Tensor]) -> int:
+    """The memory of `tensors`, with what they share counted once."""
+    settle_all()
+    places = [Slot("", {"": tensor}, "", None) for tensor in tensors]
+    parts = {part for slot in places if is_kept(slot.tensor) for part in slot.tensor.store.payload.parts()}
+    spans = (_span(tied) for tied in _by_memory(places))
+    # Other subclasses and layouts keep their memory in their own way.
+    others = {
+        slot.tensor for slot in places if not (is_kept(slot.tensor) or _has_span(slot.tensor) or slot.tensor.is_meta)
+    }
+    return sum(part.nbytes for part in parts) + sum(stop - start for start, stop in spans) + sum(map(_size, others))
+
+
+def _size(tensor: torch.Tensor) -> int:
+    return 0 if torch.nn.parameter.is_lazy(tensor) else tensor.numel() * tensor.itemsize
+
+
+def _has_span(tensor: torch.Tensor) -> bool:
+    is_ordinary = type(tensor) in (torch.Tensor, torch.nn.Parameter) and tensor.layout == torch.strided
+    return is_ordinary and not (tensor.is_meta or tensor.is_nested or tensor.is_quantized) and tensor.numel() > 0
+
+
+def _span(tied: list[Slot]) -> tuple[int, int]:
+    """The addresses that the tensors lie between."""
+    tensors = [slot.tensor for slot in tied]
+    ends = (x.data_ptr() + extent(x.shape, x.stride()) * x.itemsize for x in tensors)
+    return min(x.data_ptr() for x in tensors), max(ends)
+
+
+def _by_memory(places: list[Slot]) -> list[list[Slot]]:
+    """The ordinary tensors, in groups whose memory overlaps."""
+    groups: list[list[Slot]] = []
+    end = ("", 0)
+    ordinary = [slot for slot in places if _has_span(slot.tensor)]
+    for slot in sorted(ordinary, key=lambda slot: (str(slot.tensor.device), slot.tensor.data_ptr())):
+        device, (start, stop) = str(slot.tensor.device), _span([slot])
+        if (device, start) >= end:
+            groups.append([])
+        groups[-1].append(slot)
+        end = max(end, (device, stop))
+    return groups
+
+
+def _keep(tied: list[Slot], fused: bool) -> None:
+    (start, stop), first = _span(tied), tied[0].tensor.detach()
+    if any(slot.tensor.dtype != first.dtype for slot in tied) or (first.is_cpu and first.is_shared()):
+        return
+    count = (stop - start) // first.itemsize
+    if not (is_dense(first) and first.numel() == count):
+        if first.storage_offset() * first.itemsize + stop - start > first.untyped_storage().nbytes():
+            return
+        first = first.as_strided((count,), (1,))
+    store = storage_of(in_memory_order(first), fused)
+    store.skew = start % ALIGNMENT // first.itemsize
+    if store.payload.nbytes < stop - start:
+        _replace(
+            tied,
+            lambda old: CompressedTensor.over(store, old.shape, old.stride(), (old.data_ptr() - start) // old.itemsize),
+        )
+
+
+def _replace(tied: list[Slot], convert: Callable[[torch.Tensor], torch.Tensor]) -> None:
+    for old, places in _by_identity(tied):
+        new = convert(old)
         if isinstance(old, torch.nn.Parameter):
-            new = torch.nn.Parameter(new, old.requires_grad)
-            new.grad = old.grad
-        for table, name in places:
-            table[name] = new
-    return model
+            new = _succeed(old, torch.nn.Parameter(new, old.requires_grad))
+        for slot in places:
+            slot.table[slot.key] = new
+            if slot.module is not None:
+                setattr(slot.module, slot.key, new)  # an RNN keeps a list of its own
+
+
+def _by_identity(places: list[Slot]) -> Iterator[tuple[torch.Tensor, list[Slot]]]:
+    groups: dict[torch.Tensor, list[Slot]] = {}
+    for slot in places:
+        groups.setdefault(slot.tensor, []).append(slot)
+    return iter(groups.items())
+
+
+def _succeed(old: torch.Tensor, new: torch.Tensor) -> torch.Tensor:
+    """`new` with all that belongs to `old`; and as that very object, which optimizers hold, where torch allows it."""
+    notes = old.attributes() if isinstance(old, CompressedTensor) else dict(vars(old))
+    notes.pop("_is_param", None)
+    vars(new).update(notes)
+    grad, hooks, late_hooks = old.grad, old._backward_hooks, old._post_accumulate_grad_hooks
+    with contextlib.suppress(RuntimeError):  # something refers to it weakly, or a graph has saved it
+        torch.utils.swap_tensors(old, new)
+        new = old
+    new.grad = grad
+    if hooks:
+        new._backward_hooks = hooks
+    if late_hooks:
+        new._post_accumulate_grad_hooks = late_hooks
+    return new

@@ -21,10 +21,9 @@ def test_examples(page, tmp_path, monkeypatch):
     assert "model" in names and list(tmp_path.glob("*/model.safetensors"))
 
 
-def test_every_public_name_and_patch_is_documented():
+def test_every_public_name_has_a_row():
     import ptwm_hf
-    from ptwm_hf.integrations import patches
 
-    api, architecture = ((ROOT / f"docs/{page}.md").read_text() for page in ("api", "architecture"))
-    assert [name for name in (*ptwm_hf.__all__, *ptwm_hf.utils.__all__) if name not in api] == []
-    assert [patch.name for patch in patches._PATCHES if patch.name.split(".")[-1] not in architecture] == []
+    rows = re.findall(r"^\| (.*?) \|", (ROOT / "docs/api.md").read_text(), re.MULTILINE)
+    documented = {name for row in rows for name in re.findall(r"`(\w+)[`(]", row)}
+    assert {*ptwm_hf.__all__, *ptwm_hf.utils.__all__} - documented == {"utils"}

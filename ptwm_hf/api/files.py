@@ -140,11 +140,27 @@ def safe_open(
 
 
 def load_file(
-    filename: PathLike, device: Device = "cpu", *, backend: str = "mmap", base_model: PathLike | None = None
+    filename: PathLike,
+    device: Device = "cpu",
+    *,
+    backend: str = "mmap",
+    base_model: PathLike | None = None,
+    keep_compressed: bool = False,
+    mmap: bool = False,
 ) -> dict[str, torch.Tensor]:
-    """All tensors of a compressed or plain safetensors file."""
+    """All tensors of a compressed or plain safetensors file.
+
+    With `keep_compressed` its matrices stay compressed, for `load_state_dict(assign=True)`.
+    With `mmap` too, they stay in the file.
+    """
+    if mmap and not keep_compressed:
+        raise ValueError("mmap=True needs keep_compressed=True")
     with safe_open(filename, "pt", device, backend=backend, base_model=base_model) as file:
-        return file.get_tensors()
+        if not keep_compressed:
+            return file.get_tensors()
+        from ptwm_hf.api.keeping import read_kept
+
+        return read_kept(file._opened, file.device, mmap)
 
 
 def save_file(

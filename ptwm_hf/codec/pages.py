@@ -67,20 +67,40 @@ class MemoryPages(Pages):
     def __init__(self, blob: np.ndarray, engine: Engine, verified: bool = False) -> None:
         size = body_size(len(blob))
         super().__init__(size, blob[size:], engine)
-        self.blob, self._verified = blob, verified
+        self.blob, self.is_verified = blob, verified
         if not verified and size <= WINDOW:
             self._verify(blob[:size], 0)
-            self._verified = True
+            self.is_verified = True
 
     def fetch(self, start: int, stop: int) -> np.ndarray:
-        if not self._verified:
+        if not self.is_verified:
             first, last = self._around(start, stop)
             self._verify(self.blob[first:last], first)
         return self.blob[start:stop]
 
     def verify_all(self) -> None:
-        super().verify_all()
-        self._verified = True
+        if not self.is_verified:
+            super().verify_all()
+            self.is_verified = True
+
+
+class MappedPages(MemoryPages):
+    """A blob in a mapped file. Each page is verified once, before its first use, and none is touched sooner."""
+
+    def __init__(self, blob: np.ndarray, engine: Engine) -> None:
+        size = body_size(len(blob))
+        Pages.__init__(self, size, blob[size:].copy(), engine)
+        self.blob, self.is_verified = blob, False
+        self._is_done = bytearray(-(-size // PAGE))  # for each page
+
+    def fetch(self, start: int, stop: int) -> np.ndarray:
+        done, end = self._is_done, -(-stop // PAGE)
+        while (first := done.find(0, start // PAGE, end)) >= 0:
+            last = end if (following := done.find(1, first, end)) < 0 else following
+            self._verify(self.blob[first * PAGE : min(last * PAGE, self.size)], first * PAGE)
+            done[first:last] = b"\1" * (last - first)
+            self.is_verified = 0 not in done
+        return self.blob[start:stop]
 
 
 class RemotePages(Pages):

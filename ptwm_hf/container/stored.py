@@ -14,7 +14,8 @@ from ptwm_hf.codec.pages import WINDOW, MemoryPages, Pages, RemotePages
 from ptwm_hf.codec.tensors import allocate, bytes_of, dtype_of
 from ptwm_hf.container import manifest
 from ptwm_hf.container.header import Spec
-from ptwm_hf.container.source import Source
+from ptwm_hf.container.mapping import MappedBlob, MappedFile
+from ptwm_hf.container.source import FileSource, Source
 from ptwm_hf.errors import CorruptCheckpointError, UnsupportedFormatError, located
 
 
@@ -106,6 +107,10 @@ class CodedTensor(StoredTensor):
         """The whole blob, in memory and verified."""
         with self.located:
             return self._load()
+
+    def mapped(self) -> MappedBlob:
+        assert isinstance(self._source, FileSource)
+        return MappedBlob(MappedFile.of(self._source), self._offset, self.stored_size, self._checksum)
 
     def tensor(self) -> torch.Tensor:
         if self.stored_size <= WINDOW:

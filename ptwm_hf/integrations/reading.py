@@ -66,6 +66,16 @@ def open_bytes(data: bytes) -> SafeFile | None:
     return SafeFile(twins[0] if twins and shard.checksum else shard)
 
 
+def slices_of(load: Load, data: bytes) -> dict[str, LoadSlice] | None:
+    """On some mounts a loader reads each of its files whole. It takes slices just as well, which hold nothing."""
+    shard = files.shard_of_bytes(data)
+    for known in load.shards.values():
+        if (known.checksum, known.specs) == (shard.checksum, shard.specs):
+            file = LoadFile(load, known)
+            return {name: file.get_slice(name) for name in known.specs}
+    return None
+
+
 def views_of(file: SafeFile) -> list[tuple[str, dict[str, object]]]:
     """What `safetensors.deserialize` returns for the plain file."""
     file.check_memory()

@@ -45,7 +45,12 @@ def deserialize(original: Callable[..., Views], bytes: bytes) -> Views:
 
 
 @patch("safetensors.torch", "load", READING, everywhere=True)
-def load(original: Callable[..., Tensors], data: bytes, *args: Any, **kwargs: Any) -> Tensors:
+def load(original: Callable[..., Tensors], data: bytes, *args: Any, **kwargs: Any) -> object:
+    if (running := LOAD.get()) and running.keeps_compressed and isinstance(data, bytes):
+        from ptwm_hf.integrations import reading
+
+        if slices := reading.slices_of(running, data):
+            return slices
     if isinstance(data, bytes) and marks.has_mark(data):
         from ptwm_hf.integrations import reading
 
@@ -71,11 +76,6 @@ def save_file(
     write = SHARD_WRITER.get()
     if not (write and write(tensors, filename, metadata)):
         original(_decoded(tensors), filename, metadata, *args, **kwargs)
-
-
-@patch("safetensors.torch", "storage_ptr", SAVING_KEPT, everywhere=True)
-def storage_ptr(original: Callable[[torch.Tensor], int], tensor: torch.Tensor) -> int:
-    return tensor.store.token if is_compressed(tensor) else original(tensor)
 
 
 def _decoded(tensors: Tensors) -> Tensors:

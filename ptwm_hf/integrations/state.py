@@ -27,8 +27,6 @@ READING = Feature("reading compressed files through safetensors")
 WRITING = Feature("writing compressed files through safetensors")
 SAVING_KEPT = Feature("saving weights that are kept compressed")
 
-SETTINGS = "_ptwm_hf"  # the attribute, a plain dictionary, that makes a model save compressed
-
 
 @dataclass
 class Load:

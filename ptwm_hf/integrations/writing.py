@@ -6,19 +6,18 @@ after it has removed tied weights and split fused experts, so no model needs cod
 
 from __future__ import annotations
 
-import dataclasses
 import functools
 import os
 import warnings
-from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterable
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, TypeAlias
+from typing import TYPE_CHECKING, Any
 
 import torch
 
 from ptwm_hf.api import files
 from ptwm_hf.api.kept import is_compressed
+from ptwm_hf.api.settings import Settings, recipe_of
 from ptwm_hf.checkpoint import conversion, disk, index, names, places, staging
 from ptwm_hf.checkpoint.tree import Folder
 from ptwm_hf.codec.recipe import Recipe
@@ -30,44 +29,10 @@ from ptwm_hf.errors import PtwmError, printable
 from ptwm_hf.hub import bases
 from ptwm_hf.hub.bases import Access
 from ptwm_hf.integrations import offload
-from ptwm_hf.integrations.state import SETTINGS, SHARD_WRITER
+from ptwm_hf.integrations.state import SHARD_WRITER
 
 if TYPE_CHECKING:
     from ptwm_hf.config import PtwmConfig
-
-    Compress: TypeAlias = PtwmConfig | bool | None
-
-
-@dataclass(frozen=True)
-class Settings:
-    """How a model saves. It holds them as a plain dictionary, which later releases can read from its pickle."""
-
-    recipe: Recipe | None  # None for plain files
-    base_model: str | None = None
-    base_files: list[str] = field(default_factory=list)  # those that its own checkpoint needs
-    access: Access = field(default_factory=Access)
-
-    @classmethod
-    def of(cls, model: object, compress: Compress = None, token: bool | str | None = None) -> Settings:
-        """The model's own, as changed by the `compress=` and `token=` of one call."""
-        held: Mapping[str, Any] = getattr(model, SETTINGS, {})
-        access = Access.of(dict(held.get("access", {})) | ({} if token is None else {"token": token}))
-        own = cls(Recipe(**held.get("recipe", {})), held.get("base_model"), held.get("base_files", []), access)
-        if compress is None or isinstance(compress, bool):
-            return own if (hasattr(model, SETTINGS) if compress is None else compress) else own.plain()
-        from ptwm_hf.config import PtwmConfig
-
-        if not isinstance(compress, PtwmConfig):
-            raise TypeError(f"compress must be True, False, None or a PtwmConfig, not {compress!r:.80}")
-        earlier = own.recipe if own.recipe and own.recipe.already_rounded else None
-        base = bases.settle(compress.base_model) if compress.base_model else None
-        return dataclasses.replace(own, recipe=_recipe(compress).after(earlier), base_model=base)
-
-    def plain(self) -> Settings:
-        return dataclasses.replace(self, recipe=None)
-
-    def attach(self, model: object) -> None:
-        setattr(model, SETTINGS, vars(self) | {"recipe": dict(vars(self.recipe or Recipe()))})
 
 
 def remember(model: torch.nn.Module, config: PtwmConfig | None, shards: Iterable[Shard], access: Access) -> None:
@@ -76,7 +41,7 @@ def remember(model: torch.nn.Module, config: PtwmConfig | None, shards: Iterable
     if not config and all(shard.format == "safetensors" for shard in shards):
         return
     earlier = next((shard.manifest.recipe for shard in shards if shard.manifest), None)
-    asked = _recipe(config) if config else Recipe(earlier.method if earlier else "huffman")
+    asked = recipe_of(config) if config else Recipe(earlier.method if earlier else "huffman")
     base = bases.settle(config.base_model) if config and config.base_model else None
     needed = [path for weights in bases.opener(base, arguments=access).ancestors(shards) for path in weights.paths]
     Settings(recipe_after(asked, shards), base, needed, access).attach(model)
@@ -110,10 +75,6 @@ def save(
         _set_modes(area, destination, written)
     _follow_offloaded_weights(model, destination, written, settings.access)
     return written
-
-
-def _recipe(config: PtwmConfig) -> Recipe:
-    return Recipe(config.method, config.lossy, config.lossy_bits)
 
 
 def _way_to_open(shards: list[Shard], base: str | None, access: Access) -> functools.partial[Any]:

@@ -1,74 +1,92 @@
 """Operations that read some rows of a weight: embeddings, and picking experts. Only those rows are decoded."""
 
-import itertools
 import math
-from typing import Any
 
-import numpy as np
 import torch
+from torch._ops import OpOverload
 
-from ptwm_hf.codec.jobs import TIER_BLOCK
-from ptwm_hf.tensor.payloads.base import empty
-from ptwm_hf.tensor.subclass import CompressedTensor, aten, shortcut
+from ptwm_hf.backends.protocol import Table
+from ptwm_hf.tensor.dispatch import aten, shortcut
+from ptwm_hf.tensor.payloads.plain import cast
+from ptwm_hf.tensor.view import is_kept
 
-_LONGEST_RUN = 1 << 22  # elements decoded at once for the sake of scattered rows
+_MAX_MODE = 2  # of an embedding bag
 
 
-def _needed_rows(weight: Any, indices: Any) -> tuple[torch.Tensor, torch.Tensor, np.ndarray] | None:
-    """A table of just the rows that `indices` name, the indices into it, and those rows' numbers."""
-    if not isinstance(weight, CompressedTensor) or weight.store.is_traced or type(indices) is not torch.Tensor:
+def _rows(weight: torch.Tensor, indices: torch.Tensor | None, wrap: bool = False) -> torch.Tensor | None:
+    """`weight[indices]`. With `wrap`, a negative index counts from the end. None leaves the call to torch."""
+    if not is_kept(weight) or type(indices) is not torch.Tensor or weight.store.is_lent:
         return None
     if indices.dtype not in (torch.int32, torch.int64) or not indices.numel() or not weight.numel():
         return None
-    if not weight.dim() or not weight.is_contiguous() or weight.dtype != weight.store.dtype:
+    if not weight.dim() or weight.dtype != weight.store.dtype or indices.device != weight.device:
         return None
-    rows, inverse = np.unique(indices.cpu().numpy(), return_inverse=True)
-    if rows[0] < 0 or rows[-1] >= len(weight):
-        return None  # torch's own kernel knows what to do, or to say, about these
-    width, offset = math.prod(weight.shape[1:]), int(weight.storage_offset())
-    table = empty(len(rows) * width, weight.dtype, weight.device).view(len(rows), width)
-    # Rows that share a block are decoded together.
-    apart = ((np.diff(rows) - 1) * width >= TIER_BLOCK // 2) | (np.diff(rows * width // _LONGEST_RUN) > 0)
-    bounds = [0, *(np.flatnonzero(apart) + 1).tolist(), len(rows)]
-    for low, high in itertools.pairwise(bounds):
-        first, last = int(rows[low]), int(rows[high - 1]) + 1
-        span = offset + first * width, offset + last * width
-        if last - first == high - low:
-            weight.store.read_into(*span, table[low:high].view(-1))
-        else:
-            table[low:high] = weight.store.read(*span).view(-1, width)[torch.from_numpy(rows[low:high] - first)]
-    inverse_indices = torch.from_numpy(inverse.reshape(indices.shape)).to(indices)
-    return table.view(len(rows), *weight.shape[1:]), inverse_indices, rows
+    # A row may have its axes in any order, as the experts of `weight.transpose(1, 2)` have.
+    order = sorted(range(1, weight.dim()), key=lambda axis: -weight.stride()[axis])
+    if not weight.is_contiguous() and not weight.permute(0, *order).is_contiguous():
+        return None
+    table, flat = Table(int(weight.storage_offset()), len(weight), math.prod(weight.shape[1:])), indices.flatten()
+    payload, casts = weight.store.snapshot()
+    try:
+        rows = cast(payload.gather(table, torch.where(flat < 0, flat + table.rows, flat) if wrap else flat), casts)
+    except IndexError:
+        return None  # torch's own kernel knows what to say
+    if weight.is_contiguous():
+        return rows.view(*indices.shape, *weight.shape[1:])
+    return rows.as_strided((len(flat), *weight.shape[1:]), (table.width, *weight.stride()[1:]))
+
+
+def _contiguous(rows: torch.Tensor | None, weight: torch.Tensor, shape: torch.Size) -> object:
+    return NotImplemented if rows is None else rows.contiguous().view(*shape, *weight.shape[1:])
 
 
 @shortcut(aten.embedding.default)
-def _embedding(func: Any, weight: Any, indices: Any, *only_for_backward: Any) -> Any:
-    found = _needed_rows(weight, indices)
-    return func(found[0], found[1]) if found else NotImplemented
-
-
-@shortcut(aten._embedding_bag.default, aten._embedding_bag_forward_only.default)
-def _embedding_bag(func: Any, weight: Any, indices: Any, *rest: Any) -> Any:
-    if not (found := _needed_rows(weight, indices)):
-        return NotImplemented
-    table, inverse, rows = found
-    options = list(rest)
-    if len(options) > 6 and options[6] >= 0:  # padding_idx
-        place = np.flatnonzero(rows == options[6])
-        options[6] = int(place[0]) if len(place) else -1
-    *results, winners = func(table, inverse, *options)
-    if len(options) > 2 and options[2] == 2:  # in mode "max", backward needs the rows' own numbers
-        winners = torch.from_numpy(rows).to(winners)[winners]
-    return *results, winners
+def _embedding(func: OpOverload, weight: torch.Tensor, indices: torch.Tensor, *only_for_backward: object) -> object:
+    return _contiguous(_rows(weight, indices) if weight.dim() == 2 else None, weight, indices.shape)
 
 
 @shortcut(aten.index_select.default)
-def _index_select(func: Any, weight: Any, dim: int, indices: Any) -> Any:
-    found = _needed_rows(weight, indices) if dim == 0 else None
-    return func(found[0], 0, found[1]) if found else NotImplemented
+def _index_select(func: OpOverload, weight: torch.Tensor, dim: int, indices: torch.Tensor) -> object:
+    return _contiguous(_rows(weight, indices) if dim == 0 and indices.dim() == 1 else None, weight, indices.shape)
 
 
 @shortcut(aten.index.Tensor)
-def _index(func: Any, weight: Any, indices: list[Any]) -> Any:
-    found = _needed_rows(weight, indices[0])
-    return func(found[0], [found[1], *indices[1:]]) if found else NotImplemented
+def _index(func: OpOverload, weight: torch.Tensor, indices: list[torch.Tensor | None]) -> object:
+    first = indices[0] if indices else None
+    if first is None or (rows := _rows(weight, first, wrap=True)) is None:
+        return NotImplemented
+    if len(indices) == 1 and weight.is_contiguous() and first.is_contiguous():
+        return rows
+    # torch derives the result's strides from those of its arguments, so it gets a table and indices like them.
+    places = torch.empty_like(first).copy_(torch.arange(first.numel(), device=first.device).view(first.shape))
+    return func(rows.view(-1, *weight.shape[1:]) if weight.is_contiguous() else rows, [places, *indices[1:]])
+
+
+@shortcut(aten._embedding_bag.default, aten._embedding_bag_forward_only.default)
+def _embedding_bag(
+    func: OpOverload,
+    weight: torch.Tensor,
+    indices: torch.Tensor,
+    offsets: torch.Tensor,
+    scale_grad_by_freq: bool = False,
+    mode: int = 0,
+    sparse: bool = False,
+    per_sample_weights: torch.Tensor | None = None,
+    include_last_offset: bool = False,
+    padding_idx: int = -1,
+) -> object:
+    if not weight.is_contiguous() or not weight.is_cpu or is_kept(indices):
+        return NotImplemented
+    # The padding row is always in the table, because torch sums in another order without one.
+    wanted = torch.cat([indices.flatten(), indices.new_tensor([padding_idx] * (padding_idx >= 0))])
+    numbers, places = wanted.unique(return_inverse=True)
+    if (table := _rows(weight, numbers)) is None:
+        return NotImplemented
+    options = scale_grad_by_freq, mode, sparse, per_sample_weights, include_last_offset
+    padding = int(places[-1]) if padding_idx >= 0 else -1
+    *results, winners = func(
+        table, places[: indices.numel()].view(indices.shape).to(indices), offsets, *options, padding
+    )
+    if mode == _MAX_MODE:  # backward needs the rows' own numbers; an empty bag has none
+        winners = torch.where(results[-1].view(-1, 1)[: len(winners)] > 0, numbers.to(winners)[winners], winners)
+    return *results, winners

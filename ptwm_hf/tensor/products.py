@@ -1,22 +1,23 @@
-"""Matrix products with a compressed weight.
+"""Matrix products and convolutions with a compressed weight.
 
 By default the weight is decoded into scratch memory and torch's own kernel runs on it with the same
-strides, so the result is the plain model's, bit for bit.
+strides and alignment, so the result is the plain model's, bit for bit.
 """
 
 import threading
-from typing import Any
 
 import torch
+from torch._ops import OpOverload
 
-from ptwm_hf.backends.protocol import Matrix
-from ptwm_hf.codec.views import extent
+from ptwm_hf.backends.protocol import Matrix, Table
 from ptwm_hf.tensor import banding
-from ptwm_hf.tensor.payloads.base import empty
-from ptwm_hf.tensor.storage import Storage
-from ptwm_hf.tensor.subclass import CompressedTensor, aten, shortcut
+from ptwm_hf.tensor.dispatch import aten, shortcut
+from ptwm_hf.tensor.payloads.base import empty, reached
+from ptwm_hf.tensor.storage import ALIGNMENT, Storage
+from ptwm_hf.tensor.view import KeptView, is_dense, is_kept
 
 _KEPT_SCRATCH = 64 << 20  # bytes; a larger buffer is not worth keeping between products
+_PLAIN = (torch.Tensor, torch.nn.Parameter)
 _local = threading.local()
 
 
@@ -32,77 +33,96 @@ def _scratch(count: int, dtype: torch.dtype, device: torch.device) -> torch.Tens
     return held
 
 
-def _is_ordinary(x: Any, weight: Any) -> bool:
-    """A plain tensor times a compressed one that it agrees with. Anything else is left to torch."""
+def _is_ordinary(x: torch.Tensor, weight: KeptView) -> bool:
+    """A plain tensor with a compressed one that it agrees with. Anything else is left to the general rule."""
     return (
-        type(weight) is CompressedTensor
-        and type(x) in (torch.Tensor, torch.nn.Parameter)
-        and x.dim() == 2
+        type(x) in _PLAIN
         and x.dtype == weight.dtype == weight.store.dtype
-        and x.device == weight.device
+        and x.device == weight.store.device
         and x.layout == torch.strided
-        and not weight.store.is_traced
+        and not weight.store.is_lent
     )
 
 
-def _multiply(x: Any, weight: Any, bias: Any) -> Any:
-    if not _is_ordinary(x, weight) or weight.dim() != 2:
+def _multiply(x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None) -> object:
+    if not is_kept(weight) or not _is_ordinary(x, weight) or not x.dim() == weight.dim() == 2:
         return NotImplemented
-    (inputs, outputs), stride, store, start = weight.shape, weight.stride(), weight.store, weight.storage_offset()
+    (inputs, outputs), stride, store = weight.shape, weight.stride(), weight.store
     transposed = stride == (1, inputs)
     if not (transposed or stride == (outputs, 1)) or x.shape[1] != inputs or not x.numel() or not outputs:
         return NotImplemented
     if bias is not None and (
-        type(bias) is CompressedTensor or (bias.shape, bias.dtype, bias.device) != ((outputs,), x.dtype, x.device)
+        type(bias) not in _PLAIN or (bias.shape, bias.dtype, bias.device) != ((outputs,), x.dtype, x.device)
     ):
         return NotImplemented
-    if store.fused and not store.casts:
-        result = store.payload.product(Matrix(start, inputs, outputs, transposed), x, bias)
-        if result is not None:
-            return result
-    if (
-        transposed
-        and inputs * outputs * x.itemsize > banding.BAND_BYTES
-        and banding.is_exact(x, outputs, bias is not None)
-    ):
-        return banding.banded(
-            x, outputs, bias, lambda a, b: _decoded(store, start + a * inputs, (b - a, inputs), (inputs, 1))
-        )
-    matrix = _decoded(store, start, (inputs, outputs), stride)
-    return torch.mm(x, matrix) if bias is None else torch.addmm(bias, x, matrix)
+    matrix = Matrix(int(weight.storage_offset()), inputs, outputs, transposed)
+    if store.fused and (payload := store.own_values()) and (result := payload.product(matrix, x, bias)) is not None:
+        return result
+    if inputs * outputs * x.itemsize > banding.BAND_BYTES:
+        lead = (matrix.start + store.skew) % (ALIGNMENT // x.itemsize)
+        if width := banding.exact_width(x, matrix, bias is not None, lead):
+            return banding.banded(x, outputs, bias, width, lambda first, last: _band(store, matrix, first, last))
+    values = store.decoded((inputs, outputs), stride, matrix.start, _scratch)
+    return torch.mm(x, values) if bias is None else torch.addmm(bias, x, values)
 
 
-def _decoded(store: Storage, start: int, size: tuple[int, int], stride: tuple[int, ...]) -> torch.Tensor:
-    count = size[0] * size[1]
-    buffer = _scratch(count, store.dtype, store.payload.device)
-    store.read_into(start, start + count, buffer)
-    return buffer.as_strided(size, stride)
+def _band(store: Storage, matrix: Matrix, first: int, last: int) -> torch.Tensor:
+    """Outputs `first` to `last` of the matrix, as [inputs, last - first] in the matrix's own order."""
+    inputs, outputs = matrix.inputs, matrix.outputs
+    if matrix.transposed:
+        return store.decoded((inputs, last - first), (1, inputs), matrix.start + first * inputs, _scratch)
+    band = empty(inputs * (last - first), store.dtype, store.device).view(inputs, -1)
+    step = max(banding.BAND_BYTES // (outputs * store.dtype.itemsize), 1)
+    for row in range(0, inputs, step):
+        size = (min(step, inputs - row), outputs)
+        band[row : row + step] = store.decoded(size, (outputs, 1), matrix.start + row * outputs, _scratch)[
+            :, first:last
+        ]
+    return band
 
 
 @shortcut(aten.mm.default)
-def _mm(func: Any, x: Any, weight: Any) -> Any:
+def _mm(func: OpOverload, x: torch.Tensor, weight: torch.Tensor) -> object:
     return _multiply(x, weight, None)
 
 
 @shortcut(aten.addmm.default)
-def _addmm(func: Any, bias: Any, x: Any, weight: Any, beta: float = 1, alpha: float = 1) -> Any:
+def _addmm(
+    func: OpOverload, bias: torch.Tensor, x: torch.Tensor, weight: torch.Tensor, beta: float = 1, alpha: float = 1
+) -> object:
     return _multiply(x, weight, bias) if beta == alpha == 1 else NotImplemented
 
 
-@shortcut(*([aten._grouped_mm.default] if hasattr(aten, "_grouped_mm") else []))
-def _grouped_mm(func: Any, x: Any, weight: Any, offsets: Any = None, *rest: Any, **options: Any) -> Any:
-    """Tokens sorted by expert, times a stack of experts: those that got no token are not decoded."""
-    if not _is_ordinary(x, weight) or weight.dim() != 3 or offsets is None or offsets.shape != weight.shape[:1]:
+@shortcut(aten.convolution.default)
+def _convolution(func: OpOverload, x: torch.Tensor, weight: torch.Tensor, *rest: object) -> object:
+    if not is_kept(weight) or not _is_ordinary(x, weight):
         return NotImplemented
-    ends, store, step = offsets.tolist(), weight.store, weight.stride(0)
-    used = [(e, start, end) for e, (start, end) in enumerate(zip([0, *ends], ends, strict=False)) if end != start]
-    if store.fused and used and ends[-1] == len(x) and all(value is None for value in (*rest, *options.values())):
-        return torch.cat([torch.mm(x[start:end], weight[expert]) for expert, start, end in used])
-    buffer, span = (
-        _scratch(extent(weight.shape, weight.stride()), x.dtype, x.device),
-        extent(weight.shape[1:], weight.stride()[1:]),
-    )
-    for expert, _, _ in used:
-        first = weight.storage_offset() + expert * step
-        store.read_into(first, first + span, buffer[expert * step :])
-    return func(x, buffer.as_strided(weight.shape, weight.stride()), offsets, *rest, **options)
+    values = weight.store.decoded(tuple(weight.shape), weight.stride(), int(weight.storage_offset()), _scratch)
+    return func(x, values, *(part.decoded() if is_kept(part) else part for part in rest))
+
+
+@shortcut(aten._grouped_mm.default)
+def _grouped_mm(
+    func: OpOverload, x: torch.Tensor, weight: torch.Tensor, ends: torch.Tensor | None = None, *rest: object
+) -> object:
+    """Tokens sorted by expert, times a stack of experts: those that got no token are not decoded."""
+    if not is_kept(weight) or not _is_ordinary(x, weight) or (x.dim(), weight.dim()) != (2, 3):
+        return NotImplemented
+    (count, inputs, outputs), store, start = weight.shape, weight.store, int(weight.storage_offset())
+    if ends is None or ends.shape != (count,) or weight.stride(0) != inputs * outputs or not is_dense(weight):
+        return NotImplemented
+    payload, experts = store.own_values(), Table(start, count, inputs * outputs)
+    if store.fused and payload and x.shape[1] == inputs and all(value is None for value in rest):
+        result = payload.routed_product(Matrix(start, inputs, outputs, weight.stride(1) == 1), x, ends)
+        if result is not None:
+            return result
+        if x.is_cpu and (used := reached(ends)) and used[-1][2] == len(x):
+            return torch.cat([torch.mm(x[first:last], weight[expert]) for expert, first, last in used])
+    buffer = _scratch(weight.numel(), x.dtype, x.device)
+    if payload:
+        payload.read_reached(experts, ends, buffer, len(x))
+    else:
+        for expert, _, _ in reached(ends):
+            at = expert * experts.width
+            store.read_into(start + at, start + at + experts.width, buffer[at:])
+    return func(x, buffer.as_strided(weight.shape, weight.stride()), ends, *rest)

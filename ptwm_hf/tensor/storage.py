@@ -1,52 +1,189 @@
-"""What a compressed tensor and all its views share, as ordinary tensors share a storage."""
+"""What a compressed tensor and all its views share, as ordinary tensors share a storage.
 
+Whatever must write to the values, or hold their memory, borrows them: they are decoded, and stay so for as
+long as any ordinary tensor lies in that memory. So writes behave as in torch itself, from several threads
+or a collective's background work too. They are encoded again at the first use after the last borrower is gone.
+"""
+
+import functools
 import itertools
-from typing import Any
+import multiprocessing
+import threading
+import weakref
+from collections.abc import Callable
 
 import torch
+from torch.utils._python_dispatch import _disable_current_modes
 
-from ptwm_hf.tensor.payloads import forms
-from ptwm_hf.tensor.payloads.base import Payload
-from ptwm_hf.tensor.payloads.host import HostPayload, parse_copy
-from ptwm_hf.tensor.payloads.transfer import moved
+from ptwm_hf.codec.views import extent
+from ptwm_hf.tensor.payloads import transfer
+from ptwm_hf.tensor.payloads.base import Payload, empty
+from ptwm_hf.tensor.payloads.plain import PlainPayload, cast
+from ptwm_hf.tensor.refusals import AbsentMemory, needs_plain
 
+ALIGNMENT = 64  # bytes, of torch's own allocations. BLAS libraries order their sums by an address's remainder
 _tokens = itertools.count()
+_lent: "weakref.WeakValueDictionary[int, Storage]" = weakref.WeakValueDictionary()
 
 
-class Storage:
-    """The values are the payload's, converted to each of `casts` in turn. A write swaps the payload."""
+class BaseStorage:
+    """The part that torch.compile's stand-in has too: `numel` values of `dtype`."""
 
-    def __init__(self, payload: Payload, casts: tuple[torch.dtype, ...] = (), fused: bool = False) -> None:
-        self.payload, self.casts, self.fused = payload, casts, fused
-        self.dtype = casts[-1] if casts else payload.dtype
+    is_traced = is_lent = False
+
+    def __init__(self, dtype: torch.dtype, numel: int, device: torch.device) -> None:
+        self.dtype, self.numel, self.device = dtype, numel, device
         # Libraries tell tied weights apart by address. This one is unique, and no process can map it,
-        # so code that does dereference it crashes rather than read wrong weights.
+        # so code that does dereference it faults rather than read wrong weights.
         self.token = (1 << 62) + (next(_tokens) << 38) % (1 << 62)
 
-    @property
-    def is_traced(self) -> bool:
-        return False
+    @functools.cached_property
+    def memory(self) -> AbsentMemory:
+        with _disable_current_modes():
+            memory = AbsentMemory(self.numel * self.dtype.itemsize, device="meta")
+        memory.token = self.token
+        return memory
+
+    def decoded(self, size: tuple[int, ...], stride: tuple[int, ...], offset: int) -> torch.Tensor:
+        """The values of a view, with its strides: torch picks kernels, and so rounding, by strides."""
+        raise NotImplementedError
+
+    def handle(self) -> torch.Tensor:
+        """The tensor that stands for this storage in a compiled graph."""
+        raise NotImplementedError
+
+
+class Storage(BaseStorage):
+    """The values are the payload's, converted to each of `casts` in turn.
+
+    `skew` is how many elements past an aligned address the plain values began.
+    """
+
+    is_shared = False  # with another process, which holds the same values and would not see a write
+    writes = 0  # how often the values have been lent, and so may have changed
+    is_foreign = False  # lent memory that something other than a tensor may write to, so it is never taken back
+    _before: tuple[Payload, tuple[torch.dtype, ...]] | None = None  # the payload and casts that were lent
+    _handle: Callable[[], torch.Tensor | None] = staticmethod(lambda: None)
+
+    def __init__(
+        self, payload: Payload, casts: tuple[torch.dtype, ...] = (), fused: bool = False, skew: int = 0
+    ) -> None:
+        super().__init__(casts[-1] if casts else payload.dtype, payload.numel, payload.device)
+        self.payload, self.casts, self.fused, self.skew = payload, casts, fused, skew
+        self._lock = threading.RLock()
+
+    @classmethod
+    def borrowed_from(cls, tensor: torch.Tensor, shape: tuple[int, ...] | None, fused: bool) -> "Storage":
+        """A storage in all the memory that `tensor` lies in. `shape` is how to encode that memory, if not flat."""
+        settle_all()
+        memory = tensor.untyped_storage()
+        with torch.inference_mode(False):
+            values = torch.empty(0, dtype=tensor.dtype, device=tensor.device).set_(memory)
+        store = cls(PlainPayload(values, shape or (len(values),)), fused=fused)
+        store.is_lent, store.is_foreign = True, not memory.resizable() or (tensor.is_cpu and memory.is_shared())
+        _lent[store.token] = store
+        return store
 
     def read(self, start: int, stop: int) -> torch.Tensor:
-        values = self.payload.read(start, stop)
-        for dtype in self.casts:
-            values = values.to(dtype)
-        return values
+        with self._lock:
+            payload, casts = self.payload, self.casts
+        return cast(payload.read(start, stop), casts)
 
     def read_into(self, start: int, stop: int, out: torch.Tensor) -> None:
-        if self.casts:
-            out[: stop - start] = self.read(start, stop)
+        with self._lock:
+            payload, casts = self.payload, self.casts
+        if casts:
+            out[: stop - start] = cast(payload.read(start, stop), casts)
         else:
-            self.payload.read_into(start, stop, out)
+            payload.read_into(start, stop, out)
 
-    def write(self, values: torch.Tensor) -> None:
-        self.payload, self.casts = moved(HostPayload.encode(values.view(self.payload.shape)), self.payload.device), ()
+    def decoded(
+        self,
+        size: tuple[int, ...],
+        stride: tuple[int, ...],
+        offset: int,
+        allocate: Callable[[int, torch.dtype, torch.device], torch.Tensor] = empty,
+    ) -> torch.Tensor:
+        span, lead = extent(size, stride), (offset + self.skew) % (ALIGNMENT // self.dtype.itemsize)
+        buffer = allocate(lead + span, self.dtype, self.device)
+        if span:
+            self.read_into(offset, offset + span, buffer[lead:] if lead else buffer)
+        return buffer.as_strided(size, stride, lead)
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        # A new tensor over the bytes, because torch.multiprocessing moves a pickled tensor's memory.
-        blob = torch.from_numpy(self.payload.blob())
-        return restore, (blob, str(self.payload.device), self.casts, self.fused)
+    def snapshot(self) -> tuple[Payload, tuple[torch.dtype, ...]]:
+        """A payload and casts that hold the present values, and never change."""
+        with self._lock:
+            self.settle()
+            if isinstance(self.payload, PlainPayload):
+                return transfer.moved(self.payload.encoded(), self.device), ()
+            return self.payload, self.casts
+
+    def leaving_for(self, device: torch.device) -> tuple[Payload, tuple[torch.dtype, ...]]:
+        """As `snapshot`. A weight that keeps going to a device takes that device's layout here, too."""
+        with self._lock:
+            return self.snapshot()
+
+    def own_values(self) -> Payload | None:
+        """The payload, if its values are this storage's with no conversion."""
+        with self._lock:
+            return None if self.casts or self.is_lent else self.payload
+
+    def lend(self) -> torch.Tensor:
+        """All the values, flat and writable."""
+        with self._lock, torch.inference_mode(False):
+            self.writes += 1
+            if not isinstance(self.payload, PlainPayload):
+                values = self.read(0, self.numel)
+                self._before, self.is_lent, _lent[self.token] = (self.payload, self.casts), True, self
+                self.payload, self.casts = PlainPayload(values, self.payload.shape), ()
+            # Not a view of the payload's tensor, whose autograd history and version it would share.
+            values = self.payload.values
+            return values.new_empty(0).set_(values.untyped_storage())
+
+    def settle(self, discard: bool = False) -> None:
+        """Compress the values again, if nothing else holds them. With `discard`, as they were before they were lent."""
+        with self._lock, _disable_current_modes():
+            plain, before = self.payload, self._before
+            if not isinstance(plain, PlainPayload) or self.is_foreign or (plain.is_aliased() and not discard):
+                return
+            if before and (discard or plain.equals(*before)):  # so a mapped or quantized payload stays one
+                self.payload, self.casts = before
+            elif plain.is_aliased():
+                return
+            else:
+                self.payload = transfer.moved(plain.encoded(), self.device)
+            self._before, self.is_lent = None, False
+            _lent.pop(self.token, None)
+
+    def has_peers(self) -> bool:
+        return self.is_shared and bool(multiprocessing.parent_process() or multiprocessing.active_children())
+
+    def written(self) -> None:
+        """Called after each write."""
+        with self._lock:
+            plain, before = self.payload, self._before
+            if self.has_peers() and isinstance(plain, PlainPayload) and not (before and plain.equals(*before)):
+                self.settle(discard=True)
+                raise needs_plain("A write that other processes have to see")
+        if (handle := self._handle()) is not None:
+            torch.autograd.graph.increment_version(handle)  # a compiled graph has saved it for backward
+
+    def handle(self) -> torch.Tensor:
+        """Its shape is always the same, so like layers share a graph. Its memory carries the way back here."""
+        with self._lock, _disable_current_modes(), torch.inference_mode(False):
+            if (handle := self._handle()) is None:
+                handle = torch.empty(1, dtype=torch.uint8, device=self.device)
+                vars(handle.untyped_storage())["kept"], self._handle = self, weakref.ref(handle)
+            return handle
+
+    @staticmethod
+    def of_handle(handle: torch.Tensor) -> "Storage":
+        if (store := vars(handle.untyped_storage()).get("kept")) is None:
+            raise needs_plain("A graph that was copied or stored")
+        return store
 
 
-def restore(blob: torch.Tensor, device: str, casts: tuple[torch.dtype, ...], fused: bool) -> Storage:
-    return Storage(moved(forms.of_blob(parse_copy(blob)), torch.device(device)), casts, fused)
+def settle_all() -> None:
+    for reference in _lent.valuerefs():
+        if store := reference():
+            store.settle()

@@ -6,12 +6,9 @@ import torch
 import torch.nn.functional as F
 
 import ptwm_hf
-from ptwm_hf import nn  # noqa: F401
+from ptwm_hf.backends.protocol import Matrix
 from ptwm_hf.codec.native import isa
-from ptwm_hf.tensor import (
-    banding,
-    fused,  # noqa: F401
-)
+from ptwm_hf.tensor import banding
 from ptwm_hf.tensor.payloads.host import HostPayload
 from ptwm_hf.tensor.subclass import CompressedTensor, compress
 from tests.support.tensors import same, weights
@@ -83,10 +80,12 @@ def test_writes(write, mode):
         lambda w: w.t_(),
         lambda w: w.resize_(9),
         lambda w: w.set_(weights(9)),
-        lambda w: w.share_memory_(),
-        lambda w: w.apply_(abs),
+        lambda w: weights(9).set_(w),
+        lambda w: torch.add(weights(9), 1, out=w),
+        lambda w: w.untyped_storage().share_memory_(),
+        lambda w: w.untyped_storage()[0],
+        lambda w: setattr(weights(9), "data", w),
         lambda w: setattr(torch.nn.Parameter(weights(9)), "data", w),
-        torch.from_dlpack,
     ],
 )
 def test_what_cannot_take_effect_names_decompress_model(write):
@@ -102,8 +101,6 @@ def test_other_libraries_get_the_values(tmp_path):
     safetensors.torch.save_file({"w": weight}, tmp_path / "w")
     assert same(safetensors.torch.load_file(tmp_path / "w")["w"], plain) and weight.tolist() == plain.tolist()
     assert same(ptwm_hf.decode(ptwm_hf.encode(weight.t())), plain.t()) and (weight.numpy() == plain.numpy()).all()
-    with pytest.raises(ValueError, match="read-only"):
-        weight.numpy()[0] = 0
 
 
 def test_lookups_decode_only_their_rows(decoded):
@@ -139,7 +136,7 @@ def test_banding_notices_another_order_of_summation(monkeypatch):
         return multiply(x.flip(1), matrix.t().flip(1).t()) if matrix.shape[1] == 9000 else multiply(x, matrix)
 
     monkeypatch.setattr(torch, "mm", by_shape)
-    assert not banding.is_exact(weights(1, 1000), 9000, False)
+    assert not banding.exact_width(weights(1, 1000), Matrix(0, 1000, 9000, True), False)
 
 
 @pytest.mark.parametrize("instructions", VECTOR_ISAS)

@@ -145,7 +145,9 @@ def test_only_routed_experts_are_decoded(saved, implementation, monkeypatch):
     model, plain = (Auto.from_pretrained(saved("moe"), quantization_config=c, **options) for c in (KEEP, None))
     stack, read, decoded = model.model.layers[0].mlp.experts.down_proj.store.payload, HostPayload.read_into, []
     monkeypatch.setattr(
-        HostPayload, "read_into", lambda p, a, b, out: decoded.append((p is stack) * (b - a)) or read(p, a, b, out)
+        HostPayload,
+        "read_into",
+        lambda p, a, b, out: decoded.append((p in stack.parts()) * (b - a)) or read(p, a, b, out),
     )
     with torch.no_grad():
         assert same(model(TOKENS[:1, :1]).logits, plain(TOKENS[:1, :1]).logits)

@@ -1,75 +1,74 @@
-"""Handlers that load a model straight into compressed weights, and that decode on the target device."""
+"""Loads a model straight into compressed weights. Slices give the file's blobs, and the rest is encoded here."""
 
-import inspect
-from typing import Any
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
 
 import torch
 
-from ptwm_hf.api.kept import is_compressed
-from ptwm_hf.codec.tensors import CPU, dtype_of
-from ptwm_hf.container.stored import CodedTensor
-from ptwm_hf.integrations.mechanism import patch
-from ptwm_hf.integrations.reading import LoadSlice
-from ptwm_hf.integrations.state import LOAD
-from ptwm_hf.integrations.transformers import FAST_LOADING, FOOTPRINT, KEEPING, LOADER, MODELING
+from ptwm_hf import nn
+from ptwm_hf.api.keeping import Keeper
+from ptwm_hf.tensor.view import is_kept
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedModel
+
+    from ptwm_hf.config import PtwmConfig
+    from ptwm_hf.integrations.state import Load
 
 
-@patch(LOADER, "spawn_materialize", FAST_LOADING)
-def schedule(original: Any, thread_pool: Any, tensor: Any, *args: Any, **kwargs: Any) -> Any:
-    """Our tensors are read one at a time, each on all threads; the loader's own threads would compete."""
-    return original(None if isinstance(tensor, LoadSlice) else thread_pool, tensor, *args, **kwargs)
+class KeptLoad:
+    """One model's load. It is also the quantizer's operation, which sees each weight after renaming and fusing."""
 
+    def __init__(self, model: PreTrainedModel, config: PtwmConfig) -> None:
+        self.model, self._config = model, config
+        ties = getattr(model, "all_tied_weights_keys", None) or {}
+        empty = dict(model.named_parameters(remove_duplicate=False))
+        spared = {ties.get(name, name) for name in empty if nn.is_named(name, config.modules_to_not_convert)}
+        self.wanted = {name for name in empty if nn.is_matrix(empty[name]) and ties.get(name, name) not in spared}
+        self._shapes, self._dtypes = {n: p.shape for n, p in empty.items()}, {n: p.dtype for n, p in empty.items()}
+        self._taken_over: set[str] = set()
+        self._late: set[str] = set()  # wanted and in the checkpoint, but left to transformers
 
-@patch(LOADER, "_materialize_copy", KEEPING)
-def materialize(original: Any, tensor: Any, device: Any = None, dtype: Any = None, *args: Any, **kwargs: Any) -> Any:
-    """Where transformers reads a tensor."""
-    if not isinstance(tensor, LoadSlice):
-        return original(tensor, device, dtype, *args, **kwargs)
-    stored, load, target = tensor.stored, tensor.load, CPU if device is None else torch.device(device)
-    is_adoptable = target.type != "meta" and dtype in (None, dtype_of(stored.spec.element))
-    if load.config and load.keeps_compressed and is_adoptable and isinstance(stored, CodedTensor):
-        from ptwm_hf import nn
-        from ptwm_hf.tensor.payloads import forms, transfer
+    def start(self, load: Load | None, dtype: torch.dtype | None) -> None:
+        assert load
+        self._source = load.name
+        load.keep = self._keeper = Keeper(load.shards.values(), self._config.fused, self._config.mmap)
+        # transformers gives what a quantizer takes over the load's dtype, whatever the parameter's own.
+        self._taken_over = {name for name in self.wanted if self._dtypes[name] == dtype}
 
-        blob = stored.load_blob()
-        if forms.is_quick(blob):
-            with stored.located:
-                return nn.adopt(transfer.moved(forms.of_blob(blob), target), load.config.fused)
-    return original(tensor if target.type == "cpu" else tensor.whole(target), device, dtype, *args, **kwargs)
+    def takes_over(self, name: str) -> bool:
+        if name in self.wanted and name not in self._taken_over:
+            self._late.add(name)
+        return name in self._taken_over
 
+    def convert(self, tensors: dict[str, torch.Tensor | list[torch.Tensor]], **kwargs: Any) -> dict[str, torch.Tensor]:
+        results = {}
+        for name, given in tensors.items():
+            tensor = given[0] if isinstance(given, list) else given
+            if tensor.shape != self._shapes.get(name):
+                self._taken_over.discard(name)  # so transformers checks its shape after all, and reports it
+            results[name] = self._kept(tensor) if name in self._taken_over else tensor
+        return results
 
-@patch(LOADER, "set_param_for_module", KEEPING, uses=("model", "target_name", "param_value"))
-def set_parameter(original: Any, *args: Any, **kwargs: Any) -> Any:
-    """Where transformers puts a finished tensor, after any renaming and fusing, into the model."""
-    load = LOAD.get()
-    if not (load and load.config and load.keeps_compressed):
-        return original(*args, **kwargs)
-    from ptwm_hf import nn
+    def finish(self) -> None:
+        places = nn.slots(self.model)
+        for slot in places:
+            if slot.module is not None and slot.tensor.shape != self._shapes.get(slot.name, slot.tensor.shape):
+                raise RuntimeError(  # transformers 5.0 checks no shape once it has a quantizer
+                    f"{slot.name!r} has shape {list(slot.tensor.shape)} in the checkpoint, but "
+                    f"{list(self._shapes[slot.name])} in the model"
+                )
+        wanted = {slot.tensor for slot in places if slot.name in self.wanted}
+        nn.release_weights([slot for slot in places if slot.tensor not in wanted])
+        if self._late:
+            nn.keep_weights(self.model, self._config.fused, self._shapes.keys() - self._late)
+        self._keeper.finish((slot.tensor for slot in places), self._source)
 
-    call = inspect.signature(original).bind(*args, **kwargs)
-    model, name, value = (call.arguments[key] for key in ("model", "target_name", "param_value"))
-    kept = is_kept(model, name, value, load.config)
-    call.arguments["param_value"] = nn.compressed(value, load.config.fused) if kept else nn.plain(value)
-    if getattr(call.arguments.get("hf_quantizer"), "quantization_config", None) is load.config:
-        call.arguments["hf_quantizer"] = None  # with one, some releases skip their check of the shape
-    return original(*call.args, **call.kwargs)
-
-
-def is_kept(model: Any, name: str, tensor: torch.Tensor, config: Any) -> bool:
-    """Floating matrices are kept compressed. Vectors are too small to matter, and buffers and adapters change."""
-    module, _, attribute = name.rpartition(".")
-    if tensor.dim() < 2 or not tensor.is_floating_point() or getattr(model, "_hf_peft_config_loaded", False):
-        return False
-    if attribute not in model.get_submodule(module)._parameters:
-        return False
-    ties = getattr(model, "all_tied_weights_keys", None) or {}
-    source = ties.get(name, name)
-    aliases = [source, *(tied for tied, origin in ties.items() if origin == source)]
-    return not any(f".{part}." in f".{alias}." for part in config.modules_to_not_convert or () for alias in aliases)
-
-
-@patch(MODELING, "PreTrainedModel.get_memory_footprint", FOOTPRINT)
-def memory_footprint(original: Any, model: Any, *args: Any, **kwargs: Any) -> int:
-    weights = [weight for weight in model.parameters() if is_compressed(weight)]
-    held = sum(payload.nbytes for payload in {weight.store.payload for weight in weights})
-    return original(model, *args, **kwargs) - sum(weight.nbytes for weight in weights) + held
+    def _kept(self, tensor: torch.Tensor) -> torch.Tensor:
+        kept = nn.compressed(tensor, self._config.fused)
+        if is_kept(kept) and kept.store.casts and not self._config.mmap:
+            # In the model's own dtype, products need no conversion and can be fused. Levels would grow, though.
+            encoded = nn.compressed(kept.decoded(), self._config.fused)
+            return encoded if nn.held_bytes([encoded]) < 1.1 * nn.held_bytes([kept]) else kept
+        return kept

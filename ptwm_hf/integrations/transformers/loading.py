@@ -54,6 +54,10 @@ def from_pretrained(
             raise load.error
         model = result[0] if isinstance(result, tuple) else result
         writing.remember(model, load.config, load.shards.values(), Access.of(load.arguments))
+        if load.config and load.keeps_compressed and not load.keep:  # another quantizer has dequantized it
+            from ptwm_hf import nn
+
+            nn.keep_weights(model, load.config.fused, load.config.modules_to_not_convert)
         return result
     except Exception as error:
         if load.error and not isinstance(error, PtwmError):

@@ -1,12 +1,15 @@
 """The quantizer registered as "ptwm". Importing this module registers it, and its config.
 
-It is attached only while a `keep_compressed` model loads, so that `device_map` planning learns the
-compressed sizes, and the loader does not run ahead of the encoder.
-It leaves no mark on the model, because transformers forbids `.half()` and training on a marked one.
+It is attached only while a `keep_compressed` model loads: it encodes each weight as that arrives, and tells
+`device_map` planning the compressed sizes. It leaves no mark on the model, because transformers forbids `.half()`
+and training on a marked one.
 """
 
-from typing import Any
+from __future__ import annotations
 
+from typing import TYPE_CHECKING, Any
+
+import torch
 from transformers.quantizers.auto import register_quantization_config, register_quantizer
 from transformers.quantizers.base import HfQuantizer
 
@@ -15,32 +18,41 @@ from ptwm_hf.errors import BackendUnavailableError
 from ptwm_hf.integrations.state import LOAD
 from ptwm_hf.integrations.transformers import KEEPING
 
+if TYPE_CHECKING:
+    from transformers import PreTrainedModel
+
+    from ptwm_hf.integrations.transformers.kept_weights import KeptLoad
+
 # A little above what trained weights compress to, so that a plan holds.
-_BYTES_PER_WEIGHT = {"torch.bfloat16": 1.37, "torch.float16": 1.75, "torch.float32": 3.38}
+_BYTES_PER_WEIGHT = {torch.bfloat16: 1.37, torch.float16: 1.75, torch.float32: 3.38}
 
 
 class PtwmQuantizer(HfQuantizer):
+    quantization_config: PtwmConfig
+    _kept: KeptLoad | None = None
+
     def validate_environment(self, *args: Any, **kwargs: Any) -> None:
         KEEPING.require()
         if LOAD.get() is None:
             raise BackendUnavailableError("another library has replaced our from_pretrained; call ptwm_hf.install()")
 
-    def preprocess_model(self, model: Any, *args: Any, **kwargs: Any) -> None:
-        pass
+    def preprocess_model(self, model: PreTrainedModel, dtype: torch.dtype | None = None, **kwargs: Any) -> None:
+        self._of(model).start(LOAD.get(), dtype)
 
-    def postprocess_model(self, model: Any, **kwargs: Any) -> Any:
+    def postprocess_model(self, model: PreTrainedModel, **kwargs: Any) -> PreTrainedModel:
         vars(model).pop("hf_quantizer", None)
+        self._of(model).finish()
         return model
 
-    def param_element_size(self, model: Any, param_name: str, param: Any) -> float:
-        from ptwm_hf.integrations.transformers.kept_weights import is_kept
+    def param_needs_quantization(self, model: PreTrainedModel, param_name: str, **kwargs: Any) -> bool:
+        return self._of(model).takes_over(param_name)
 
-        plain = param.element_size()
-        return (
-            _BYTES_PER_WEIGHT.get(str(param.dtype), plain)
-            if is_kept(model, param_name, param, self.quantization_config)
-            else plain
-        )
+    def get_quantize_ops(self) -> KeptLoad | None:
+        return self._kept
+
+    def param_element_size(self, model: PreTrainedModel, param_name: str, param: torch.Tensor) -> float:
+        is_kept = param_name in self._of(model).wanted
+        return _BYTES_PER_WEIGHT.get(param.dtype, param.itemsize) if is_kept else param.itemsize
 
     def is_serializable(self, *args: Any, **kwargs: Any) -> bool:
         return True
@@ -48,6 +60,13 @@ class PtwmQuantizer(HfQuantizer):
     @property
     def is_trainable(self) -> bool:
         return True
+
+    def _of(self, model: PreTrainedModel) -> KeptLoad:
+        from ptwm_hf.integrations.transformers.kept_weights import KeptLoad
+
+        if self._kept is None or self._kept.model is not model:
+            self._kept = KeptLoad(model, self.quantization_config)
+        return self._kept
 
 
 register_quantization_config(METHOD_NAME)(PtwmConfig)

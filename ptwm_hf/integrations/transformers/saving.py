@@ -11,10 +11,10 @@ from typing import TYPE_CHECKING, Any
 
 import torch.distributed
 
+from ptwm_hf.api.kept import SETTINGS
 from ptwm_hf.checkpoint.tree import Folder
 from ptwm_hf.integrations import writing
 from ptwm_hf.integrations.mechanism import patch
-from ptwm_hf.integrations.state import SETTINGS
 from ptwm_hf.integrations.transformers import MODELING, PUSHING, SAVING
 from ptwm_hf.integrations.writing import Settings
 
@@ -22,8 +22,8 @@ if TYPE_CHECKING:
     from huggingface_hub import CommitInfo
     from transformers import PreTrainedModel
 
+    from ptwm_hf.api.settings import Compress
     from ptwm_hf.hub.publishing import Push
-    from ptwm_hf.integrations.writing import Compress
 
 
 def _is_asked(model: PreTrainedModel, /, *args: object, **kwargs: object) -> bool:

@@ -9,6 +9,7 @@ import torch
 
 from ptwm_hf.backends.protocol import Matrix, Table
 from ptwm_hf.codec.jobs import TIER_BLOCK
+from ptwm_hf.codec.levels import Levels
 from ptwm_hf.codec.tensors import allocate
 
 _LONGEST_RUN = 1 << 22  # elements decoded at once for the sake of scattered rows
@@ -36,6 +37,14 @@ class Payload(ABC):
     def blob(self) -> np.ndarray:
         """The values as a verified blob that needs no base, for files and pickles. Callers do not write to it."""
 
+    def levels(self) -> Levels | None:
+        """The integers and steps, if the values were rounded to such."""
+        return None
+
+    def parts(self) -> "set[Payload]":
+        """The payloads that hold the memory."""
+        return {self}
+
     def read(self, start: int, stop: int) -> torch.Tensor:
         out = empty(stop - start, self.dtype, self.device)
         self.read_into(start, stop, out)
@@ -59,8 +68,8 @@ class Payload(ABC):
                 found[low:high] = self.read(*span).view(-1, width)[torch.from_numpy(rows[low:high] - first)]
         return found if len(indices) == 1 else found[torch.from_numpy(inverse)]
 
-    def read_reached(self, experts: Table, ends: torch.Tensor, out: torch.Tensor) -> None:
-        """Each expert that has tokens, to its own place in the flat `out`. Expert e has tokens up to `ends[e]`."""
+    def read_reached(self, experts: Table, ends: torch.Tensor, out: torch.Tensor, tokens: int) -> None:
+        """Each expert that has tokens, to its place in the flat `out`. Of the `tokens`, expert e's end at `ends[e]`."""
         for expert, _, _ in reached(ends):
             first = experts.start + expert * experts.width
             self.read_into(first, first + experts.width, out[expert * experts.width :])

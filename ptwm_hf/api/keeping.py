@@ -1,0 +1,90 @@
+"""Reads a file's tensors as kept ones: their blobs as they are, in private memory or where they lie."""
+
+import os
+import shlex
+import warnings
+from collections.abc import Iterable
+
+import torch
+
+from ptwm_hf import nn
+from ptwm_hf.codec.native import heap
+from ptwm_hf.codec.tensors import dtype_of
+from ptwm_hf.container.shard import Shard
+from ptwm_hf.container.stored import CodedTensor, StoredTensor
+from ptwm_hf.errors import printable
+from ptwm_hf.tensor.payloads import forms, transfer
+from ptwm_hf.tensor.payloads.deferred import MappedPayload
+from ptwm_hf.tensor.view import is_kept
+
+_NOTABLE_SHARE = 0.01  # of the kept bytes: a file holds its smallest matrices plain, and those are not worth a warning
+
+
+class Keeper:
+    """Called with each tensor that is read from `shards`. Returns it kept, or None to have it decoded."""
+
+    def __init__(self, shards: Iterable[Shard], fused: bool = False, mmap: bool = False) -> None:
+        obstacles = {shard.source.name: _obstacle(shard) for shard in shards}
+        self._fused, self._mmap = fused, mmap
+        self._mappable = {name for name, obstacle in obstacles.items() if mmap and not obstacle}
+        self._obstacle = next(filter(None, obstacles.values()), None)
+
+    def __call__(self, stored: StoredTensor, device: torch.device) -> torch.Tensor | None:
+        spec = stored.spec
+        if not isinstance(stored, CodedTensor) or len(spec.shape) < 2 or device.type == "meta":
+            return None
+        if not (dtype := dtype_of(spec.element)).is_floating_point:
+            return None
+        if stored.located.file in self._mappable:
+            payload = MappedPayload(dtype, spec.shape, stored.stored_size, stored.mapped().parse, stored.located)
+            return nn.adopt(transfer.moved(payload, device), self._fused)
+        if not forms.is_quick(blob := stored.load_blob()):
+            return None
+        with stored.located:
+            return nn.adopt(transfer.moved(forms.of_blob(blob), device), self._fused)
+
+    def finish(self, tensors: Iterable[torch.Tensor], source: str | os.PathLike[str] | None) -> None:
+        """Return the load's free memory, and warn if `tensors` were to be mapped but are not."""
+        heap.trim()
+        parts = {
+            part for tensor in tensors if is_kept(tensor) and tensor.is_cpu for part in tensor.store.payload.parts()
+        }
+        private = sum(part.nbytes for part in parts if not isinstance(part, MappedPayload))
+        if not self._mmap or private <= _NOTABLE_SHARE * sum(part.nbytes for part in parts):
+            return
+        name = os.fspath(source or "SRC")
+        if self._obstacle == _LOSSY:
+            advice = "Lossy weights are unpacked as they load."
+        elif self._obstacle or not self._mappable:
+            command = shlex.join(["ptwm-hf", "compress", *["--"] * name.startswith("-"), name, "DST"])
+            advice = f"The checkpoint {self._obstacle or _PLAIN}. Convert it with: {command}"
+        else:
+            advice = "They were converted to another dtype or layout as they loaded."
+        message = f"{name}: {private / 1e6:,.1f} MB of weights cannot be mapped, and are kept in private memory."
+        warnings.warn(printable(f"{message} {advice}"), stacklevel=2)
+
+
+def read_kept(shard: Shard, device: torch.device, mmap: bool) -> dict[str, torch.Tensor]:
+    """All tensors of a file, with its floating-point matrices kept."""
+    keeper, tensors = Keeper([shard], mmap=mmap), {}
+    for name in shard.specs:
+        if (tensor := keeper(stored := shard.open(name), device)) is None:
+            tensor = stored.tensor()
+            tensor = (nn.compressed(tensor, False) if nn.is_matrix(tensor) else tensor).to(device)
+        tensors[name] = tensor
+    keeper.finish(tensors.values(), shard.source.name)
+    return tensors
+
+
+_PLAIN, _LOSSY = "is not compressed by ptwm-hf", "is lossy"
+
+
+def _obstacle(shard: Shard) -> str | None:
+    """Why a model cannot run straight from this file."""
+    if not shard.manifest or not shard.source.path:
+        return _PLAIN
+    if shard.manifest.recipe.lossy:
+        return _LOSSY
+    if shard.manifest.base:
+        return "stores differences from a base model"
+    return None if shard.manifest.recipe.method == "huffman" else f"uses method {shard.manifest.recipe.method!r}"

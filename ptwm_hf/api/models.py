@@ -1,0 +1,50 @@
+"""`compress_model`, `decompress_model` and `memory_footprint`, for a torch module or a diffusers pipeline."""
+
+from typing import TYPE_CHECKING, TypeVar
+
+import torch
+
+from ptwm_hf import nn
+
+if TYPE_CHECKING:
+    from ptwm_hf.config import PtwmConfig
+
+Model = TypeVar("Model")
+
+
+def compress_model(model: Model, config: "PtwmConfig | None" = None) -> Model:
+    """Keep the weights of `model` compressed in memory, in place, and return the model. Its results do not change.
+
+    `config` adds `fused` and `modules_to_not_convert`, and says how a transformers or diffusers model saves.
+    """
+    if config is not None and getattr(config, "quant_method", None) != "ptwm":
+        raise TypeError(f"config must be a PtwmConfig or None, not {type(config).__name__}")
+    whole = _as_module(model)
+    nn.keep_weights(whole, bool(config and config.fused), config and config.modules_to_not_convert)
+    for module in whole.modules():
+        if hasattr(type(module), "save_pretrained"):
+            from ptwm_hf.api.settings import Settings  # which imports the Hub's client
+
+            Settings.of(module, config or True).attach(module)
+    return model
+
+
+def decompress_model(model: Model) -> Model:
+    """Make every compressed weight of `model` an ordinary one, in place, and return the model. Ties hold."""
+    nn.release_weights(nn.slots(_as_module(model)))
+    return model
+
+
+def memory_footprint(model: object) -> int:
+    """The bytes that `model` holds for its parameters and buffers. Memory that they share counts once."""
+    return nn.held_bytes(slot.tensor for slot in nn.slots(_as_module(model)))
+
+
+def _as_module(model: object) -> torch.nn.Module:
+    if isinstance(model, torch.nn.Module):
+        return model
+    if not isinstance(components := getattr(model, "components", None), dict):
+        raise TypeError(f"expected a torch.nn.Module or a diffusers pipeline, not {type(model).__name__}")
+    whole = torch.nn.Module()
+    whole._modules.update({name: part for name, part in components.items() if isinstance(part, torch.nn.Module)})
+    return whole

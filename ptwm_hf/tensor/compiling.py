@@ -1,0 +1,186 @@
+"""Kept tensors under torch.compile.
+
+A graph sees a storage as a handle: a tensor of one byte, whatever the payload's form and size. One opaque operator
+takes the handle and runs a product or a lookup just as eager mode does. So like layers share a graph, lookups stay
+lazy, `fused` applies, and all that backward saves of a weight is its handle.
+"""
+
+import itertools
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import torch
+from torch._ops import OpOverload
+
+from ptwm_hf.tensor.conversions import is_autocasting
+from ptwm_hf.tensor.dispatch import aten, shortcut
+from ptwm_hf.tensor.refusals import needs_plain
+from ptwm_hf.tensor.storage import BaseStorage, Storage
+from ptwm_hf.tensor.view import Geometry, KeptView, is_kept
+
+# What the operator can run, given the weight and then the other tensors.
+_CALLS: dict[str, Callable[..., torch.Tensor]] = {
+    "decode": lambda weight: weight.decoded() if is_kept(weight) else weight,
+    "mm": lambda weight, x: torch.mm(x, weight),
+    "addmm": lambda weight, bias, x: torch.addmm(bias, x, weight),
+    "_grouped_mm": lambda weight, x, ends: aten._grouped_mm(x, weight, ends),
+    "embedding": lambda weight, indices: aten.embedding(weight, indices),
+    "index": lambda weight, indices: weight[indices],
+}
+
+
+class Context(NamedTuple):
+    """All that a graph depends on, besides the tensor's shape and strides."""
+
+    numel: int
+    stored_as: torch.dtype
+    cast: torch.dtype | None
+    offset: int
+    dtype: torch.dtype
+
+
+class TracedStorage(BaseStorage):
+    """A storage without values. `cast` is autocast's conversion of the real one."""
+
+    is_traced = True
+
+    def __init__(self, handle: torch.Tensor, stored_as: torch.dtype, numel: int, cast: torch.dtype | None) -> None:
+        super().__init__(cast or stored_as, numel, handle.device)
+        self._handle, self.stored_as, self.cast, self._uses = handle, stored_as, cast, itertools.count()
+
+    def handle(self) -> torch.Tensor:
+        return self._handle
+
+    def call(self, name: str, geometry: Geometry, others: Sequence[torch.Tensor] = ()) -> torch.Tensor:
+        # Each use has its own number, or backward's would be merged with forward's, and the result saved.
+        return torch.ops.ptwm_hf.call(name, self._handle, *geometry, self.cast, next(self._uses), others)
+
+    def decoded(self, size: tuple[int, ...], stride: tuple[int, ...], offset: int) -> torch.Tensor:
+        return self.call("decode", Geometry(size, stride, offset, self.dtype))
+
+
+def flatten(tensor: KeptView) -> tuple[list[str], tuple[object, ...]]:
+    if torch.compiler.is_exporting():  # the exported program would hold handles in place of weights
+        raise needs_plain("Export")
+    store: BaseStorage = tensor.store
+    stored_as, cast = (store.stored_as, store.cast) if isinstance(store, TracedStorage) else (store.dtype, None)
+    return ["handle"], Context(store.numel, stored_as, cast, tensor.storage_offset(), tensor.dtype)  # type: ignore[arg-type]
+
+
+def unflatten(
+    kind: type[KeptView], inner: dict[str, torch.Tensor], context: Context, size: Sequence[int], stride: Sequence[int]
+) -> KeptView:
+    handle, store = inner["handle"], None
+    if type(handle) is torch.Tensor and not handle.is_meta and not torch._is_functional_tensor(handle):
+        store = _real(handle, context.cast)
+    traced = store or TracedStorage(handle, context.stored_as, context.numel, context.cast)
+    return kind.over(traced, size, stride, context.offset, context.dtype)
+
+
+def _real(handle: torch.Tensor, cast: torch.dtype | None) -> Storage:
+    store = Storage.of_handle(handle)
+    if cast is None:
+        return store
+    payload, casts = store.snapshot()
+    return Storage(payload, (*casts, cast), store.fused)
+
+
+def _run(name: str, weight: torch.Tensor, others: Sequence[torch.Tensor]) -> torch.Tensor:
+    result = _CALLS[name](weight, *others)
+    if name != "decode":
+        return result.contiguous()
+    return _aligned(result) if result.storage_offset() else result
+
+
+def _aligned(values: torch.Tensor) -> torch.Tensor:
+    """Compiled code takes an operator's result to start its own memory."""
+    flat = values.as_strided((values.untyped_storage().nbytes() // values.itemsize - values.storage_offset(),), (1,))
+    return flat.clone().as_strided(values.shape, values.stride())
+
+
+def _call(
+    name: str,
+    handle: torch.Tensor,
+    size: Sequence[int],
+    stride: Sequence[int],
+    offset: int,
+    dtype: torch.dtype,
+    cast: torch.dtype | None,
+    use: int,
+    others: Sequence[torch.Tensor],
+) -> torch.Tensor:
+    (kind,) = KeptView.__subclasses__()
+    return _run(name, kind.over(_real(handle, cast), size, stride, offset, dtype), others)
+
+
+def _fake_call(
+    name: str,
+    handle: torch.Tensor,
+    size: Sequence[int],
+    stride: Sequence[int],
+    offset: int,
+    dtype: torch.dtype,
+    cast: torch.dtype | None,
+    use: int,
+    others: Sequence[torch.Tensor],
+) -> torch.Tensor:
+    return _run(name, handle.new_empty_strided(size, stride, dtype=dtype), others)
+
+
+_library = torch.library.Library("ptwm_hf", "FRAGMENT")
+_library.define("call" + torch.library.infer_schema(_call, mutates_args=()), tags=(torch.Tag.needs_exact_strides,))
+_library.impl("call", _call, "CompositeExplicitAutograd")
+torch.library.register_fake("ptwm_hf::call", _fake_call, lib=_library)
+
+
+def _defer(func: OpOverload, weight: object, *others: object) -> object:
+    if not is_kept(weight) or not all(isinstance(x, torch.Tensor) and not is_kept(x) for x in others):
+        return NotImplemented
+    store: BaseStorage = weight.store
+    assert isinstance(store, TracedStorage)
+    return store.call(func.overloadpacket.__name__, Geometry.of(weight), others)  # type: ignore[arg-type]
+
+
+@shortcut(aten.mm.default, eager=False, traced=True)
+def _mm(func: OpOverload, x: torch.Tensor, weight: torch.Tensor) -> object:
+    return _defer(func, weight, x)
+
+
+@shortcut(aten.addmm.default, eager=False, traced=True)
+def _addmm(
+    func: OpOverload, bias: torch.Tensor, x: torch.Tensor, weight: torch.Tensor, beta: float = 1, alpha: float = 1
+) -> object:
+    return _defer(func, weight, bias, x) if beta == alpha == 1 else NotImplemented
+
+
+@shortcut(aten._grouped_mm.default, eager=False, traced=True)
+def _grouped_mm(func: OpOverload, x: torch.Tensor, weight: torch.Tensor, ends: object = None, *rest: object) -> object:
+    return _defer(func, weight, x, ends) if all(value is None for value in rest) else NotImplemented
+
+
+@shortcut(aten.embedding.default, eager=False, traced=True)
+def _embedding(func: OpOverload, weight: torch.Tensor, indices: torch.Tensor, *only_for_backward: object) -> object:
+    return _defer(func, weight, indices)
+
+
+@shortcut(aten.index.Tensor, eager=False, traced=True)
+def _index(func: OpOverload, weight: torch.Tensor, indices: list[torch.Tensor | None]) -> object:
+    is_lookup = len(indices) == 1 and indices[0] is not None and indices[0].dtype in (torch.int32, torch.int64)
+    return _defer(func, weight, *indices) if is_lookup and weight.is_contiguous() else NotImplemented
+
+
+@shortcut(aten.index_select.default, eager=False, traced=True)
+def _index_select(func: OpOverload, weight: torch.Tensor, dim: int, indices: torch.Tensor) -> object:
+    is_lookup = dim == 0 and indices.dim() == 1 and weight.dim() > 0
+    return _defer(aten.index.Tensor, weight, indices) if is_lookup else NotImplemented
+
+
+@shortcut(aten._to_copy.default, eager=False, traced=True)
+def _autocast(func: OpOverload, x: KeptView, dtype: torch.dtype | None = None, **options: object) -> object:
+    """Autocast's copy of a weight stays a handle too, or backward would save it."""
+    store: BaseStorage = x.store
+    assert isinstance(store, TracedStorage)
+    stays = options.get("device") in (None, x.device) and options.get("memory_format") in (None, torch.preserve_format)
+    if not (dtype and dtype.is_floating_point and stays and is_autocasting() and x.is_whole()) or store.cast:
+        return NotImplemented
+    return x.over(TracedStorage(store.handle(), store.stored_as, store.numel, dtype), x.shape, x.stride())

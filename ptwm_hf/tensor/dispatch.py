@@ -1,0 +1,187 @@
+"""The rule that serves every operator: a view stays lazy, a write borrows the values, and the rest decode them."""
+
+import contextlib
+import functools
+from collections.abc import Callable, Sequence
+from typing import TypeVar
+
+import torch
+from torch._ops import OpOverload
+from torch.utils._python_dispatch import _disable_current_modes
+from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
+
+from ptwm_hf.tensor.refusals import needs_plain
+from ptwm_hf.tensor.storage import settle_all
+from ptwm_hf.tensor.view import Geometry, KeptView, is_kept
+
+aten = torch.ops.aten
+Rule = Callable[[OpOverload, Sequence[object], dict[str, object]], object]
+Shortcut = TypeVar("Shortcut", bound=Callable[..., object])
+
+_KEYS = torch._C.DispatchKey
+_AsCalled = torch._C._RestorePythonTLSSnapshot  # type: ignore[attr-defined]
+_TRANSPOSE, _TRACER = aten.t.default, torch._C._dispatch_key_parse("Tracer")
+_UNDECLARED_WRITES = ("running_mean", "running_var")  # the schemas of batch norm do not say so
+_READ_THE_STORAGE = (aten.as_strided_copy, aten.as_strided_scatter, aten._reshape_alias_copy)
+
+# Called as handler(func, *args, **kwargs), before the rule. A handler may return NotImplemented.
+_SHORTCUTS: dict[OpOverload, Callable[..., object]] = {}
+_TRACED_SHORTCUTS: dict[OpOverload, Callable[..., object]] = {}
+
+
+def shortcut(*operators: OpOverload, eager: bool = True, traced: bool = False) -> Callable[[Shortcut], Shortcut]:
+    """Register a handler for real tensors, for those that torch.compile traces, or for both."""
+
+    def register(handler: Shortcut) -> Shortcut:
+        for table, is_wanted in ((_SHORTCUTS, eager), (_TRACED_SHORTCUTS, traced)):
+            table.update(dict.fromkeys(operators if is_wanted else (), handler))
+        return handler
+
+    return register
+
+
+def run(func: OpOverload, args: Sequence[object], kwargs: dict[str, object]) -> object:
+    table = _SHORTCUTS
+    for argument in args:
+        if isinstance(argument, KeptView):
+            if argument.store.is_traced:
+                table = _TRACED_SHORTCUTS
+            elif argument.store.is_lent:
+                argument.store.settle()
+    if func is not _TRANSPOSE:  # what follows a transpose is checked
+        with _AsCalled():  # the tracer is suspended by the time that we are called
+            if torch._C._dispatch_tls_is_dispatch_key_included(_TRACER):
+                raise needs_plain("Tracing for TorchScript or ONNX")
+    if func in table and (result := table[func](func, *args, **kwargs)) is not NotImplemented:
+        return result
+    return _rule(func)(func, args, kwargs)
+
+
+@functools.cache
+def _rule(func: OpOverload) -> Rule:
+    def has_kernel(key: str) -> bool:  # in C++: a Python decomposition is not what a plain tensor would run
+        return torch._C._dispatch_has_kernel_for_dispatch_key(func.name(), key)
+
+    if func.is_view and has_kernel("ADInplaceOrView"):
+        return _view
+    if has_kernel("CompositeImplicitAutograd") and not has_kernel("CPU"):
+        return _decompose
+    if func.is_view:
+        return _view
+    if torch.Tag.inplace_view in func.tags:
+        return _reshape_in_place
+    return _write if _written(func) else _read
+
+
+@functools.cache
+def _written(func: OpOverload) -> tuple[str, ...]:
+    """The names of the arguments that `func` may write to. Collectives declare none, and may write to any."""
+    return tuple(
+        argument.name
+        for argument in func._schema.arguments
+        if (argument.alias_info and argument.alias_info.is_write)
+        or argument.name in _UNDECLARED_WRITES
+        or func.namespace == "c10d"
+    )
+
+
+def _decompose(func: OpOverload, args: Sequence[object], kwargs: dict[str, object]) -> object:
+    """Composite operators arrive whole in inference mode."""
+    # With view tracking back on: matmul picks its kernel by whether `weight.t()` requires grad.
+    with torch._C._SetExcludeDispatchKeyGuard(_KEYS.ADInplaceOrView, False):
+        return func._op_dk(_KEYS.CompositeImplicitAutograd, *args, **kwargs)
+
+
+def _read(func: OpOverload, args: Sequence[object], kwargs: dict[str, object]) -> object:
+    @functools.cache  # some operators are quicker, and round otherwise, when given one tensor twice
+    def values(tensor: KeptView) -> torch.Tensor:
+        if tensor.store.is_lent:
+            return tensor.borrowed()
+        return tensor.with_storage() if func.overloadpacket in _READ_THE_STORAGE else tensor.decoded()
+
+    args, kwargs = tree_map_only(KeptView, values, (args, kwargs))
+    values.cache_clear()
+    return func(*args, **kwargs)
+
+
+def _view(func: OpOverload, args: Sequence[object], kwargs: dict[str, object]) -> object:
+    base = args[0]
+    if not is_kept(base):
+        return _read(func, args, kwargs)
+    store = base.store
+    with contextlib.nullcontext() if store.is_traced else _disable_current_modes():
+        views = func(
+            Geometry.of(base).within(torch.empty(store.numel, dtype=store.dtype, device="meta")), *args[1:], **kwargs
+        )
+
+    def lazy(view: torch.Tensor) -> torch.Tensor:
+        if view.is_neg() or view.is_conj() or view.is_nested or view.layout != torch.strided:
+            raise needs_plain(str(func))
+        geometry = Geometry.of(view)
+        if view.numel() and _end(geometry) > store.numel * store.dtype.itemsize:  # the meta device does not check
+            raise RuntimeError(f"{func}: the view is out of bounds for a storage of {store.numel} elements")
+        return base.restrided(*geometry)
+
+    return lazy(views) if isinstance(views, torch.Tensor) else [lazy(view) for view in views]
+
+
+def _end(view: Geometry) -> int:
+    last = view.offset + sum((size - 1) * step for size, step in zip(view.size, view.stride, strict=True))
+    return (last + 1) * view.dtype.itemsize
+
+
+def _reshape_in_place(func: OpOverload, args: Sequence[object], kwargs: dict[str, object]) -> object:
+    if is_kept(args[0]) or func.overloadpacket is aten.set_:
+        raise needs_plain(str(func))
+    return _read(func, args, kwargs)
+
+
+def _write(func: OpOverload, args: Sequence[object], kwargs: dict[str, object]) -> object:
+    given = dict(zip((argument.name for argument in func._schema.arguments), args, strict=False)) | kwargs
+    stores = {tensor.store for tensor in tree_leaves([given.get(name) for name in _written(func)]) if is_kept(tensor)}
+    if any(store.is_traced for store in stores):
+        raise needs_plain(f"{func} under torch.compile")
+    settle_all()
+    stand_ins: dict[KeptView, torch.Tensor] = {}
+
+    def stand_in(tensor: KeptView) -> torch.Tensor:
+        if tensor not in stand_ins:
+            stand_ins[tensor] = tensor.borrowed() if tensor.store in stores else tensor.decoded()
+        return stand_ins[tensor]
+
+    try:
+        result = func(*tree_map_only(KeptView, stand_in, args), **tree_map_only(KeptView, stand_in, kwargs))
+        if any(Geometry.of(plain) != Geometry.of(kept) for kept, plain in stand_ins.items() if kept.store in stores):
+            for store in stores:
+                store.settle(discard=True)
+            raise needs_plain(f"Resizing by {func}")  # as out= does to an argument of another shape
+        originals = {id(plain): kept for kept, plain in stand_ins.items()}
+        result = tree_map(lambda item: originals.get(id(item), item), result)
+        for store in stores:
+            store.written()
+        return result
+    finally:
+        stand_ins.clear()
+        for store in stores:
+            store.settle()
+
+
+@shortcut(aten.detach.default, aten.alias.default, traced=True)
+def _alias(func: OpOverload, x: KeptView) -> KeptView:
+    return x.restrided(*Geometry.of(x))
+
+
+@shortcut(_TRANSPOSE, traced=True)
+def _transpose(func: OpOverload, x: KeptView) -> object:
+    size = x.shape
+    return x.restrided(size[::-1], x.stride()[::-1], x.storage_offset()) if len(size) <= 2 else NotImplemented  # type: ignore[arg-type]
+
+
+@shortcut(aten.is_set_to.default)
+def _is_set_to(func: OpOverload, x: torch.Tensor, y: torch.Tensor) -> bool:
+    return is_kept(x) and is_kept(y) and x.store is y.store and Geometry.of(x) == Geometry.of(y)
+
+
+@shortcut(aten.empty_like.default, aten.zeros_like.default, aten.ones_like.default, traced=True)
+def _like(func: OpOverload, x: KeptView, **options: object) -> object:
+    return func(torch.empty_strided(x.shape, x.stride(), dtype=x.dtype, device=x.device), **options)

@@ -1,0 +1,81 @@
+"""`stack` and `cat` of kept tensors, and taking the result apart again. Nothing is decoded, and no blob is copied.
+
+This is how transformers turns a checkpoint's experts into one weight, and back when it saves.
+"""
+
+import itertools
+import math
+
+import torch
+from torch._ops import OpOverload
+
+from ptwm_hf.tensor.dispatch import aten, shortcut
+from ptwm_hf.tensor.payloads.joined import JoinedPayload, Run, join, runs_of
+from ptwm_hf.tensor.storage import Storage
+from ptwm_hf.tensor.view import KeptView, is_kept
+
+
+def _is_joinable(x: torch.Tensor, first: KeptView) -> bool:
+    """On a device, kernels need a weight in one piece."""
+    if not is_kept(x) or not x.is_cpu or x.store.is_lent or x.store.is_traced or not x.numel():
+        return False
+    return (
+        x.is_whole()
+        and x.is_contiguous()
+        and (x.dtype, x.store.casts) == (first.dtype, first.store.casts)
+        and x.store.payload.dtype == first.store.payload.dtype
+    )
+
+
+def _pieces(x: KeptView) -> int:
+    return len(x.store.payload.runs) if isinstance(x.store.payload, JoinedPayload) else 1
+
+
+def _over(x: KeptView, runs: list[Run], shape: torch.Size) -> KeptView:
+    return x.over(Storage(join(runs, tuple(shape)), x.store.casts, x.store.fused), shape)
+
+
+@shortcut(aten.cat.default, aten.stack.default)
+def _join(func: OpOverload, tensors: list[KeptView], dim: int = 0) -> object:
+    first = tensors[0]
+    if not is_kept(first) or not all(_is_joinable(x, first) for x in tensors):
+        return NotImplemented
+    is_stack = func is aten.stack.default
+    rank = first.dim() + is_stack
+    shapes = [list(x.shape) for x in tensors]
+    if not -rank <= dim < rank or any(len(shape) != first.dim() for shape in shapes):
+        return NotImplemented  # torch says what is wrong
+    dim %= rank
+    for shape in shapes if is_stack else ():
+        shape.insert(dim, 1)
+    outer, inner = shapes[0][:dim], shapes[0][dim + 1 :]
+    turns = math.prod(outer)  # each input gives a piece in turn, this many times
+    if any((shape[:dim], shape[dim + 1 :]) != (outer, inner) for shape in shapes) or turns > min(map(_pieces, tensors)):
+        return NotImplemented
+    runs = [
+        run
+        for turn in range(turns)
+        for x in tensors
+        for run in runs_of(x.store.payload, turn * x.numel() // turns, (turn + 1) * x.numel() // turns)
+    ]
+    return _over(first, runs, torch.Size([*outer, sum(shape[dim] for shape in shapes), *inner]))
+
+
+@shortcut(aten.clone.default)
+def _take_apart(func: OpOverload, x: KeptView, memory_format: torch.memory_format | None = None) -> object:
+    """`contiguous()` of some of the joined parts."""
+    if memory_format != torch.contiguous_format or not isinstance(x.store.payload, JoinedPayload):
+        return NotImplemented
+    if x.dtype != x.store.dtype or not x.numel():
+        return NotImplemented
+    axes, length = x.dim(), 1  # the last axes are contiguous, in runs of `length`
+    while axes and (x.shape[axes - 1] == 1 or x.stride(axes - 1) == length):
+        axes, length = axes - 1, length * x.shape[axes - 1]
+    if x.numel() // length > _pieces(x):
+        return NotImplemented
+    steps = (range(0, x.shape[axis] * x.stride(axis), x.stride(axis) or 1) for axis in range(axes))
+    starts = [int(x.storage_offset()) + sum(place) for place in itertools.product(*steps)]
+    runs = [run for start in starts for run in runs_of(x.store.payload, start, start + length)]
+    if len(starts) * length != x.numel() or any(run.length != run.payload.numel for run in runs):
+        return NotImplemented
+    return _over(x, runs, x.shape)

@@ -1,0 +1,92 @@
+"""Runs of other payloads, one after another: a stack of experts whose blobs stay where they are."""
+
+import bisect
+import itertools
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import numpy as np
+import torch
+
+from ptwm_hf.backends.protocol import Matrix
+from ptwm_hf.codec.blob import encode_levels
+from ptwm_hf.codec.levels import Levels, joined
+from ptwm_hf.codec.native.engine import Engine
+from ptwm_hf.tensor.payloads.base import Payload
+from ptwm_hf.tensor.payloads.host import HostPayload
+
+
+class Run(NamedTuple):
+    payload: Payload
+    start: int
+    length: int
+
+
+class JoinedPayload(Payload):
+    """`runs` is not empty, and its payloads have one dtype and device, and are not joined themselves."""
+
+    def __init__(self, runs: Sequence[Run], shape: tuple[int, ...]) -> None:
+        super().__init__(runs[0].payload.dtype, shape, runs[0].payload.device)
+        self.runs = runs
+        self._starts = list(itertools.accumulate((run.length for run in runs), initial=0))
+
+    @property
+    def nbytes(self) -> int:
+        return sum(part.nbytes for part in self.parts())
+
+    def parts(self) -> set[Payload]:
+        return {run.payload for run in self.runs}
+
+    def read_into(self, start: int, stop: int, out: torch.Tensor) -> None:
+        if not 0 <= start <= stop <= self.numel:
+            raise IndexError(f"elements {start} to {stop} are outside a tensor of {self.numel}")
+        at, out = 0, out.view(-1)
+        for run in self.between(start, stop):
+            run.payload.read_into(run.start, run.start + run.length, out[at:])
+            at += run.length
+
+    def levels(self) -> Levels | None:
+        if any(run.length != run.payload.numel for run in self.runs):
+            return None
+        return joined([run.payload.levels() for run in self.runs], self.shape)
+
+    def blob(self) -> np.ndarray:
+        if found := self.levels():
+            return encode_levels(found, Engine.default())
+        return HostPayload.encode(self.read(0, self.numel).view(self.shape)).blob()
+
+    def product(self, matrix: Matrix, x: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor | None:
+        runs = list(self.between(matrix.start, matrix.start + matrix.inputs * matrix.outputs))
+        if len(runs) == 1:
+            return runs[0].payload.product(matrix._replace(start=runs[0].start), x, bias)
+        if not matrix.transposed or any(run.length % matrix.inputs for run in runs):
+            return None
+        results, first = [], 0
+        for run in runs:
+            part = matrix._replace(start=run.start, outputs=run.length // matrix.inputs)
+            result = run.payload.product(part, x, None if bias is None else bias[first : first + part.outputs])
+            if result is None:
+                return None
+            results.append(result)
+            first += part.outputs
+        return torch.cat(results, 1)
+
+    def between(self, start: int, stop: int) -> Iterator[Run]:
+        number = bisect.bisect_right(self._starts, start) - 1
+        while start < stop:
+            run, end = self.runs[number], min(self._starts[number + 1], stop)
+            yield Run(run.payload, run.start + start - self._starts[number], end - start)
+            start, number = end, number + 1
+
+
+def runs_of(payload: Payload, start: int, stop: int) -> list[Run]:
+    if isinstance(payload, JoinedPayload):
+        return list(payload.between(start, stop))
+    return [Run(payload, start, stop - start)]
+
+
+def join(runs: Sequence[Run], shape: tuple[int, ...]) -> Payload:
+    """The payload of `runs`: the only run's own, if that is all of it in this shape."""
+    only = runs[0].payload
+    is_whole = len(runs) == 1 and only.shape == shape
+    return only if is_whole else JoinedPayload(runs, shape)

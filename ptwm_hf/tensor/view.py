@@ -1,0 +1,94 @@
+"""A kept tensor's geometry: a real shape, strides and offset over a compressed storage."""
+
+from collections.abc import Sequence
+from typing import NamedTuple, Self, TypeGuard
+
+import torch
+
+from ptwm_hf.tensor.storage import BaseStorage, Storage
+
+
+class Geometry(NamedTuple):
+    size: tuple[int, ...]
+    stride: tuple[int, ...]
+    offset: int
+    dtype: torch.dtype
+
+    @classmethod
+    def of(cls, tensor: torch.Tensor) -> "Geometry":
+        return cls(tuple(tensor.shape), tensor.stride(), tensor.storage_offset(), tensor.dtype)  # type: ignore[arg-type]
+
+    def within(self, values: torch.Tensor) -> torch.Tensor:
+        """This view of the flat tensor `values`."""
+        if values.dtype != self.dtype:
+            whole = len(values) * values.itemsize // self.dtype.itemsize * self.dtype.itemsize
+            values = values.view(torch.uint8)[:whole].view(self.dtype)
+        return values.as_strided(self.size, self.stride, self.offset)
+
+
+class KeptView(torch.Tensor):
+    """Only `CompressedTensor` derives from this. The operators are written against it, and so come before that."""
+
+    store: Storage  # or, while torch.compile traces, a stand-in whose operators never reach for the rest
+
+    @classmethod
+    def over(
+        cls,
+        store: BaseStorage,
+        size: Sequence[int],
+        stride: Sequence[int] | None = None,
+        offset: int | None = None,
+        dtype: torch.dtype | None = None,
+    ) -> Self:
+        tensor = torch.Tensor._make_wrapper_subclass(
+            cls, size, stride, offset, dtype=dtype or store.dtype, device=store.device
+        )
+        torch._C._set_throw_on_mutable_data_ptr(tensor)  # C++ code that bypasses the dispatcher gets an error
+        tensor.store = store  # type: ignore[assignment]
+        return tensor
+
+    def restrided(
+        self, size: Sequence[int], stride: Sequence[int], offset: int, dtype: torch.dtype | None = None
+    ) -> Self:
+        if torch.is_inference_mode_enabled() == self.is_inference():
+            return self.over(self.store, size, stride, offset, dtype or self.dtype)
+        with torch.inference_mode(self.is_inference()):  # a view must be the same kind of tensor as its base
+            return self.over(self.store, size, stride, offset, dtype or self.dtype)
+
+    def is_whole(self) -> bool:
+        """Whether this has each element of its storage once, in any order of the axes."""
+        return self.dtype == self.store.dtype and self.numel() == self.store.numel and is_dense(self)
+
+    def decoded(self) -> torch.Tensor:
+        """The values, with this tensor's strides and alignment."""
+        if self.dtype != self.store.dtype:
+            return self.with_storage()
+        return self.store.decoded(tuple(self.shape), self.stride(), self.storage_offset())  # type: ignore[arg-type]
+
+    def with_storage(self) -> torch.Tensor:
+        """The values, at their own offset in a copy of the whole storage."""
+        return Geometry.of(self).within(self.store.decoded((self.store.numel,), (1,), 0).clone())
+
+    def borrowed(self) -> torch.Tensor:
+        """An ordinary tensor that shares this one's values for as long as it lives."""
+        return Geometry.of(self).within(self.store.lend())
+
+
+def is_kept(value: object) -> TypeGuard[KeptView]:
+    return isinstance(value, KeptView)
+
+
+def in_memory_order(tensor: torch.Tensor) -> torch.Tensor:
+    """`tensor` with its axes sorted by stride, which is contiguous if the tensor is dense."""
+    if tensor.is_contiguous():
+        return tensor
+    return tensor.permute(sorted(range(tensor.dim()), key=lambda axis: -tensor.stride()[axis]))
+
+
+def is_dense(tensor: torch.Tensor) -> bool:
+    return tensor.is_contiguous() or in_memory_order(like(tensor)).is_contiguous()
+
+
+def like(tensor: torch.Tensor) -> torch.Tensor:
+    """A tensor of the same shape, strides and dtype, without memory."""
+    return torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device="meta")
