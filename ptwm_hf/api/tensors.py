@@ -36,8 +36,9 @@ def decode(
     """The tensor that `blob` holds, bit for bit, on the blob's device or in `out`.
 
     `out` must have the tensor's dtype and shape; after an error its contents are undefined. `backend`
-    is "simd" or "scalar" (on the CPU), or "torch" or "triton" (on the blob's device); by default, the
-    fastest for that device. A blob in a form that devices do not decode is decoded on the CPU.
+    is "simd" or "scalar" (on the CPU), or "torch" or "triton" (on the blob's device); by default,
+    "triton" where it runs, and otherwise the CPU. Devices decode bfloat16, float16 and float32; other
+    dtypes are decoded on the CPU.
     """
     engine = choice.cpu_engine(backend, threads)
     if not isinstance(blob, torch.Tensor) or blob.dtype != torch.uint8 or blob.dim() != 1:
@@ -46,8 +47,8 @@ def decode(
         result = one_call.decode(blob.data_ptr(), blob.nbytes, engine)
         if result is not None:
             return result
-    on_device = backend in ("torch", "triton") or (backend is None and not blob.is_cpu)
-    if on_device and (payload := _device_payload(blob, backend)):
+    if backend in ("torch", "triton") or (backend is None and not blob.is_cpu and choice.decodes_quickly(blob.device)):
+        payload = _device_payload(blob, backend)
         _check_out(out, payload.dtype, payload.shape)
         if out is not None and _is_direct(out, blob, blob.device):
             payload.read_into(0, payload.numel, out.detach())
@@ -76,10 +77,9 @@ def _parse(blob: torch.Tensor, engine: Engine) -> Blob:
     return Blob(MemoryPages(data, engine))
 
 
-def _device_payload(blob: torch.Tensor, backend: str | None) -> "Payload | None":
-    """A device blob is verified and indexed on the host once; later decodes do not wait for the host."""
-    from ptwm_hf.tensor.payloads.device import DevicePayload, stream_of
-    from ptwm_hf.tensor.payloads.host import HostPayload, parse_copy
+def _device_payload(blob: torch.Tensor, backend: str | None) -> "Payload":
+    """A device blob is verified and laid out on the host once; later decodes do not wait for the host."""
+    from ptwm_hf.tensor.payloads import forms, transfer
 
     decoder = choice.for_device(blob.device, backend)
     # A CPU blob can change without torch noticing, and an inference tensor has no version.
@@ -87,12 +87,7 @@ def _device_payload(blob: torch.Tensor, backend: str | None) -> "Payload | None"
     known = _uploaded.get(blob)
     if known and known[:2] == (version, decoder):
         return known[2]
-    host = HostPayload(parse_copy(blob))
-    if not host.stream:
-        return None
-    # An alias, not the blob itself: that would keep its own entry alive.
-    stream = stream_of(host)._replace(blob=blob.detach().contiguous()).to(blob.device)
-    payload = DevicePayload(stream, host.dtype, host.shape, decoder)
+    payload = transfer.sent(forms.of_blob(_parse(blob, Engine.default())), blob.device, backend)
     if version is not None:
         _uploaded[blob] = (version, decoder, payload)
     return payload

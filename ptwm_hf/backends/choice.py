@@ -1,22 +1,17 @@
-"""Chooses the decoder for a device, and checks it against the CPU's before trusting it."""
+"""Chooses the back end for a device."""
 
 import functools
 import importlib
 import warnings
-from types import ModuleType
+from typing import cast
 
-import numpy as np
 import torch
 
 from ptwm_hf.backends import torch_backend
-from ptwm_hf.backends.device_stream import DeviceStream
-from ptwm_hf.codec.blob import Blob, encode_bytes
+from ptwm_hf.backends.checked import CheckedBackend
+from ptwm_hf.backends.protocol import DeviceBackend
 from ptwm_hf.codec.native import isa
 from ptwm_hf.codec.native.engine import Engine
-from ptwm_hf.codec.nodes.tiered import Tiered
-from ptwm_hf.codec.pages import MemoryPages
-from ptwm_hf.codec.recipe import Recipe
-from ptwm_hf.codec.tensors import SAME_SIZE_INTEGER, bytes_of, element_of, read_tensor
 from ptwm_hf.errors import BackendUnavailableError
 
 NAMES = ("simd", "scalar", "torch", "triton")
@@ -33,51 +28,52 @@ def cpu_engine(backend: str | None, threads: int | None) -> Engine:
     return engine._replace(isa="scalar") if backend == "scalar" else engine
 
 
+def for_device(device: torch.device, backend: str | None = None) -> CheckedBackend:
+    """The back end asked for, or else the fastest that is installed."""
+    return _checked(device, backend or _fastest(device.type))
+
+
+def decodes_quickly(device: torch.device) -> bool:
+    """Whether `device` decodes faster than the CPU would for it."""
+    return for_device(device).name == "triton"
+
+
 @functools.cache
-def for_device(device: torch.device, backend: str | None = None) -> ModuleType:
-    """The module whose `decode` serves `device`: the one asked for, or else the fastest that works."""
-    if backend == "triton" or (backend is None and device.type == "cuda"):
-        try:
-            triton = _import_triton(device)
-        except BackendUnavailableError:
-            if backend:
-                raise
-        else:
-            if not (failure := _self_check(triton, device)):
-                return triton
-            warnings.warn(f"ptwm_hf's Triton decoder fails on {device} ({failure}); using 'torch'", stacklevel=2)
-    if failure := _self_check(torch_backend, device):
-        raise BackendUnavailableError(f"the 'torch' decoder fails on {device} ({failure}); decode on the CPU")
-    return torch_backend
+def warn_if_slow(device_type: str) -> None:
+    if device_type not in ("cpu", "meta") and _fastest(device_type) != "triton":
+        cure = "Install ptwm-hf[cuda] on Linux, or load" if device_type == "cuda" else "For speed, load"
+        warnings.warn(
+            f"ptwm_hf has no Triton kernels for {device_type} here, so kept weights are decoded by torch operations: "
+            f"they save memory, but run many times slower than plain ones. {cure} without keep_compressed.",
+            stacklevel=1,
+        )
 
 
-def _import_triton(device: torch.device) -> ModuleType:
+@functools.cache
+def _fastest(device_type: str) -> str:
+    if device_type != "cuda":
+        return "torch"
+    try:
+        _import_triton(device_type)
+    except BackendUnavailableError:
+        return "torch"
+    return "triton"
+
+
+@functools.cache
+def _checked(device: torch.device, backend: str) -> CheckedBackend:
+    first = {"triton": _import_triton(device.type)} if backend == "triton" else {}
+    return CheckedBackend(device, first | {"torch": torch_backend})
+
+
+def _import_triton(device_type: str) -> DeviceBackend:
     try:
         module = importlib.import_module("ptwm_hf.backends.triton_backend")
     except ImportError as error:
         raise BackendUnavailableError("the 'triton' back end needs Triton; install ptwm-hf[cuda]") from error
-    if device.type != "cuda" and not module.is_interpreted():
+    if device_type != "cuda" and not module.is_interpreted():
         raise BackendUnavailableError(
-            f"the 'triton' back end needs a blob on a CUDA device, not on {device}: install a CUDA build of torch "
+            f"the 'triton' back end needs a blob on a CUDA device, not on {device_type}: install a CUDA build of torch "
             "and ptwm-hf[cuda], or set TRITON_INTERPRET=1"
         )
-    return module
-
-
-def _self_check(backend: ModuleType, device: torch.device) -> str | None:
-    """Decode a range across a block boundary, in each word size that floats have. Returns what went wrong."""
-    engine, start, stop = Engine.default(1), 31_000, 34_001
-    values = torch.from_numpy(np.random.default_rng(0).standard_cauchy(stop).astype(np.float32))
-    for dtype in (torch.bfloat16, torch.float16, torch.float32, torch.float8_e5m2):
-        data = encode_bytes(bytes_of(values.to(dtype)), element_of(dtype), (stop,), Recipe(), engine, for_device=True)
-        blob = Blob(MemoryPages(data, engine))
-        assert isinstance(blob.root, Tiered)
-        expected = read_tensor(blob, engine).view(SAME_SIZE_INTEGER[dtype.itemsize])[start:]
-        try:
-            out = torch.zeros_like(expected, device=device)
-            backend.decode(DeviceStream.build(torch.from_numpy(data), blob.root, engine).to(device), start, stop, out)
-            if not torch.equal(out.cpu(), expected):
-                return f"wrong {dtype} values in its self-check"
-        except Exception as error:
-            return f"{type(error).__name__}: {error}"
-    return None
+    return cast(DeviceBackend, module)

@@ -4,6 +4,8 @@ from typing import NamedTuple, Protocol, TypeVar
 
 import torch
 
+from ptwm_hf.backends.device_stream import DeviceStream
+
 Stream = TypeVar("Stream", contravariant=True)
 
 
@@ -37,3 +39,22 @@ class Backend(Protocol[Stream]):
         self, stream: Stream, matrix: Matrix, x: torch.Tensor, bias: torch.Tensor | None
     ) -> torch.Tensor | None:
         """`x @ matrix + bias`, summed in float32 in the back end's own order; None if no kernel serves it."""
+
+
+class DeviceBackend(Backend[DeviceStream], Protocol):
+    """A back end for devices. It never reads a value on the host, so experts are named by tensors too."""
+
+    def gather(
+        self, stream: DeviceStream, table: Table, indices: torch.Tensor, out: torch.Tensor, in_place: bool = False
+    ) -> None:
+        """With `in_place`, a row goes to the row of `out` that has its own number. Indices are held to the table."""
+
+    def product(
+        self,
+        stream: DeviceStream,
+        matrix: Matrix,
+        x: torch.Tensor,
+        bias: torch.Tensor | None,
+        experts: torch.Tensor | None = None,
+    ) -> torch.Tensor | None:
+        """With `experts`, int64, vector i is multiplied by the matrix that lies `experts[i]` after `matrix`."""

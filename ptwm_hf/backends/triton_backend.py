@@ -1,146 +1,124 @@
-"""Back end "triton": one program per tile of the tiered stream, walking the tiers top down.
-
-Every load from the blob is masked by its size. The code's shape and the bit fields are run-time
-values, so a model needs one compilation of each kernel for each word size, not one for each tensor.
-"""
+"""Back end "triton": launches the kernels, as operators that torch can trace, profile and capture."""
 
 import contextlib
-from typing import Any
+import math
 
 import torch
 import triton
-import triton.language as tl
+from torch.library import triton_op, wrap_triton
 
-from ptwm_hf.backends.device_stream import DeviceStream
-from ptwm_hf.codec.fields import signed
-from ptwm_hf.codec.jobs import DEVICE_TILE, TIER_BLOCK, TIER_ENTRY
+from ptwm_hf.backends.device_stream import PAIRS, DeviceStream, Parts, tiles_spanned
+from ptwm_hf.backends.protocol import Matrix, Table
+from ptwm_hf.backends.triton_kernels import dot_kernel, rows_kernel, weighted_rows_kernel
+from ptwm_hf.backends.triton_tiles import WARPS
+from ptwm_hf.codec.kernels.device_jobs import TILE
 
-MAX_BATCH = 4
-_TILE, _BLOCK, _ENTRY = tl.constexpr(DEVICE_TILE), tl.constexpr(TIER_BLOCK), tl.constexpr(TIER_ENTRY)
-_RUN_TIME = ["size", "length", "tiers", "layout", "constant", "start", "stop", "columns", "batch"]
-
-
-@triton.jit
-def _bit_planes(
-    base: tl.tensor, room: tl.tensor, group: tl.tensor, lane: tl.tensor, count: tl.tensor, wanted: tl.tensor
-) -> tl.tensor:
-    value = tl.zeros([_TILE], tl.int32)
-    for plane in range(count):
-        at = group + 8 * plane + (lane >> 3)
-        byte = tl.load(base + at, wanted & (at < room), 0).to(tl.int32)
-        value |= (byte >> (lane & 7) & 1) << plane
-    return value
-
-
-@triton.jit
-def _room(size: tl.tensor, offset: tl.tensor) -> tl.tensor:
-    """The bytes of the blob from `offset` on, capped so that places within a block stay 32-bit."""
-    return tl.minimum(size - offset, 1 << 30).to(tl.int32)
-
-
-@triton.jit
-def _tile_words(
-    blob: tl.tensor, offsets: tl.tensor, starts: tl.tensor, positions: tl.tensor, code: tl.tensor,
-    size: tl.tensor, length: tl.tensor, tiers: tl.tensor, layout: tl.tensor, constant: tl.tensor,
-    tile: tl.tensor, WORD: tl.constexpr,
-) -> tl.tensor:  # fmt: skip
-    """The words of one tile, as integers of type WORD. `layout` packs the six shifts and widths."""
-    block = tile // (_BLOCK // _TILE)
-    place = (tile % (_BLOCK // _TILE)).to(tl.int32) * _TILE + tl.arange(0, _TILE)
-    present = place < tl.minimum(length - block * _BLOCK, _BLOCK).to(tl.int32)
-    symbols, unresolved, rank = tl.zeros([_TILE], tl.int32), present, place
-    for tier in range(tiers):
-        width = tl.load(code + tier * _ENTRY + 16).to(tl.int32)
-        at = tl.load(starts + block * (tiers + 1) + tier)
-        codes = _bit_planes(blob + at, _room(size, at), (rank >> 6) * 8 * width, rank & 63, width, unresolved)
-        symbols = tl.where(unresolved, tl.load(code + tier * _ENTRY + codes).to(tl.int32), symbols)
-        unresolved = unresolved & (codes == (1 << width) - 1)
-        before = tl.load(positions + tile * (tiers + 1) + tier + 1).to(tl.int32)
-        rank = before + tl.cumsum(unresolved.to(tl.int32), 0) - 1
-    at = tl.load(starts + block * (tiers + 1) + tiers)
-    literals = tl.load(blob + at + rank, unresolved & (rank < _room(size, at)), 0)
-    symbols = tl.where(unresolved, literals.to(tl.int32), symbols)
-
-    low_shift, low_bits = (layout & 63).to(WORD), (layout >> 6 & 63).to(WORD)
-    symbol_shift, symbol_bits = (layout >> 12 & 63).to(WORD), (layout >> 18 & 63).to(tl.int32)
-    high_shift, raw_bits = (layout >> 24 & 63).to(WORD), (layout >> 30 & 127).to(tl.int32)
-    at = tl.load(offsets + block)
-    room, group, lane, byte_planes = _room(size, at), (place >> 6) * 8 * raw_bits, place & 63, raw_bits >> 3
-    raw = _bit_planes(blob + at, room, group + 64 * byte_planes, lane, raw_bits & 7, present).to(WORD)
-    for plane in range(byte_planes):
-        byte = group + 64 * (byte_planes - 1 - plane) + lane
-        raw = raw << 8 | tl.load(blob + at + byte, present & (byte < room), 0).to(WORD)
-    high = raw >> low_bits
-    symbol = (symbols & (1 << symbol_bits) - 1).to(WORD) << symbol_shift
-    return ((raw ^ high << low_bits) << low_shift | symbol | high << high_shift) + constant.to(WORD)
-
-
-@triton.jit(do_not_specialize=_RUN_TIME)
-def decode_kernel(
-    blob: tl.tensor, offsets: tl.tensor, starts: tl.tensor, positions: tl.tensor, code: tl.tensor,
-    size: tl.int64, length: tl.int64, tiers: tl.int32, layout: tl.int64, constant: tl.int64,
-    start: tl.int64, stop: tl.int64, out: tl.tensor, WORD: tl.constexpr,
-) -> None:  # fmt: skip
-    tile = start.to(tl.int64) // _TILE + tl.program_id(0)
-    words = _tile_words(blob, offsets, starts, positions, code, size, length, tiers, layout, constant, tile, WORD)
-    index = tile * _TILE + tl.arange(0, _TILE)
-    tl.store(out + (index - start), words.to(out.dtype.element_ty), (index >= start) & (index < stop))
-
-
-@triton.jit(do_not_specialize=_RUN_TIME)
-def product_kernel(
-    blob: tl.tensor, offsets: tl.tensor, starts: tl.tensor, positions: tl.tensor, code: tl.tensor,
-    size: tl.int64, length: tl.int64, tiers: tl.int32, layout: tl.int64, constant: tl.int64,
-    start: tl.int64, columns: tl.int32, batch: tl.int32, x: tl.tensor, out: tl.tensor, BATCH: tl.constexpr,
-) -> None:  # fmt: skip
-    """out[b, row] = sum over c of x[b, c] * matrix[row, c], in float32. One program for each row."""
-    row = tl.program_id(0)
-    first = start + row.to(tl.int64) * columns
-    vectors = tl.arange(0, BATCH)
-    sums = tl.zeros([BATCH, _TILE], tl.float32)
-    for tile in range(first // _TILE, (first + columns - 1) // _TILE + 1):
-        words = _tile_words(
-            blob, offsets, starts, positions, code, size, length, tiers, layout, constant,
-            tl.cast(tile, tl.int64), tl.uint32,
-        )  # fmt: skip
-        if x.dtype.element_ty == tl.float32:
-            weights = words.to(tl.float32, bitcast=True)
-        else:
-            weights = words.to(tl.uint16).to(x.dtype.element_ty, bitcast=True).to(tl.float32)
-        column = (tl.cast(tile, tl.int64) * _TILE - first).to(tl.int32) + tl.arange(0, _TILE)
-        inside = (column >= 0) & (column < columns)
-        values = tl.load(x + vectors[:, None] * columns + column[None, :], (vectors < batch)[:, None] & inside, 0)
-        sums += tl.where(inside, weights, 0.0)[None, :] * values.to(tl.float32)
-    tl.store(out + vectors * tl.num_programs(0) + row, tl.sum(sums, 1), vectors < batch)
+_WARPS = WARPS.value
+_OPTIONS = {"num_warps": _WARPS, "num_stages": 1, "enable_fp_fusion": True}
+_ROWS_PER_PHASE, _MOST_PHASES = 32, 128  # more phases give more warps, and more partial sums to add up
 
 
 def decode(stream: DeviceStream, start: int, stop: int, out: torch.Tensor) -> None:
-    """Words `start` to `stop`, into the flat integer tensor `out`."""
-    word = tl.uint64 if stream.fields.word == 8 else tl.uint32
-    with _on(out.device):
-        decode_kernel[(-(-stop // DEVICE_TILE) - start // DEVICE_TILE,)](*_arguments(stream), start, stop, out, word)
+    _read(stream, Table(start, 1, stop - start), None, out.view(-1)[: stop - start], False)
 
 
-def product(stream: DeviceStream, start: int, rows: int, x: torch.Tensor) -> torch.Tensor:
-    """`x @ matrix.T` in float32, for the matrix of `rows` rows that begins at word `start`."""
-    batch, columns = x.shape
-    out = torch.empty((batch, rows), dtype=torch.float32, device=x.device)
+def gather(
+    stream: DeviceStream, table: Table, indices: torch.Tensor, out: torch.Tensor, in_place: bool = False
+) -> None:
+    _read(stream, table, indices.long().contiguous(), out, in_place)
+
+
+def product(
+    stream: DeviceStream,
+    matrix: Matrix,
+    x: torch.Tensor,
+    bias: torch.Tensor | None,
+    experts: torch.Tensor | None = None,
+) -> torch.Tensor | None:
+    width = matrix.inputs if matrix.transposed else matrix.outputs
+    group = _group(stream, matrix.start, width)
+    if group == 1 and not matrix.transposed:
+        return None  # its partial sums would be as large as the matrix
+    x = x.contiguous()
+    x = x.clone() if x.data_ptr() % 16 else x
+    bias = None if bias is None else bias.contiguous()
+    operator = _dot if matrix.transposed else _weighted_rows
     with _on(x.device):
-        product_kernel[(rows,)](*_arguments(stream), start, columns, batch, x, out, 1 if batch == 1 else MAX_BATCH)
-    return out
+        return operator(*_described(stream), group, matrix.start, matrix.outputs, x, bias, experts)
 
 
 def is_interpreted() -> bool:
-    return not isinstance(decode_kernel, triton.JITFunction)
+    return not isinstance(rows_kernel, triton.JITFunction)
 
 
-def _on(device: torch.device) -> Any:
+def _read(stream: DeviceStream, table: Table, indices: torch.Tensor | None, out: torch.Tensor, in_place: bool) -> None:
+    target = out.clone() if out.data_ptr() % 16 else out  # Triton would compile another kernel for such an address
+    with _on(out.device):
+        _rows(*_described(stream), _group(stream, table.start, table.width), *table, indices, in_place, target)
+    if target is not out:
+        out.copy_(target)
+
+
+@triton_op("ptwm_hf::tile_rows", mutates_args=["out"])
+def _rows(
+    parts: list[torch.Tensor], planes: list[int], band_rows: int, group: int, start: int, height: int, width: int,
+    indices: torch.Tensor | None, in_place: bool, out: torch.Tensor,
+) -> None:  # fmt: skip
+    span = tiles_spanned(start, 0 if indices is None else width, width)
+    units = span if indices is None else span * len(indices)
+    wrap_triton(rows_kernel)[(triton.cdiv(units, _WARPS),)](
+        *_arguments(parts, band_rows), start // group, width // group, height, span, units, int(in_place), indices, out,
+        *planes, group, **_OPTIONS,
+    )  # fmt: skip
+
+
+@triton_op("ptwm_hf::tile_dot", mutates_args=[])
+def _dot(
+    parts: list[torch.Tensor], planes: list[int], band_rows: int, group: int, start: int, outputs: int,
+    x: torch.Tensor, bias: torch.Tensor | None, experts: torch.Tensor | None,
+) -> torch.Tensor:  # fmt: skip
+    (batch, inputs), out = x.shape, x.new_empty(len(x), outputs)
+    block = 1 if experts is not None else triton.next_power_of_2(batch)
+    wrap_triton(dot_kernel)[(triton.cdiv(outputs, _WARPS), triton.cdiv(batch, block))](
+        *_arguments(parts, band_rows), start // group, inputs // group, outputs, tiles_spanned(start, inputs, inputs),
+        batch, experts, x, bias, out, *planes, group, block, **_OPTIONS,
+    )  # fmt: skip
+    return out
+
+
+@triton_op("ptwm_hf::tile_weighted_rows", mutates_args=[])
+def _weighted_rows(
+    parts: list[torch.Tensor], planes: list[int], band_rows: int, group: int, start: int, outputs: int,
+    x: torch.Tensor, bias: torch.Tensor | None, experts: torch.Tensor | None,
+) -> torch.Tensor:  # fmt: skip
+    (batch, inputs), span, period = x.shape, tiles_spanned(start, outputs, outputs), TILE // math.gcd(outputs, TILE)
+    phases = min(max(min(inputs // _ROWS_PER_PHASE, _MOST_PHASES) // period, 1) * period, inputs)
+    block = 1 if experts is not None or batch == 1 else 4  # each vector takes 32 registers
+    partial = x.new_empty(batch, phases, outputs, dtype=torch.float32)
+    wrap_triton(weighted_rows_kernel)[(triton.cdiv(phases * span, _WARPS), triton.cdiv(batch, block))](
+        *_arguments(parts, band_rows), start // group, outputs // group, inputs, span, batch, phases, experts, x,
+        partial, *planes, group, block, **_OPTIONS,
+    )  # fmt: skip
+    return (partial.sum(1) if bias is None else partial.sum(1) + bias).to(x.dtype)
+
+
+def _described(stream: DeviceStream) -> tuple[list[torch.Tensor], list[int], int]:
+    layout = stream.layout
+    return list(stream.parts), [layout.byte_planes, layout.bit_planes, layout.factors], stream.grid.band_rows
+
+
+def _arguments(tensors: list[torch.Tensor], band_rows: int) -> tuple[torch.Tensor | int, ...]:
+    """Bounds are taken from the tensors themselves."""
+    parts = Parts(*tensors)
+    tiles = parts.records, parts.headers, parts.literals, len(parts.headers), len(parts.literals) - PAIRS
+    (_, rows), (_, bands, columns) = parts.row_factors.shape, parts.column_factors.shape
+    return *tiles, parts.row_factors, parts.column_factors, rows, columns, bands, band_rows
+
+
+def _group(stream: DeviceStream, start: int, width: int) -> int:
+    return 8 if stream.is_aligned(start, width) else 1
+
+
+def _on(device: torch.device) -> contextlib.AbstractContextManager[None]:
+    """Triton launches on the current device, wherever its arguments are."""
     return torch.cuda.device(device) if device.type == "cuda" else contextlib.nullcontext()
-
-
-def _arguments(stream: DeviceStream) -> tuple[Any, ...]:
-    f = stream.fields
-    # Bit 40 makes the value 64-bit in the interpreter too, which types arguments by their size.
-    layout = f.low_shift | f.low_bits << 6 | f.symbol_shift << 12 | f.symbol_bits << 18 | f.high_shift << 24
-    layout |= f.raw_bits << 30 | 1 << 40
-    return *stream[:5], len(stream.blob), stream.length, len(stream.widths), layout, signed(f.constant)

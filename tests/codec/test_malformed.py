@@ -20,7 +20,7 @@ from ptwm_hf.codec.native import isa
 from ptwm_hf.codec.native.engine import Engine
 from ptwm_hf.codec.nodes import rans
 from ptwm_hf.codec.nodes.tiered import Tiered
-from ptwm_hf.tensor.payloads.device import DevicePayload
+from ptwm_hf.tensor.payloads import transfer
 from ptwm_hf.tensor.payloads.host import HostPayload
 from tests.support import tensors as t
 
@@ -67,7 +67,7 @@ def exercise(data, base, engine, flush_with_end):
         if isinstance(parsed.root, Tiered) and 0 < parsed.size == size:
             payload = HostPayload(parsed)
             with contextlib.suppress(PtwmError):
-                DevicePayload.upload(payload, torch.device("cpu"), "torch").read(0, payload.numel)
+                transfer.sent(payload, torch.device("cpu"), "torch").read(0, payload.numel)
             if parsed.element.name == "bfloat16" and len(parsed.shape) == 2:
                 with contextlib.suppress(PtwmError):
                     payload.product(

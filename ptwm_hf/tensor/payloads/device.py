@@ -1,56 +1,143 @@
-"""Compressed values in a device's memory."""
+"""Values in a device's memory. No method reads a value on the host, but those that make a file's blob."""
 
-from types import ModuleType
+import contextlib
+from abc import abstractmethod
+from collections.abc import Iterator
 
 import numpy as np
 import torch
 
-from ptwm_hf.backends import choice
-from ptwm_hf.backends.device_stream import DeviceStream
-from ptwm_hf.backends.protocol import Matrix
+from ptwm_hf.backends import choice, packing, torch_backend
+from ptwm_hf.backends.device_stream import FLOATS, DeviceStream
+from ptwm_hf.backends.protocol import Matrix, Table
+from ptwm_hf.codec.blob import encode_levels
+from ptwm_hf.codec.levels import Band, Levels
 from ptwm_hf.codec.native.engine import Engine
-from ptwm_hf.codec.tensors import SAME_SIZE_INTEGER, bytes_of
+from ptwm_hf.codec.nodes.node import windows
+from ptwm_hf.codec.tensors import allocate
 from ptwm_hf.tensor.payloads.base import Payload
 from ptwm_hf.tensor.payloads.host import HostPayload
 
+MAX_BATCH = 8  # vectors in a fused product
+_MOST_ROUTED = 4096  # vectors; a grid's second axis is short
 
-class DevicePayload(Payload):
-    def __init__(self, stream: DeviceStream, dtype: torch.dtype, shape: tuple[int, ...], backend: ModuleType) -> None:
-        super().__init__(dtype, shape, stream.blob.device)
-        self.stream, self.backend = stream, backend
 
-    @classmethod
-    def upload(cls, payload: Payload, device: torch.device, backend: str | None = None) -> "DevicePayload":
-        stream = (payload.stream if isinstance(payload, DevicePayload) else stream_of(payload)).to(device)
-        return cls(stream, payload.dtype, payload.shape, choice.for_device(stream.blob.device, backend))
+class Buffered(Payload):
+    """Values in the one tensor of bytes `data`, which may be copied to any device."""
+
+    def __init__(self, data: torch.Tensor, dtype: torch.dtype, shape: tuple[int, ...]) -> None:
+        super().__init__(dtype, shape, data.device)
+        self.data = data
+
+    @abstractmethod
+    def over(self, data: torch.Tensor, backend: str | None = None) -> "Buffered":
+        """These values, in a copy of `data`."""
 
     @property
     def nbytes(self) -> int:
-        return self.stream.nbytes
+        return self.data.nbytes
 
     def blob(self) -> np.ndarray:
-        return bytes_of(self.stream.blob)
+        values = allocate((self.numel,), self.dtype)
+        for start, stop in windows(0, self.numel, 8 * packing.WINDOW):  # the device may be nearly full
+            values[start:stop].view(torch.uint8).copy_(self.read(start, stop).view(torch.uint8))
+        return HostPayload.encode(values.view(self.shape)).blob()
 
-    def read_into(self, start: int, stop: int, out: torch.Tensor) -> None:
+    def read_reached(self, experts: Table, ends: torch.Tensor, out: torch.Tensor, tokens: int) -> None:
+        self.read_into(experts.start, experts.start + experts.rows * experts.width, out)
+
+    def _check_range(self, start: int, stop: int) -> None:
         if not 0 <= start <= stop <= self.numel:
             raise IndexError(f"elements {start} to {stop} are outside a tensor of {self.numel}")
+
+
+class UncodedPayload(Buffered):
+    """For dtypes that have no device layout, and values that would be no smaller in it."""
+
+    def over(self, data: torch.Tensor, backend: str | None = None) -> "UncodedPayload":
+        return UncodedPayload(data, self.dtype, self.shape)
+
+    def read_into(self, start: int, stop: int, out: torch.Tensor) -> None:
+        self._check_range(start, stop)
         if stop > start:
-            word = self.stream.fields.word
-            per_element = self.dtype.itemsize // word
-            words = out.view(-1).view(SAME_SIZE_INTEGER[word])
-            self.backend.decode(self.stream, start * per_element, stop * per_element, words)
+            out.view(-1)[: stop - start].view(torch.uint8).copy_(self._bytes(start, stop))
+
+    def gather(self, table: Table, indices: torch.Tensor) -> torch.Tensor:
+        rows = self._bytes(table.start, table.start + table.rows * table.width).view(table.rows, -1)
+        return rows.index_select(0, indices).view(self.dtype)
+
+    def _bytes(self, start: int, stop: int) -> torch.Tensor:
+        return self.data[start * self.dtype.itemsize : stop * self.dtype.itemsize]
+
+
+class DevicePayload(Buffered):
+    def __init__(self, stream: DeviceStream, shape: tuple[int, ...], backend: str | None = None) -> None:
+        super().__init__(stream.data, stream.layout.dtype, shape)
+        self.stream, self.backend = stream, choice.for_device(self.device, backend)
+
+    def over(self, data: torch.Tensor, backend: str | None = None) -> "DevicePayload":
+        return DevicePayload(self.stream.over(data), self.shape, backend)
+
+    def blob(self) -> np.ndarray:
+        levels = self.levels()
+        return encode_levels(levels, Engine.default()) if levels else super().blob()
+
+    def levels(self) -> Levels | None:
+        if not self.stream.layout.is_levels:
+            return None
+        grid = self.stream.grid
+        return Levels(self.dtype, self.shape, grid.columns, grid.band_rows, self._bands, grid.fixed_point)
+
+    def read_into(self, start: int, stop: int, out: torch.Tensor) -> None:
+        self._check_range(start, stop)
+        if stop > start:
+            self.backend.decode(self.stream, start, stop, out)
+
+    def gather(self, table: Table, indices: torch.Tensor) -> torch.Tensor:
+        # A lookup in a table of that height fails as the plain weight's would, and without waiting for the host.
+        self.data[:1].expand(table.rows).index_select(0, indices)
+        out = torch.empty(len(indices), table.width, dtype=self.dtype, device=self.device)
+        self.backend.gather(self.stream, table, indices, out)
+        return out
+
+    def read_reached(self, experts: Table, ends: torch.Tensor, out: torch.Tensor, tokens: int) -> None:
+        if tokens >= experts.rows:
+            super().read_reached(experts, ends, out, tokens)
+        elif tokens:
+            stack = out.view(-1)[: experts.rows * experts.width]
+            self.backend.gather(self.stream, experts, _expert_of_each(ends, tokens), stack, in_place=True)
 
     def product(self, matrix: Matrix, x: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor | None:
-        if not matrix.transposed or len(x) > getattr(self.backend, "MAX_BATCH", 0):
+        return self.backend.product(self.stream, matrix, x, bias) if len(x) <= MAX_BATCH else None
+
+    def routed_product(self, first: Matrix, x: torch.Tensor, ends: torch.Tensor) -> torch.Tensor | None:
+        # Each vector decodes its expert for itself, which is less work only while experts have few vectors.
+        if not 0 < len(x) <= min(max(2 * len(ends), MAX_BATCH), _MOST_ROUTED) or self.backend.name != "triton":
             return None
-        if self.dtype not in (torch.bfloat16, torch.float16, torch.float32) or self.stream.fields.word != x.itemsize:
-            return None
-        sums = self.backend.product(self.stream, matrix.start, matrix.outputs, x.contiguous())
-        return (sums if bias is None else sums + bias).to(x.dtype)
+        return self.backend.product(self.stream, first, x, None, _expert_of_each(ends, len(x)))
+
+    def _bands(self) -> Iterator[Band]:
+        stream = self.stream.over(self.data.cpu())
+        columns, row_factors = stream.grid.columns, stream.parts.row_factors.float()
+        for band, (top, bottom) in enumerate(windows(0, stream.grid.rows, stream.grid.band_rows)):
+            integers = torch_backend.levels(stream, top * columns, bottom * columns).view(-1, columns)
+            steps, *centres = zip(row_factors[:, top:bottom], stream.parts.column_factors[:, band].float(), strict=True)
+            yield Band(integers, *steps, *(centres[0] if centres and centres[0][0].any() else ()))
 
 
-def stream_of(payload: Payload) -> DeviceStream:
-    if not (isinstance(payload, HostPayload) and payload.stream):
-        payload = HostPayload.encode(payload.read(0, payload.numel).view(payload.shape), for_device=True)
-    assert payload.stream
-    return DeviceStream.build(torch.from_numpy(payload.data), payload.stream.node, Engine.default())
+def laid_out(payload: Payload) -> Buffered:
+    """The values of a payload on the CPU, still there, in the form that devices hold."""
+    with contextlib.suppress(packing.TooManyLiterals):
+        if payload.numel and (levels := payload.levels()):
+            return DevicePayload(packing.pack_levels(levels), payload.shape)
+        if payload.numel and payload.dtype in FLOATS:
+            stream = packing.pack_floats(payload.read_into, payload.dtype, payload.numel)
+            if stream.data.nbytes < payload.numel * payload.dtype.itemsize:
+                return DevicePayload(stream, payload.shape)
+    return UncodedPayload(payload.read(0, payload.numel).view(torch.uint8), payload.dtype, payload.shape)
+
+
+def _expert_of_each(ends: torch.Tensor, tokens: int) -> torch.Tensor:
+    """Rows past the last end, whose results torch leaves undefined, go to the last expert."""
+    rows = torch.arange(tokens, dtype=ends.dtype, device=ends.device)
+    return torch.searchsorted(ends[:-1].contiguous(), rows, right=True)

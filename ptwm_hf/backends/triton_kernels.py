@@ -1,0 +1,152 @@
+"""The Triton kernels. Each starts with the parts of a stream, and ends with its layout.
+
+Integers are never specialised on, so one binary serves every tensor of a layout, and it is the one that was checked.
+What alignment there is comes as GROUP, 8 or 1: `start` and `width` count groups of that many weights.
+"""
+
+import triton
+import triton.language as tl
+
+from ptwm_hf.backends.triton_tiles import LANES, TILE, WARPS, places, values_of, words_of
+
+_INTEGERS = ["count", "last_literal", "rows", "columns", "bands", "band_rows", "start", "width", "height", "span"]
+_INTEGERS += ["units", "in_place", "batch", "phases"]
+_kernel = triton.jit(do_not_specialize=_INTEGERS, do_not_specialize_on_alignment=["indices", "bias", "experts"])
+
+
+@_kernel
+def rows_kernel(
+    records: tl.tensor, headers: tl.tensor, literals: tl.tensor, count: tl.int32, last_literal: tl.int32,
+    row_factors: tl.tensor, column_factors: tl.tensor, rows: tl.int32, columns: tl.int32, bands: tl.int32,
+    band_rows: tl.int32, start: tl.int64, width: tl.int64, height: tl.int64, span: tl.int32, units: tl.int32,
+    in_place: tl.int32, indices: tl.tensor, out: tl.tensor,
+    BYTES: tl.constexpr, BITS: tl.constexpr, FACTORS: tl.constexpr, GROUP: tl.constexpr,
+) -> None:  # fmt: skip
+    """Decodes the rows that `indices` name, of a table of `height`, or without them its first. A warp takes one of
+    the `span` tiles of a row."""
+    stream = (
+        records,
+        headers,
+        literals,
+        count,
+        last_literal,
+        (row_factors, column_factors, rows, columns, bands, band_rows),
+    )
+    unit = tl.program_id(0) * WARPS + tl.arange(0, WARPS)
+    start, width = tl.cast(start, tl.int64) * GROUP, tl.cast(width, tl.int64) * GROUP
+    if indices is None:
+        step, first, target = unit, start, 0
+    else:
+        step, slot = unit % span, tl.minimum(unit, units - 1) // span
+        row = tl.minimum(tl.maximum(tl.load(indices + slot), 0), height - 1)
+        first, target = start + row * width, tl.where(in_place != 0, row, slot) * width
+    tiles = (first >> 10).to(tl.int32) + step
+    words = words_of(stream, tiles, out.dtype.element_ty, BYTES, BITS, FACTORS, GROUP)
+    if out.dtype.element_ty != tl.float32:
+        words = (words >> 16).to(tl.int16)
+    column = tiles.to(tl.int64) * TILE - first
+    begin, end = tl.maximum(-column, 0).to(tl.int32), tl.minimum(width - column, TILE).to(tl.int32)
+    end = tl.where(unit < units, end, 0)
+    inside = (places(GROUP) >= begin[None, :, None, None]) & (places(GROUP) < end[None, :, None, None])
+    at = (out + (target + column))[None, :, None, None] + places(1)
+    tl.store(at, words.to(out.dtype.element_ty, bitcast=True), inside)
+
+
+@_kernel
+def dot_kernel(
+    records: tl.tensor, headers: tl.tensor, literals: tl.tensor, count: tl.int32, last_literal: tl.int32,
+    row_factors: tl.tensor, column_factors: tl.tensor, rows: tl.int32, columns: tl.int32, bands: tl.int32,
+    band_rows: tl.int32, start: tl.int64, width: tl.int32, height: tl.int32, span: tl.int32, batch: tl.int32,
+    experts: tl.tensor, x: tl.tensor, bias: tl.tensor, out: tl.tensor,
+    BYTES: tl.constexpr, BITS: tl.constexpr, FACTORS: tl.constexpr, GROUP: tl.constexpr, BATCH: tl.constexpr,
+) -> None:  # fmt: skip
+    """out[vector, row] = x[vector] . matrix[row] + bias[row]. A warp takes one row, and BATCH vectors."""
+    stream = (
+        records,
+        headers,
+        literals,
+        count,
+        last_literal,
+        (row_factors, column_factors, rows, columns, bands, band_rows),
+    )
+    row, width = tl.program_id(0) * WARPS + tl.arange(0, WARPS), width * GROUP
+    vector = tl.program_id(1) * BATCH + tl.arange(0, BATCH)
+    first = _matrix_start(start, width, height, experts, GROUP) + row.to(tl.int64) * width
+    tiles, skipped = (first >> 10).to(tl.int32), _skipped(first, GROUP)
+    vectors = (x + tl.minimum(vector, batch - 1).to(tl.int64) * width)[:, None, None, None, None]
+    sums = tl.zeros([BATCH, WARPS, LANES], tl.float32)
+    for step in range(span):
+        words = words_of(stream, tiles + step, x.dtype.element_ty, BYTES, BITS, FACTORS, GROUP)
+        column = -(skipped - step * TILE)[None, :, None, None]
+        inside = ((column + places(GROUP)).to(tl.uint32) < width.to(tl.uint32))[None]
+        terms = tl.load(vectors + column[None] + places(1)[None], inside).to(tl.float32)
+        terms *= values_of(words, x.dtype.element_ty)[None]
+        if GROUP == 8:
+            terms = tl.sum(terms, 4, keep_dims=True)
+        # Dropped, not multiplied by zero: a neighbouring row may hold a NaN.
+        sums += tl.sum(tl.sum(tl.where(inside, terms, 0.0), 4), 1)
+    result = tl.sum(sums, 2)
+    if bias is not None:
+        result += tl.load(bias + row, row < height).to(tl.float32)[None, :]
+    at = out + vector.to(tl.int64)[:, None] * height + row[None, :]
+    tl.store(at, result.to(out.dtype.element_ty), (vector < batch)[:, None] & (row < height)[None, :])
+
+
+@_kernel
+def weighted_rows_kernel(
+    records: tl.tensor, headers: tl.tensor, literals: tl.tensor, count: tl.int32, last_literal: tl.int32,
+    row_factors: tl.tensor, column_factors: tl.tensor, rows: tl.int32, columns: tl.int32, bands: tl.int32,
+    band_rows: tl.int32, start: tl.int64, width: tl.int32, height: tl.int32, span: tl.int32, batch: tl.int32,
+    phases: tl.int32, experts: tl.tensor, x: tl.tensor, out: tl.tensor,
+    BYTES: tl.constexpr, BITS: tl.constexpr, FACTORS: tl.constexpr, GROUP: tl.constexpr, BATCH: tl.constexpr,
+) -> None:  # fmt: skip
+    """out[vector, phase] = the sum of x[vector, row] * matrix[row] over the rows `phase`, `phase + phases` and so on.
+
+    Those rows begin at the same place in their tiles, so a warp, which takes one tile of each, keeps its columns.
+    GROUP is 8.
+    """
+    stream = (
+        records,
+        headers,
+        literals,
+        count,
+        last_literal,
+        (row_factors, column_factors, rows, columns, bands, band_rows),
+    )
+    unit, width = tl.program_id(0) * WARPS + tl.arange(0, WARPS), width * GROUP
+    vector = tl.program_id(1) * BATCH + tl.arange(0, BATCH)
+    phase, step = unit // span, unit % span
+    first = _matrix_start(start, width, height, experts, GROUP) + phase.to(tl.int64) * width
+    tiles, stride = (first >> 10).to(tl.int32) + step, (tl.cast(phases, tl.int64) * width >> 10).to(tl.int32)
+    vectors = (x + tl.minimum(vector, batch - 1).to(tl.int64) * height)[:, None, None, None, None]
+    sums = tl.zeros([BATCH, 4, 8, WARPS, LANES], tl.float32)  # lanes last, so that each stays with its thread
+    for turn in range(tl.cdiv(height, phases)):
+        words = words_of(stream, tiles + turn * stride, x.dtype.element_ty, BYTES, BITS, FACTORS, GROUP)
+        row = (phase + turn * phases)[None, None, None, :, None] + tl.zeros([1, 1, 1, 1, LANES], tl.int32)
+        values = values_of(tl.where(row < height, tl.permute(words, 0, 3, 1, 2)[None], 0), x.dtype.element_ty)
+        sums += tl.load(vectors + row, row < height, 0.0).to(tl.float32) * values
+    column = ((step * TILE - _skipped(first, GROUP))[None, :, None, None] + places(8))[None]
+    vector, phase = vector[:, None, None, None, None], phase[None, None, :, None, None]
+    inside = (column.to(tl.uint32) < width.to(tl.uint32)) & (phase < phases) & (vector < batch)
+    at = out + (vector.to(tl.int64) * phases + phase) * width + column + tl.arange(0, 4)[None, None, None, None, :]
+    # Four at a time, as a thread can store them; all eight would be dealt to two threads, through shared memory.
+    left, right = tl.split(tl.permute(tl.reshape(sums, BATCH, 4, 2, 4, WARPS, LANES), 0, 1, 4, 5, 3, 2))
+    tl.store(at, left, inside)
+    tl.store(at + 4, right, inside)
+
+
+@triton.jit
+def _skipped(first: tl.tensor, GROUP: tl.constexpr) -> tl.tensor:
+    """The weights of its tile before `first`, in a form that shows the compiler a multiple of GROUP."""
+    return (first & (TILE - 1)).to(tl.int32) // GROUP * GROUP
+
+
+@triton.jit
+def _matrix_start(
+    start: tl.tensor, width: tl.tensor, height: tl.tensor, experts: tl.tensor, GROUP: tl.constexpr
+) -> tl.tensor:
+    """With `experts`, a program has one vector, and the matrix of that vector's expert."""
+    first = tl.cast(start, tl.int64) * GROUP
+    if experts is not None:
+        first += tl.load(experts + tl.program_id(1)) * height * width
+    return first

@@ -1,0 +1,113 @@
+"""The Triton functions that decode tiles. `device_stream` describes them.
+
+A program has one tile for each of its warps. Weights are blocks of [run, warp, lane, 8], and pairs of
+[pair, warp, lane]: Triton spreads the last axes over threads first, so in both a thread holds its own lane, and
+nothing passes through shared memory.
+
+No load leaves its buffer, whatever the buffers hold: tiles, literals and rows are each held to their number.
+"""
+
+import triton
+import triton.language as tl
+
+from ptwm_hf.codec.kernels import device_jobs
+
+WARPS = tl.constexpr(4)
+TILE, LANES, RUN = (tl.constexpr(size) for size in (device_jobs.TILE, device_jobs.LANES, device_jobs.TILE // 4))
+
+
+@triton.jit
+def places(GROUP: tl.constexpr) -> tl.tensor:
+    """Where each weight is in its tile; with a GROUP of 8, only the first of each 8, which then stands for them."""
+    firsts = tl.arange(0, 4)[:, None, None, None] * RUN + tl.arange(0, LANES)[None, None, :, None] * 8
+    return firsts + tl.arange(0, 8 // GROUP)[None, None, None, :]
+
+
+@triton.jit
+def words_of(
+    stream: tl.tuple, tiles: tl.tensor, DTYPE: tl.constexpr, BYTES: tl.constexpr, BITS: tl.constexpr,
+    FACTORS: tl.constexpr, GROUP: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
+    """The weights of `tiles`, each in the upper bits of an int32. For levels, GROUP divides the number of columns."""
+    records, headers, literals, count, last_literal, grid = stream
+    tile = tl.minimum(tiles.to(tl.uint32), tl.cast(count - 1, tl.uint32))[:, None]
+    record, header = records + tile.to(tl.int64) * (BYTES * RUN + (2 + BITS) * LANES), headers + 2 * tile.to(tl.int64)
+    lanes = record + BYTES * RUN + tl.arange(0, LANES)[None, :]
+    pair = tl.arange(0, 16)[:, None, None]
+    codes = tl.where(pair < 8, tl.load(lanes)[None], tl.load(lanes + LANES)[None])
+    codes = (codes >> (2 * (pair & 3) + 4 * (pair & 4))) & 0x0303
+
+    escaped = (codes == 0).to(tl.int32)
+    own = tl.sum(escaped, 0)
+    first = tl.minimum((tl.load(header) + tl.cumsum(own, 1) - own).to(tl.uint32), tl.cast(last_literal, tl.uint32))
+    literal = (literals + first.to(tl.int64) - 1)[None] + tl.cumsum(escaped, 0)
+    base_or_row = tl.load(header + 1)[None, :, :, None]
+
+    if FACTORS:
+        high = _by_run(tl.load(literal, codes == 0, (codes | codes << 8) & 0x30003))
+        low = tl.zeros_like(codes)
+        for plane in tl.static_range(BITS):
+            low |= (tl.load(lanes + (2 + plane) * LANES)[None] >> pair & 0x10001) << plane
+        low = _by_run(low)
+        levels = (((tl.interleave(high << 16, high) >> 16) - 2) << BITS) | (tl.interleave(low, low >> 16) & 0xFFFF)
+        words = bits_of(_scaled(levels, grid, tile[None, :, :, None], base_or_row, FACTORS, GROUP), DTYPE)
+    else:
+        high = tl.load(literal, codes == 0, codes.to(tl.int16)).to(tl.uint16).to(tl.int32)
+        # The product puts each byte of `high` in its half; the sum of the two falls between them, and is dropped.
+        upper = (high * (0x101 << (7 + BITS))) & ((0x8000 - (0x80 << BITS)) * 0x10001)
+        upper |= (tl.load(lanes + 2 * LANES)[None] << (15 - pair)) & -0x7FFF8000
+        for plane in tl.static_range(1, BITS):
+            upper |= (tl.load(lanes + (2 + plane) * LANES)[None] >> pair & 0x10001) << (7 + plane)
+        planes = record.to(tl.pointer_type(tl.uint8))[None, :, :, None] + places(1)
+        low, next_low = tl.split(tl.reshape(tl.load(planes).to(tl.int32), 4, WARPS, LANES, 4, 2))
+        heads = (_by_run(upper) | low | next_low << 16) + base_or_row
+        words = tl.interleave(heads << 16, heads & -0x10000)
+        for plane in tl.static_range(1, BYTES):
+            words |= tl.load(planes + plane * TILE).to(tl.int32) << (16 - 8 * plane)
+    return words
+
+
+@triton.jit
+def _scaled(
+    levels: tl.tensor, grid: tl.tuple, tile: tl.tensor, first_row: tl.tensor, FACTORS: tl.constexpr, GROUP: tl.constexpr
+) -> tl.tensor:
+    """As `codec.levels.Band.values`. The products of factors are exact, so it makes no odds whether an FMA is used."""
+    row_factors, column_factors, rows, columns, bands, band_rows = grid
+    columns, first_row = tl.cast(columns, tl.uint32), first_row.to(tl.uint32)
+    place = tile * TILE - first_row * columns + places(GROUP).to(tl.uint32)  # both products wrap alike
+    row = tl.minimum(first_row + place // columns, tl.cast(rows - 1, tl.uint32))
+    groups = (columns // GROUP).to(tl.int64)
+    group = (row // tl.cast(band_rows, tl.uint32)) * groups + place % columns // GROUP
+    of_row, of_column = (
+        row_factors + row.to(tl.int64),
+        column_factors + group * GROUP + tl.arange(0, GROUP)[None, None, None, :],
+    )
+    values = levels.to(tl.float32)
+    if FACTORS == 2:
+        values += tl.load(of_row + rows).to(tl.float32) * tl.load(of_column + bands * groups * GROUP).to(tl.float32)
+    return values * (tl.load(of_row).to(tl.float32) * tl.load(of_column).to(tl.float32))
+
+
+@triton.jit
+def bits_of(values: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
+    """float32 values other than NaN, rounded to DTYPE, in the upper bits of an int32."""
+    words = values.to(tl.int32, bitcast=True)
+    if tl.float16 == DTYPE:
+        words = values.to(tl.float16).to(tl.int16, bitcast=True).to(tl.int32) << 16
+    elif tl.bfloat16 == DTYPE:  # spelled out, because the interpreter's own conversion truncates
+        words = (words + 0x7FFF + (words >> 16 & 1)) & -0x10000
+    return words
+
+
+@triton.jit
+def values_of(words: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
+    if tl.float16 == DTYPE:
+        values = (words >> 16).to(tl.int16).to(tl.float16, bitcast=True).to(tl.float32)
+    else:
+        values = words.to(tl.float32, bitcast=True)
+    return values
+
+
+@triton.jit
+def _by_run(pairs: tl.tensor) -> tl.tensor:
+    return tl.permute(tl.reshape(pairs, 4, 4, WARPS, LANES), 0, 2, 3, 1)
