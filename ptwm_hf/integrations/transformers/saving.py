@@ -12,11 +12,11 @@ from typing import TYPE_CHECKING, Any
 import torch.distributed
 
 from ptwm_hf.api.kept import SETTINGS
+from ptwm_hf.api.settings import Settings
 from ptwm_hf.checkpoint.tree import Folder
 from ptwm_hf.integrations import writing
 from ptwm_hf.integrations.mechanism import patch
 from ptwm_hf.integrations.transformers import MODELING, PUSHING, SAVING
-from ptwm_hf.integrations.writing import Settings
 
 if TYPE_CHECKING:
     from huggingface_hub import CommitInfo
