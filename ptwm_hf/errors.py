@@ -27,7 +27,7 @@ class BackendUnavailableError(PtwmError):
     """A decoder or an integration was asked for that this installation lacks."""
 
 
-def also(error: Exception, kind: type[Exception]) -> Exception:
+def also(error: Exception, kind: type[Exception] = SafetensorError) -> Exception:
     """`error`, but of the type `kind` too."""
     return error if isinstance(error, kind) else _both(type(error), kind)(*error.__reduce__()[1])  # type: ignore[arg-type]
 
@@ -35,7 +35,8 @@ def also(error: Exception, kind: type[Exception]) -> Exception:
 @functools.cache
 def _both(first: type[Exception], second: type[Exception]) -> type[Exception]:
     def reduce(error: Exception) -> tuple[object, ...]:  # pickle could not find this class by its name
-        return also, (first(*first.__reduce__(error)[1]), second)
+        kinds = [] if second is SafetensorError else [second]  # nor that one, in older releases
+        return also, (first(*first.__reduce__(error)[1]), *kinds)
 
     return type(first.__name__, (first, second), {"__reduce__": reduce, "__module__": first.__module__})
 

@@ -156,6 +156,25 @@ def compare(
         chart.draw(report, plot)
 
 
+@app.command(
+    context_settings={"allow_interspersed_args": False},
+    epilog=_examples("run -- python app.py", "run --keep-compressed -- transformers serve ./my-model"),
+)
+def run(
+    command: Annotated[list[str], typer.Argument(metavar="-- COMMAND [ARGS]...", help="Run with no shell.")],
+    keep_compressed: Annotated[
+        bool, typer.Option("--keep-compressed", help="Hold the weights of each model compressed in memory.")
+    ] = False,
+    fused: Annotated[
+        bool, typer.Option("--fused", help="The same, with faster products whose rounding may differ.")
+    ] = False,
+) -> None:
+    """Run a Python program, and its children, with the plugin."""
+    from ptwm_hf.cli.run import become
+
+    become(command, keep_compressed, fused)
+
+
 def _locate(name: str, revision: str | None, base_model: str | None, threads: int | None, quiet: bool) -> "Location":
     from huggingface_hub.utils import disable_progress_bars
 

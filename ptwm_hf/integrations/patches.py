@@ -13,7 +13,7 @@ from wrapt import register_post_import_hook
 
 from ptwm_hf.integrations import children, mechanism
 
-LIBRARIES = ("multiprocessing", "torch", "safetensors", "diffusers", "transformers")
+LIBRARIES = ("multiprocessing", "torch", "safetensors", "diffusers", "transformers", "vllm")
 
 
 def install() -> None:

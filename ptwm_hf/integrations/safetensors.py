@@ -34,14 +34,14 @@ def safe_open(original: Callable[..., object], filename: str | os.PathLike[str],
 
 
 @patch("safetensors", "deserialize", READING, everywhere=True)
-def deserialize(original: Callable[..., Views], bytes: bytes) -> Views:
+def deserialize(original: Callable[..., Views], bytes: bytes, *args: Any, **kwargs: Any) -> Views:
     """The `load` of NumPy and of every other framework reads through this."""
     if isinstance(bytes, builtins.bytes) and marks.has_mark(bytes):
         from ptwm_hf.integrations import reading
 
         if file := reading.open_bytes(bytes):
             return reading.views_of(file)
-    return original(bytes)
+    return original(bytes, *args, **kwargs)
 
 
 @patch("safetensors.torch", "load", READING, everywhere=True)

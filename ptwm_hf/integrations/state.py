@@ -16,6 +16,7 @@ from ptwm_hf.integrations.mechanism import Feature
 if TYPE_CHECKING:
     import torch
 
+    from ptwm_hf.api.settings import Compress
     from ptwm_hf.config import PtwmConfig
     from ptwm_hf.container.shard import Shard
     from ptwm_hf.container.stored import StoredTensor
@@ -33,6 +34,8 @@ class Load:
     name: str | os.PathLike[str] | None
     arguments: dict[str, Any]
     config: PtwmConfig | None = None  # the caller's
+    is_default: bool = False  # the config is that of `ptwm-hf run`, so it has no say in how the model saves
+    is_quantized: bool = False  # the checkpoint's config names a quantization of its own
     guarded: bool = False  # config.json says that the checkpoint is compressed
     shards: dict[str, Shard] = field(default_factory=dict)  # opened and checked, by absolute path
     error: Exception | None = None  # transformers turns some errors into a line of its report
@@ -49,3 +52,5 @@ class Load:
 
 LOAD: ContextVar[Load | None] = ContextVar("ptwm_hf_load", default=None)
 SHARD_WRITER: ContextVar[ShardWriter | None] = ContextVar("ptwm_hf_shard_writer", default=None)
+# The `compress=` of a pipeline's save, which diffusers does not pass on to the components.
+COMPRESS: ContextVar[Compress] = ContextVar("ptwm_hf_compress", default=None)

@@ -27,16 +27,19 @@ def function_of(attribute: Any, owner: object) -> Function:
 
 
 def fits(handler: Function, function: Function, uses: tuple[str, ...], is_method: bool) -> bool:
-    """Whether `function` starts with the handler's positional parameters, and has those that it `uses`."""
+    """Whether the handler takes every call that `function` does, in the same sense, and finds what it `uses`."""
     try:
         theirs = inspect.signature(function).parameters
     except (TypeError, ValueError):
         return callable(function) and not uses
-    ours = [name for name, held in inspect.signature(handler).parameters.items() if held.kind in _POSITIONAL][1:]
+    ours = inspect.signature(handler).parameters
+    named = [name for name, held in ours.items() if held.kind in _POSITIONAL][1:]
     leading = [name for name, held in theirs.items() if held.kind in _POSITIONAL]
-    if any(held.kind is held.VAR_POSITIONAL for held in theirs.values()):  # it may pass the rest on
-        ours = ours[: len(leading)]
-    return ours[is_method:] == leading[is_method : len(ours)] and all(name in theirs for name in uses)
+    if any(held.kind is held.VAR_POSITIONAL for held in theirs.values()):  # a wrapper, which passes the rest on
+        named = named[: len(leading)]
+    elif len(theirs) > len(named) and not any(held.kind is held.VAR_KEYWORD for held in ours.values()):
+        return False
+    return named[is_method:] == leading[is_method : len(named)] and all(name in theirs for name in uses)
 
 
 def disguised(call: Function, original: object, function: Function, module: str) -> object:

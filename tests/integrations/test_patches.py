@@ -101,6 +101,13 @@ def test_a_missing_name_turns_off_only_its_feature(saved, monkeypatch):
     ptwm_hf.integrations.transformers.PTWM_FILES.require()
 
 
+def test_a_new_parameter_is_never_lost():
+    with upstream(safetensors.torch, "storage_ptr", lambda stock: lambda tensor, new=0: new):
+        assert safetensors.torch.storage_ptr(torch.ones(1), new=7) == 7
+        with pytest.raises(BackendUnavailableError, match="storage_ptr"):
+            ptwm_hf.integrations.state.SAVING_KEPT.require()
+
+
 def test_a_patch_for_speed_refuses_nothing(saved):
     folder = saved()
     with upstream(core_model_loading, "spawn_materialize", with_other_parameters):

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from ptwm_hf.checkpoint import guard, staging
+from ptwm_hf.checkpoint import guard, watch
 from ptwm_hf.errors import CorruptCheckpointError
 from ptwm_hf.integrations.configs import guarding
 from ptwm_hf.integrations.diffusers import CONFIGURATION, GUARDING, LOADING
@@ -21,14 +21,18 @@ Fields = dict[str, Any]
 
 
 @patch(CONFIGURATION, "ConfigMixin._dict_from_json_file", LOADING)
-def read(original: Callable[..., Fields], cls: type[ConfigMixin], json_file: str | os.PathLike[str]) -> Fields:
-    fields = original(cls, json_file)
+def read(
+    original: Callable[..., Fields],
+    cls: type[ConfigMixin],
+    json_file: str | os.PathLike[str],
+    *args: Any,
+    **kwargs: Any,
+) -> Fields:
+    fields = original(cls, json_file, *args, **kwargs)
     sentence = guard.lift(fields) if isinstance(fields, dict) else None
     if sentence == guard.INTERRUPTED:
-        folder = Path(json_file).absolute().parent
-        for place in (folder, *folder.parents[:2]):  # a pipeline's parts are saved from above
-            staging.recover(place)
-        sentence = guard.lift(fields := original(cls, json_file))
+        watch.settle(folder := Path(json_file).parent)
+        sentence = guard.lift(fields := original(cls, json_file, *args, **kwargs))
         if sentence == guard.INTERRUPTED:
             raise CorruptCheckpointError(f"{folder}: its save was interrupted and cannot be completed; save it again")
     if sentence:
@@ -39,6 +43,12 @@ def read(original: Callable[..., Fields], cls: type[ConfigMixin], json_file: str
 
 
 @patch(CONFIGURATION, "ConfigMixin.to_json_file", GUARDING)
-def to_json_file(original: Callable[..., None], config: ConfigMixin, json_file_path: str | os.PathLike[str]) -> None:
+def to_json_file(
+    original: Callable[..., None],
+    config: ConfigMixin,
+    json_file_path: str | os.PathLike[str],
+    *args: Any,
+    **kwargs: Any,
+) -> None:
     with guarding(json_file_path):
-        original(config, json_file_path)
+        original(config, json_file_path, *args, **kwargs)
