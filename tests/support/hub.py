@@ -17,6 +17,8 @@ class Hub(ThreadingHTTPServer):
         self.url = f"http://127.0.0.1:{self.server_port}"
         self.branches, self.commits, self.large = {}, {}, {}  # repo -> branch -> sha; sha -> files; oid -> bytes
         self.history, self.served, self.refuse_uploads = [], [], False
+        self.requests = []  # method, path with its query, token, body
+        self.meddle = lambda handler: False  # sees each request first, and returns True if it has answered
         threading.Thread(target=self.serve_forever, daemon=True).start()
 
     def commit(self, repo, files, branch="main"):
@@ -44,18 +46,22 @@ class Handler(BaseHTTPRequestHandler):
         self.end_headers()
         if self.command != "HEAD":
             self.wfile.write(content)
+        return True
 
     def missing(self, what, sha=None):
         self.answer({"error": what}, 404, {"X-Error-Code": f"{what}NotFound"} | ({"X-Repo-Commit": sha} if sha else {}))
 
     def route(self):
-        hub, path = self.server, unquote(urlparse(self.path).path)
+        hub, path = self.server, urlparse(self.path).path
         body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
+        hub.requests.append((self.command, self.path, self.headers.get("Authorization"), body))
+        if hub.meddle(self):
+            return None
         if path == "/api/validate-yaml":
             return self.answer({})
         if path == "/api/repos/create":
             request = json.loads(body)
-            repo = f"{request['organization']}/{request['name']}"
+            repo = f"{request['organization'] or 'me'}/{request['name']}"
             if repo not in hub.branches:
                 hub.commit(repo, {})
             return self.answer({"url": f"{hub.url}/{repo}"})
@@ -65,7 +71,8 @@ class Handler(BaseHTTPRequestHandler):
         match = re.fullmatch(r"(?:/api/models)?/([^/]+/[^/]+?)(?:\.git)?(?:/([\w-]+)(?:/([^/]+)(?:/(.+))?)?)?", path)
         if not match or match[1] not in hub.branches:
             return self.missing("Repo")
-        repo, action, revision, name = match[1], match[2] or "revision", match[3] or "main", match[4]
+        repo, action, revision, name = match[1], match[2] or "revision", unquote(match[3] or "main"), match[4]
+        name = name and unquote(name)
         if action == "info":
             return self.large_files(json.loads(body))
         if action == "branch":
@@ -110,7 +117,8 @@ class Handler(BaseHTTPRequestHandler):
         is_request = "create_pr" in parse_qs(urlparse(self.path).query)
         sha = hub.commit(repo, files, "pull-request" if is_request else revision)
         hub.history.append(sha)
-        self.answer({"commitOid": sha, "commitUrl": f"{hub.url}/{repo}/commit/{sha}"})
+        request = {"pullRequestUrl": f"{hub.url}/{repo}/discussions/1"} if is_request else {}
+        self.answer({"commitOid": sha, "commitUrl": f"{hub.url}/{repo}/commit/{sha}"} | request)
 
     def on_resolve(self, repo, revision, sha, name, body):
         if (data := self.server.commits[sha].get(name)) is None:
