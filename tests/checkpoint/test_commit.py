@@ -10,12 +10,12 @@ import threading
 from pathlib import Path
 
 import pytest
-from transformers import AutoConfig
+from transformers import AutoConfig, modeling_utils
 from transformers import AutoModelForCausalLM as Auto
 
 import ptwm_hf
 from ptwm_hf import PtwmConfig, PtwmError
-from ptwm_hf.checkpoint import commit, locks
+from ptwm_hf.checkpoint import commit, conversion, locks, staging
 from tests.support.files import contents
 from tests.support.kills import killed_at
 from tests.support.models import HALF_ON_DISK, build, run, same_weights
@@ -58,12 +58,11 @@ def test_a_file_that_cannot_be_replaced_leaves_the_old_checkpoint(nested, monkey
         assert contents(live) == before and not list(live.rglob(".*"))
 
 
-@pytest.mark.parametrize("obstacle", ["folder", "file"])
-def test_a_name_that_is_in_the_way(nested, obstacle):
+@pytest.mark.parametrize(("new", "old"), [("x", "x/y"), ("x/y", "x")])
+def test_a_folder_or_file_that_is_in_the_way(nested, new, old):
     source, live = nested
-    for root in (live, source) if obstacle == "folder" else (source, live):
-        (root / "x/y" if (root == live) == (obstacle == "folder") else root).mkdir(parents=True, exist_ok=True)
-        (root / "x/y/z" if (root / "x").exists() else root / "x").touch()
+    for path in (source / new, live / old):
+        path.parent.mkdir(exist_ok=True), path.touch()
     before = contents(live)
     with pytest.raises(OSError):
         ptwm_hf.compress_checkpoint(source, live)
@@ -91,7 +90,9 @@ def test_a_mount_that_refuses_fsync_chmod_and_flock(saved, tmp_path, monkeypatch
     ptwm_hf.compress_checkpoint(saved(seed=1), tmp_path)
     build().save_pretrained(tmp_path, compress=True, **SHARDS)
     ptwm_hf.save_file({}, tmp_path / "x")
-    assert contents(tmp_path).keys() - {"x"} == expected.keys() and same_weights(Auto.from_pretrained(tmp_path), build())
+    assert contents(tmp_path).keys() - {"x"} == expected.keys() and same_weights(
+        Auto.from_pretrained(tmp_path), build()
+    )
 
 
 def test_open_files_do_not_stop_a_save_on_windows(saved, tmp_path, monkeypatch):
@@ -113,7 +114,7 @@ def test_two_savers_take_turns(saved, tmp_path, monkeypatch, any_locks):
     paused, finished = threading.Event(), threading.Event()
 
     def second():
-        with ptwm_hf.checkpoint.staging.staged(tmp_path) as area:  # it has begun before the first commits
+        with staging.staged(tmp_path) as area:  # it has begun before the first commits
             shutil.copytree(sources[1], area, dirs_exist_ok=True)
             finished.set(), paused.wait(60)
 
@@ -176,8 +177,8 @@ def test_a_reader_never_gets_a_mix(saved, tmp_path, monkeypatch, moment):
     folder, new = shutil.copytree(saved(compress=False, **SHARDS), tmp_path / "model"), saved(seed=1, **SHARDS)
     owner, name = {
         "after the config": (AutoConfig, "from_pretrained"),
-        "between shards": (__import__("transformers").modeling_utils, "safe_open"),
-        "during a conversion": (ptwm_hf.checkpoint.conversion, "write_shards"),
+        "between shards": (modeling_utils, "safe_open"),
+        "during a conversion": (conversion, "write_shards"),
     }[moment]
     original = getattr(owner, name)
 
@@ -189,7 +190,9 @@ def test_a_reader_never_gets_a_mix(saved, tmp_path, monkeypatch, moment):
 
     monkeypatch.setattr(owner, name, then_save)
     with pytest.raises(PtwmError, match="a save is running"):
-        ptwm_hf.compress_checkpoint(folder, tmp_path / "out") if "conversion" in moment else Auto.from_pretrained(folder)
+        ptwm_hf.compress_checkpoint(folder, tmp_path / "out") if "conversion" in moment else Auto.from_pretrained(
+            folder
+        )
     assert not (tmp_path / "out").exists()
 
 

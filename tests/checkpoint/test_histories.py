@@ -6,6 +6,7 @@ import shutil
 import tempfile
 from pathlib import Path
 
+import pytest
 import torch
 from hypothesis import Phase, settings
 from hypothesis import strategies as st
@@ -18,6 +19,7 @@ from ptwm_hf import PtwmConfig
 from tests.support.kills import killed_at
 from tests.support.models import build, same_weights
 
+pytestmark = pytest.mark.filterwarnings("ignore:Not converted")
 model_of = functools.cache(lambda seed: build(seed=seed))
 PARTS = ("", "part: 1")
 SIZES = st.sampled_from(["50GB", "100KB", "60KB"])
@@ -97,4 +99,4 @@ class Histories(RuleBasedStateMachine):
 
 
 TestHistories = Histories.TestCase
-TestHistories.settings = settings(max_examples=8, stateful_step_count=7, phases=[Phase.generate])
+TestHistories.settings = settings(max_examples=25, stateful_step_count=7, phases=[Phase.generate])

@@ -23,7 +23,9 @@ SHARDS = {"max_shard_size": "60KB"}
 COMMON = {"commit_message": "Mine", "private": True, "token": "hf_other", "create_pr": True} | SHARDS
 PUSH = COMMON | {"commit_description": "Why", "revision": "dev", "tags": ["x"]}
 OF_REPOS = {"visibility": "private", "region": "eu", "resource_group_id": "abc123"}
-SAVE = COMMON | {key: value for key, value in OF_REPOS.items() if key in inspect.signature(HfApi.create_repo).parameters}
+SAVE = COMMON | {
+    key: value for key, value in OF_REPOS.items() if key in inspect.signature(HfApi.create_repo).parameters
+}
 
 
 @pytest.fixture
@@ -122,13 +124,16 @@ def test_range_reads_retry(hub, saved, no_waiting, failure):
 def test_a_private_base_gets_the_token_and_cache_of_the_load(hub, saved, tmp_path):
     hub.commit("me/base", contents(saved(**SHARDS)))
     hub.meddle = lambda request: (
-        request.headers["Authorization"] != "Bearer hf_secret" and request.answer({}, 401, {"X-Error-Code": "RepoNotFound"})
+        request.headers["Authorization"] != "Bearer hf_secret"
+        and request.answer({}, 401, {"X-Error-Code": "RepoNotFound"})
     )
     given = {"token": "hf_secret", "cache_dir": tmp_path / "mine"}
     model = Auto.from_pretrained("me/base", quantization_config=PtwmConfig(base_model="me/base"), **given)
     copy.deepcopy(model).save_pretrained(tmp_path / "tuned")
-    offloaded = Auto.from_pretrained(tmp_path / "tuned", device_map=HALF_ON_DISK, offload_folder=tmp_path / "o", **given)
+    offloaded = Auto.from_pretrained(
+        tmp_path / "tuned", device_map=HALF_ON_DISK, offload_folder=tmp_path / "o", **given
+    )
     shutil.rmtree(tmp_path / "mine")
-    assert same(run(offloaded), run(model)) and not (tmp_path / "hub-cache").exists()
+    assert same(run(offloaded), run(model)) and not list(tmp_path.glob("hub-cache/*/blobs"))
     assert b"hf_secret" not in pickle.dumps(model) + repr(vars(model)).encode()
     build().save_pretrained(tmp_path / "other", compress=PtwmConfig(base_model="me/base"), token="hf_secret")

@@ -81,12 +81,16 @@ def test_rotation_leaves_readable_checkpoints(saved, tmp_path):
         trainer = train(Auto.from_pretrained(last, quantization_config=PtwmConfig(base_model=last)), 3, last)
         trainer.save_model(tmp_path / "final")
     assert not last.exists() and manifest(tmp_path / "run/checkpoint-2").base is None
-    assert all(same_weights(Auto.from_pretrained(tmp_path / name), trainer.model) for name in ("run/checkpoint-3", "final"))
+    assert all(
+        same_weights(Auto.from_pretrained(tmp_path / name), trainer.model) for name in ("run/checkpoint-3", "final")
+    )
 
 
 def test_compress_takes_a_config(hub, saved, tmp_path):
     model = Auto.from_pretrained(saved(), quantization_config=PtwmConfig(base_model=saved(seed=1)))
-    model.save_pretrained(tmp_path / "a", compress=PtwmConfig("rans", base_model=saved(), lossy="rowwise", lossy_bits=5))
+    model.save_pretrained(
+        tmp_path / "a", compress=PtwmConfig("rans", base_model=saved(), lossy="rowwise", lossy_bits=5)
+    )
     model.save_pretrained(tmp_path / "b")
     model.push_to_hub("me/model", compress=PtwmConfig("rans"))
     found = [manifest(place) for place in (tmp_path / "a", tmp_path / "b", "me/model")]
@@ -117,4 +121,7 @@ def test_a_kept_model_saves_plain_one_tensor_at_a_time(saved, tmp_path, monkeypa
 
     monkeypatch.setattr(files, "bytes_of", counting)
     model.save_pretrained(tmp_path, compress=False)
-    assert set(most) == {1} and contents(tmp_path)["model.safetensors"] == contents(saved(name, False))["model.safetensors"]
+    assert (
+        set(most) == {1}
+        and contents(tmp_path)["model.safetensors"] == contents(saved(name, False))["model.safetensors"]
+    )

@@ -19,7 +19,7 @@ class Hub(ThreadingHTTPServer):
         self.history, self.served, self.refuse_uploads = [], [], False
         self.requests = []  # method, path with its query, token, body
         self.meddle = lambda handler: False  # sees each request first, and returns True if it has answered
-        threading.Thread(target=self.serve_forever, daemon=True).start()
+        threading.Thread(target=self.serve_forever, args=(0.02,), daemon=True).start()
 
     def commit(self, repo, files, branch="main"):
         sha = hashlib.sha1(f"{self.url} {len(self.commits)}".encode()).hexdigest()

@@ -16,10 +16,10 @@ GUARDING = Feature("keeping the guard in a config that is saved alone")
 
 CONFIGURATION = "transformers.configuration_utils"
 MODELING, LOADER = "transformers.modeling_utils", "transformers.core_model_loading"
-AUTO_FACTORY = "transformers.models.auto.auto_factory"
+AUTO_CONFIG = "transformers.models.auto.configuration_auto"
 
 when_imported(CONFIGURATION, f"{__name__}.configs", GUARDING)
-when_imported(AUTO_FACTORY, f"{__name__}.auto", WATCHING)
+when_imported(AUTO_CONFIG, f"{__name__}.auto", WATCHING)
 when_imported("transformers.quantizers.auto", f"{__name__}.quantizer", KEEPING)
 when_imported(MODELING, f"{__name__}.loading", LOADING)
 when_imported(MODELING, f"{__name__}.speed_and_size", FAST_LOADING, FOOTPRINT)

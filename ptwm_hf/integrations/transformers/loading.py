@@ -23,7 +23,7 @@ from ptwm_hf.hub.bases import Access
 from ptwm_hf.integrations import opening, writing
 from ptwm_hf.integrations.mechanism import patch
 from ptwm_hf.integrations.state import LOAD, Load
-from ptwm_hf.integrations.transformers import KEEPING, LOADING, MODELING, PTWM_FILES
+from ptwm_hf.integrations.transformers import KEEPING, LOADING, MODELING, PTWM_FILES, auto
 
 if TYPE_CHECKING:
     from transformers import PreTrainedConfig, PreTrainedModel
@@ -49,6 +49,7 @@ def from_pretrained(
     token = LOAD.set(load)
     try:
         with opening.watch(load, "model").checking():
+            auto.check_config(kwargs.get("config"))
             result = original(cls, *args, **kwargs)
         if load.error:
             raise load.error
