@@ -1,21 +1,46 @@
-"""All of torch's op_db, with a kept tensor in each place: operators.py [SAMPLES [NAME...]]."""
+"""torch's op_db, with a kept tensor in each place. Each operator runs in a process of its own, which may crash.
 
-import faulthandler
+operators.py [--samples N] [--share F] [NAME...]
+"""
+
+import argparse
+import multiprocessing
+import random
 import sys
+import warnings
 
 import torch
 
 from tests.support.operators import faults, operators
 
-faulthandler.enable()
-most_samples, names = int(sys.argv[1]) if len(sys.argv) > 1 else sys.maxsize, sys.argv[2:]
-passed, failed = 0, {}
-for name, op in operators().items():
-    for dtype in (torch.float32, torch.bfloat16) if name in names or not names else ():
+
+def check(op, most_samples, calls):
+    found = {}
+    for dtype in (torch.float32, torch.bfloat16):
         for case, fault in faults(op, dtype, most_samples):
-            passed += fault is None
-            if fault and case not in failed:
-                failed[case] = fault
-                print(f"{case}: {fault}", flush=True)
-print(f"{passed} passed, {len(failed)} failed")
+            calls.value += 1
+            found |= {case: fault} if fault else {}
+    for case, fault in found.items():
+        print(f"{case}: {fault}", flush=True)
+    sys.exit(bool(found))
+
+
+parser = argparse.ArgumentParser()
+parser.add_argument("--samples", type=int, default=sys.maxsize, help="the most samples of an operator")
+parser.add_argument("--share", type=float, default=1.0, help="a seeded part of the operators, besides those named")
+parser.add_argument("names", nargs="*")
+options, context = parser.parse_args(), multiprocessing.get_context("fork")
+warnings.simplefilter("ignore")
+torch.set_num_threads(1)
+everything, calls, failed = operators(), context.Value("q", lock=False), []
+chosen = [*options.names, *random.Random(0).sample(list(everything), round(options.share * len(everything)))]
+for dtype in (torch.float32, torch.bfloat16):
+    list(faults(everything["mm"], dtype, 2))  # loads the kernels and what torch imports late, once for all children
+for name in dict.fromkeys(chosen):
+    (child := context.Process(target=check, args=(everything[name], options.samples, calls))).start()
+    child.join()
+    if child.exitcode:
+        failed.append(name)
+        print(f"{name}: exit status {child.exitcode}", flush=True)
+print(f"{len(set(chosen))} operators, {calls.value} calls, {len(failed)} operators failed")
 sys.exit(bool(failed))

@@ -9,20 +9,11 @@ import ptwm_hf
 from ptwm_hf.backends.protocol import Matrix
 from ptwm_hf.codec.native import isa
 from ptwm_hf.tensor import banding
-from ptwm_hf.tensor.payloads.host import HostPayload
 from ptwm_hf.tensor.subclass import CompressedTensor, compress
 from tests.support.tensors import same, weights
 
 FLOATS = [torch.bfloat16, torch.float16, torch.float32]
 VECTOR_ISAS = [name for name in isa.supported() if name != "scalar"]
-
-
-@pytest.fixture
-def decoded(monkeypatch):
-    """The number of elements in each read."""
-    sizes, read = [], HostPayload.read_into
-    monkeypatch.setattr(HostPayload, "read_into", lambda p, a, b, out: sizes.append(b - a) or read(p, a, b, out))
-    return sizes
 
 
 VIEWS = [

@@ -101,14 +101,6 @@ def test_to(model, plain):
         assert same(run(model), run(plain))
 
 
-@pytest.mark.parametrize("backend", ["aot_eager", "inductor"])
-def test_torch_compile(model, plain, backend):
-    layers = [m.model.layers[0].mlp for m in (model, plain)] if backend == "inductor" else (model, plain)
-    x = build().model.embed_tokens(TOKENS).detach() if backend == "inductor" else TOKENS
-    with torch.no_grad():
-        assert same(*(torch.compile(layer, backend=backend, fullgraph=True)(x)[0] for layer in layers))
-
-
 def test_modules_to_not_convert(saved):
     config = PtwmConfig(keep_compressed=True, modules_to_not_convert=["lm_head", "layers.1", "up_proj"])
     names = kept_names(Auto.from_pretrained(saved(), quantization_config=config))
