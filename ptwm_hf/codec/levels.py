@@ -68,6 +68,15 @@ def joined(parts: Sequence[Levels | None], shape: tuple[int, ...]) -> Levels | N
     return found[0]._replace(shape=shape, bands=lambda: itertools.chain.from_iterable(p.bands() for p in found))
 
 
+def to_words(vector: torch.Tensor) -> np.ndarray:
+    """Steps or centres as the bits of bfloat16."""
+    return (vector.contiguous().numpy().view(np.uint32) >> 16).astype(np.uint16)
+
+
+def from_words(words: np.ndarray) -> torch.Tensor:
+    return torch.from_numpy((words.astype(np.uint32) << 16).view(np.float32))
+
+
 def matrix_columns(shape: Sequence[int]) -> int:
     """The row length for a tensor of unknown use: the last axis, unless that is as short as a convolution's kernel."""
     return shape[-1] if shape[-1] >= 32 else math.prod(shape[1:])

@@ -1,7 +1,6 @@
 """Writes safetensors files one tensor at a time, compressed or plain."""
 
 import math
-import os
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -130,17 +129,6 @@ def original_header(shard: Shard) -> bytes | None:
         packed = shard.manifest.original_header
         return bounded_json.unpack(packed, "the original header") if packed else None
     return header.read_raw(shard.source) if type(shard) is PlainShard else None
-
-
-def flush_to_disk(path: Path) -> None:
-    """A rename can reach the disk before the data does, unless the data is flushed first."""
-    if path.is_dir() and os.name == "nt":
-        return
-    descriptor = os.open(path, os.O_RDWR if os.name == "nt" else os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)
 
 
 def _check_input(items: Mapping[str, Item], metadata: dict[str, str] | None) -> None:

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 from ptwm_hf import limits
-from ptwm_hf.codec.levels import CENTRE_LIMIT, STEP_LIMIT, Band, Levels
+from ptwm_hf.codec.levels import CENTRE_LIMIT, STEP_LIMIT, Band, Levels, from_words, to_words
 from ptwm_hf.codec.native.engine import Engine, memory_at
 from ptwm_hf.codec.nodes.lossy import FLOATS
 from ptwm_hf.codec.nodes.node import ChildWriter, Cursor, Node, windows
@@ -69,11 +69,11 @@ class Calibrated(Node):
         stored = self._bands[number]
         spans = [(first, stored.rows if last is None else last), (0, self.columns)] * 2
         words = (node.words(*span, engine) for node, span in zip(stored.factors, spans, strict=False))
-        vectors = [(part.astype(np.uint32) << 16).view(np.float32) for part in words]
+        vectors = list(map(from_words, words))
         steps_hold = all(_within(part, STEP_LIMIT) for part in vectors[:2])
-        if not steps_hold or not all(_within(np.abs(part[part != 0]), CENTRE_LIMIT) for part in vectors[2:]):
+        if not steps_hold or not all(_within(part[part != 0].abs(), CENTRE_LIMIT) for part in vectors[2:]):
             raise CorruptCheckpointError("a step or a centre is out of range")
-        return [torch.from_numpy(part) for part in vectors]
+        return vectors
 
     def __len__(self) -> int:
         return len(self._bands)
@@ -93,10 +93,9 @@ class Calibrated(Node):
             for band in levels.bands():
                 sink.write(bytes([band.row_centres is not None]))
                 for vector in (part for part in band[1:] if part is not None):
-                    words = (vector.contiguous().numpy().view(np.uint32) >> 16).astype(np.uint16)
-                    write_child(sink, words, BY_NAME["bfloat16"])
+                    write_child(sink, to_words(vector), BY_NAME["bfloat16"])
                 write_integers(sink, band.integers.contiguous().numpy())
 
 
-def _within(values: np.ndarray, limit: float) -> bool:
+def _within(values: torch.Tensor, limit: float) -> bool:
     return bool(((values >= 1 / limit) & (values <= limit)).all())

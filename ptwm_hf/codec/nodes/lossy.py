@@ -121,6 +121,12 @@ class Rowwise(Lossy):
         )
         return _level_values(self._levels.words(start, stop, engine), low, high, self.bits)
 
+    def rows(self, first: int, last: int, engine: Engine) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """These rows' minima and maxima in float32, and their levels."""
+        low, high = (_to_floats(part.words(first, last, engine), self.element) for part in (self._minima, self._maxima))
+        levels = self._levels.words(first * self._columns, last * self._columns, engine)
+        return low.numpy(), high.numpy(), levels.reshape(-1, self._columns)
+
     @classmethod
     def prepare(
         cls, rows: np.ndarray, element: ElementType, bits: int, exact: bool, write_child: ChildWriter

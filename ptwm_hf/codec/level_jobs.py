@@ -1,0 +1,87 @@
+"""The layout of levels in the CPU's memory, and the records of its kernels. It is no part of any file.
+
+Entropy-coded levels are too slow to multiply from, so in memory each gets a field of fixed width:
+
+- Columns are sorted by spread, into groups of 16: a vector's lanes. Rows are sorted within blocks of 64, into
+  tiles of 4, and tiles of like spread form a class. A class has one width for each group.
+- A lane's fields follow one another through 32-bit words, and a field may continue in the next word. A tile is
+  `[word][row][lane]`, then up to three planes `[row][lane]` of the bytes that fill no word. Words have their top
+  bit flipped, so that a signed conversion reads them as unsigned, less a constant.
+- A field holds its level plus half its range. From a level that does not fit, the tile's outliers take enough off:
+  each is a byte of columns to move on, then a byte with the row and, above it, an index into `EXCESSES`.
+"""
+
+from typing import NamedTuple
+
+from ptwm_hf.codec.jobs import Kernel
+
+GROUP, TILE, BLOCK = 16, 4, 64
+SORTED_TOGETHER = 1 << 16  # columns, so that a place among them takes 16 bits
+CLASS_BITS = 5
+WIDEST = 31
+MAX_BATCH = 8
+PARTIAL_SUMS = 8  # fixed, so that a result does not depend on the number of threads
+_SIZES = [*range(1, 13), 24, 48, *(96 * 3**power for power in range(16))]
+EXCESSES = [0, 0, *(sign * size for size in _SIZES for sign in (1, -1)), 0, 0]  # a level may need several
+STEPS, CENTRED, ROWWISE = range(3)
+
+
+class PackedBand(NamedTuple):
+    rows: int
+    columns: int
+    groups: int
+    kind: int
+    top: int  # the highest level of a ROWWISE band
+    classes: int
+    widths: int  # uint8 [class, group]
+    places: int  # uint16 [column]: where it was sorted to
+    order: int  # uint8 [tile, row]: which of its block's rows
+    tiles: int  # uint32 [tile + 1, 2]: start in 64 bytes << CLASS_BITS | class; first pair of outliers
+    words: int
+    outliers: int
+    excesses: int  # int32, then float32, [outlier's second byte, row]
+    # Padded with zeros to whole blocks and groups. bfloat16 steps and centres; for ROWWISE, float32 minima and maxima.
+    row_steps: int
+    row_centres: int
+    column_steps: int
+    column_centres: int
+
+
+class Pack(NamedTuple):
+    band: int
+    integers: int
+    blocks_per_item: int
+    counts: int  # uint32 [tile], to only count the pairs of outliers; else 0
+
+
+class Unpack(NamedTuple):
+    band: int
+    first: int  # rows
+    last: int
+    blocks_per_item: int
+    as_integers: int
+    out: int
+
+
+class LevelProduct(NamedTuple):
+    band: int
+    first: int
+    last: int
+    blocks_per_item: int
+    batch: int
+    x: int
+    x_stride: int  # in elements, as the next
+    out_stride: int
+    bias: int  # or 0
+    out: int
+
+
+def scratch_size(groups: int, classes: int, batch: int) -> int:
+    """What any of the kernels needs; see `kernels.level_tiles`."""
+    return 8192 + classes * (32 * groups + 128 + 64 * MAX_BATCH) + (groups + 1) * 256 * (batch + 1)
+
+
+PACK = Kernel("level_packing", "pack", Pack)
+UNPACK = Kernel("level_values", "unpack", Unpack)
+LEVEL_DOT = Kernel("level_products", "dot", LevelProduct)
+LEVEL_ROWS = Kernel("level_products", "weighted_rows", LevelProduct)

@@ -1,0 +1,137 @@
+"""Packed levels give the format's values, multiply as they do, and stay small."""
+
+import pickle
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from ptwm_hf import nn
+from ptwm_hf.backends.protocol import Matrix, Table
+from ptwm_hf.codec.blob import encode_levels
+from ptwm_hf.codec.levels import DTYPES, Band, Levels
+from ptwm_hf.codec.native import isa
+from ptwm_hf.codec.native.engine import Engine
+from ptwm_hf.codec.recipe import Recipe
+from ptwm_hf.tensor.payloads import forms
+from ptwm_hf.tensor.payloads.levels import LevelsPayload, PackedPayload
+from tests.support import tensors as t
+
+# Every instruction set with the commonest dtype, and every dtype with the fastest set: each pair is compiled anew.
+KERNELS = {(name, torch.bfloat16) for name in isa.supported()} | {(isa.supported()[0], dtype) for dtype in DTYPES}
+
+
+@pytest.fixture(params=sorted(KERNELS, key=str), ids=str)
+def dtype(request, monkeypatch):
+    monkeypatch.setattr(isa, "default", lambda: request.param[0])
+    return request.param[1]
+
+
+def one_band(integers, dtype=torch.float32):
+    band = Band(integers, *(torch.ones(length) for length in integers.shape))
+    return Levels(dtype, tuple(integers.shape), integers.shape[1], len(integers), lambda: iter([band]))
+
+
+def integers_of(levels):
+    return torch.cat([band.integers for band in levels.bands()])
+
+
+def check_products(payload, values, first, last, batch):
+    """Within the rounding of the weights, in both directions, with rows `first` to `last` as the matrix."""
+    for transposed in (True, False):
+        matrix = values[first:last].double().t() if transposed else values[first:last].double()
+        x, bias = t.weights(batch, len(matrix), dtype=values.dtype), t.weights(matrix.shape[1], dtype=values.dtype)
+        result = payload.product(Matrix(first * values.shape[1], *matrix.shape, transposed), x, bias)
+        if isa.default() == "scalar":
+            assert result is None
+            continue
+        bound = (x.double().abs() @ matrix.abs() + bias.abs()) * 2 * max(torch.finfo(x.dtype).eps, 1e-4)
+        assert ((result - (x.double() @ matrix + bias)).abs() <= bound + 1e-4).all()
+
+
+def test_any_shape_and_range(dtype):
+    @settings(max_examples=25)
+    @given(st.integers(1, 200), st.integers(1, 300), st.sampled_from([0.1, 1, 4, 60]), st.booleans(), st.data())
+    def check(rows, columns, spread, centred, data):
+        levels = t.levels(rows, columns, dtype, data.draw(st.integers(-(-rows // 3), rows)), spread, centred)
+        payload, values = LevelsPayload(levels), t.values_of(levels)
+        assert t.same(payload.read(0, payload.numel), values.view(-1))
+        assert torch.equal(integers_of(payload.levels()), integers_of(levels))
+        start, stop = sorted(data.draw(st.integers(0, payload.numel)) for _ in range(2))
+        fenced = torch.full((stop - start + 64,), 7, dtype=dtype)
+        payload.read_into(start, stop, fenced[32:])
+        assert (
+            t.same(fenced[32:-32], values.view(-1)[start:stop]) and (fenced[:32] == 7).all() & (fenced[-32:] == 7).all()
+        )
+        if values.isfinite().all():
+            first = data.draw(st.integers(0, rows - 1))
+            check_products(
+                payload, values, first, data.draw(st.integers(first + 1, rows)), data.draw(st.integers(1, 8))
+            )
+
+    check()
+
+
+@pytest.mark.parametrize("shape", [(64, 64), (5, 66_000)])
+def test_any_integer_and_very_long_rows(shape):
+    noise = t.noise(shape[0] * shape[1], torch.int32).view(shape)
+    noise[0, :2] = torch.tensor([-(2**31), 2**31 - 1])
+    for integers in (noise, noise * (noise % 401 == 0), noise >> 28, noise * 0):
+        payload = LevelsPayload(one_band(integers))
+        assert torch.equal(integers_of(payload.levels()), integers)
+        assert t.same(payload.read(0, payload.numel).view(shape), integers.float())
+
+
+def test_rows_are_looked_up():
+    levels = t.levels(300, 50, band_rows=128, centred=True)
+    payload, values = LevelsPayload(levels), t.values_of(levels)
+    for indices in (torch.tensor([299, 0, 128, 0]), torch.arange(0, 300, 7)):
+        assert t.same(payload.gather(Table(0, 300, 50), indices), values[indices])
+    with pytest.raises(IndexError):
+        payload.gather(Table(0, 299, 50), torch.tensor([299]))
+
+
+@pytest.mark.parametrize("bits", [3, 4, 5.5, 8])
+def test_memory_is_close_to_the_file(bits):
+    generator = torch.Generator().manual_seed(0)
+    octaves = torch.randn(1024, 1, generator=generator) / 2 + torch.randn(1024, generator=generator) / 3
+    levels = one_band((torch.randn(1024, 1024, generator=generator) * 2 ** (bits - 2.05 + octaves)).round().int())
+    blob, payload = encode_levels(levels, Engine.default()), LevelsPayload(levels)
+    assert 8 * (payload.nbytes - len(blob)) / payload.numel < 0.8
+    assert np.array_equal(payload.blob(), blob)
+
+
+def test_products_do_not_depend_on_threads(monkeypatch):
+    payload, results = LevelsPayload(t.levels(700, 700, torch.float32, centred=True)), []
+    for threads in (1, 2, 5):
+        monkeypatch.setattr(Engine, "default", lambda threads=threads: Engine(isa.default(), threads))
+        x = t.weights(3, 700, dtype=torch.float32)
+        results.append([t.raw(payload.product(Matrix(0, 700, 700, way), x, None)) for way in (True, False)])
+    assert results[0] == results[1] == results[2]
+
+
+@pytest.mark.parametrize(("mode", "bits"), [("rowwise", 2), ("rowwise", 4), ("rowwise", 8), ("fixed_point", 8)])
+def test_the_older_modes_hold_their_levels_too(mode, bits, dtype):
+    tensor = t.weights(130, 1000, dtype=dtype)
+    tensor[7] = 0.25
+    blob = t.encode(tensor, Recipe("rans", mode, bits), engine=Engine(isa.supported()[0], 1))
+    values, parsed = t.decode(blob, engine=Engine(isa.supported()[0], 1)), t.parse(blob)
+    payload = forms.of_blob(parsed)
+    assert forms.is_quick(parsed) and isinstance(payload, PackedPayload)
+    assert payload.nbytes < len(blob) + 1.4 * payload.numel / 8
+    assert t.same(payload.read(0, payload.numel), values.view(-1))
+    check_products(payload, values, 3, 129, 2)
+    assert payload.blob()[4] == 1 and t.same(t.decode(payload.blob()), values)
+
+
+def test_a_kept_tensor_is_exact_pickles_small_and_passes_gradients():
+    levels = t.levels(200, 96, centred=True)
+    kept, values = nn.adopt(LevelsPayload(levels), fused=False), t.values_of(levels)
+    again = pickle.loads(pickle.dumps(kept))
+    assert again.store.payload.nbytes <= kept.store.payload.nbytes < values.nbytes / 2
+    inputs = [t.weights(5, 96).requires_grad_() for _ in range(2)]
+    outputs = [torch.nn.functional.linear(x, weight) for x, weight in zip(inputs, (again, values), strict=True)]
+    sum(outputs).sum().backward()
+    assert t.same(*outputs) and t.same(inputs[0].grad, inputs[1].grad)
