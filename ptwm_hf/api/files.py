@@ -207,7 +207,7 @@ def items_of(tensors: Mapping[str, torch.Tensor]) -> dict[str, Item]:
             spec = Spec.of(element_of(tensor.dtype), tuple(tensor.shape))
         except (TypeError, ValueError) as error:
             raise also(type(error)(f"tensor {name!r}: {error}"), ValueError) from None
-        items[name] = Item(spec, partial(bytes_of, tensor), _held_blob(tensor))
+        items[name] = _item(spec, tensor)
     return items
 
 
@@ -217,10 +217,10 @@ def _as_array(tensor: torch.Tensor) -> np.ndarray:
     return tensor.reshape(-1).contiguous().view(torch.uint8).numpy().view(dtype).reshape(tensor.shape)
 
 
-def _held_blob(tensor: torch.Tensor) -> Any:
-    if not is_compressed(tensor):
-        return None
-    from ptwm_hf.nn import own_payload
+def _item(spec: Spec, tensor: torch.Tensor) -> Item:
+    if is_compressed(tensor):
+        from ptwm_hf.nn import own_payload
 
-    payload = own_payload(tensor)
-    return payload and payload.blob
+        if payload := own_payload(tensor):
+            return Item(spec, partial(bytes_of, tensor), payload.blob, payload.levels())
+    return Item(spec, partial(bytes_of, tensor))

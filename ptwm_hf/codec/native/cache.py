@@ -22,7 +22,7 @@ from filelock import FileLock
 from ptwm_hf.errors import BackendUnavailableError
 
 _CODEC = Path(__file__).resolve().parents[1]
-_COMPILER = [_CODEC / name for name in ("compiler.py", "jobs.py", "native/isa.py")]
+_COMPILER = [_CODEC / name for name in ("compiler.py", "jobs.py", "level_jobs.py", "native/isa.py")]
 _COMPILE_SECONDS = 600
 _OBJECT_FILE = (b"\x7fELF", b"\xcf\xfa\xed\xfe", b"\x64\x86", b"\x64\xaa")  # how ELF, Mach-O and COFF start
 
