@@ -85,6 +85,8 @@ class ChosenBase:
 
     def _open(self, family: str) -> tuple[BaseReference, BaseLookup] | None:
         tree, entry = _find(self._name, family, None, self._access)
+        if entry is None and "/" not in family:  # a pipeline's component, saved on its own, with the pipeline as base
+            tree, entry = _find(self._name, f"{self._destination.name}/{family}", None, self._access)
         if entry is None:
             return None
         weights = WeightSet(tree, entry, self._opener)

@@ -7,10 +7,18 @@ from ptwm_hf.checkpoint import names
 from ptwm_hf.checkpoint.tree import Folder
 from ptwm_hf.checkpoint.watch import Watch
 from ptwm_hf.checkpoint.weight_sets import Opener, WeightSet
+from ptwm_hf.config import METHOD_NAME, PtwmConfig
 from ptwm_hf.container.source import FileSource
 from ptwm_hf.errors import CorruptCheckpointError
 from ptwm_hf.hub import bases
 from ptwm_hf.integrations.state import Load
+
+
+def as_config(value: object) -> PtwmConfig | None:
+    """A fresh config, which also checks attributes that were set after it was made."""
+    if isinstance(value, PtwmConfig):
+        return PtwmConfig(**value.to_dict())
+    return PtwmConfig(**value) if isinstance(value, dict) and value.get("quant_method") == METHOD_NAME else None
 
 
 def opener_of(load: Load) -> Opener:

@@ -137,7 +137,7 @@ def _write(
         run(area)
     finally:
         SHARD_WRITER.reset(token)
-    if recipe and not checksums:
+    if recipe and not checksums and any(map(names.is_weights, os.listdir(area))):
         raise PtwmError("the library did not write its shards through safetensors; upgrade ptwm-hf")
     if recipe and (area / index_name).exists():
         (area / index_name).write_bytes(index.compressed((area / index_name).read_bytes(), checksums, parameters))

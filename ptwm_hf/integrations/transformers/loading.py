@@ -15,12 +15,11 @@ from ptwm_hf.checkpoint import commit, guard, names, watch
 from ptwm_hf.checkpoint.index import Index
 from ptwm_hf.checkpoint.tree import Folder
 from ptwm_hf.checkpoint.weight_sets import WeightSet
-from ptwm_hf.config import METHOD_NAME, PtwmConfig
 from ptwm_hf.container.marks import is_marked
 from ptwm_hf.container.source import FileSource
 from ptwm_hf.errors import CorruptCheckpointError, PtwmError
 from ptwm_hf.hub.bases import Access
-from ptwm_hf.integrations import opening, writing
+from ptwm_hf.integrations import defaults, opening, writing
 from ptwm_hf.integrations.mechanism import patch
 from ptwm_hf.integrations.state import LOAD, Load
 from ptwm_hf.integrations.transformers import KEEPING, LOADING, MODELING, PTWM_FILES, auto
@@ -41,7 +40,7 @@ def from_pretrained(
     original: Callable[..., Loaded], cls: type[PreTrainedModel], /, *args: Any, **kwargs: Any
 ) -> Loaded:
     load = Load(args[0] if args else kwargs.get("pretrained_model_name_or_path"), kwargs)
-    if config := _as_config(kwargs.get("quantization_config")):
+    if config := opening.as_config(kwargs.get("quantization_config")):
         (KEEPING if config.keep_compressed else LOADING).require()
         load.config, kwargs["quantization_config"] = config, None
         if config.keep_compressed and kwargs.get("disable_mmap"):
@@ -54,7 +53,9 @@ def from_pretrained(
         if load.error:
             raise load.error
         model = result[0] if isinstance(result, tuple) else result
-        writing.remember(model, load.config, load.shards.values(), Access.of(load.arguments))
+        writing.remember(
+            model, None if load.is_default else load.config, load.shards.values(), Access.of(load.arguments)
+        )
         if load.config and load.keeps_compressed and not load.keep:  # another quantizer has dequantized it
             from ptwm_hf import nn
 
@@ -80,14 +81,17 @@ def get_hf_quantizer(
     if load is None:
         return original(config, *args, **kwargs)
     _lift_guard(config, load)
-    if embedded := _as_config(getattr(config, "quantization_config", None)):
+    if embedded := opening.as_config(getattr(config, "quantization_config", None)):
         load.config = load.config or embedded
         _restore_quantization(config, load)
     chosen = original(config, *args, **kwargs)
+    is_parallel = any(load.arguments.get(key) is not None for key in ("tp_plan", "tp_size", "distributed_config"))
+    if chosen[0] is None and not is_parallel:
+        defaults.apply(load)
     if not load.keeps_compressed:
         return chosen
     KEEPING.require()
-    if any(load.arguments.get(key) is not None for key in ("tp_plan", "tp_size", "distributed_config")):
+    if is_parallel:
         raise ValueError("keep_compressed cannot be combined with tensor parallelism or FSDP")
     if (quantizer := chosen[0]) is None:
         from ptwm_hf.integrations.transformers.quantizer import PtwmQuantizer
@@ -135,13 +139,6 @@ def load_state_dict(
     return original(checkpoint_file, *args, **kwargs)
 
 
-def _as_config(value: object) -> PtwmConfig | None:
-    """A fresh config, which also checks attributes that were set after it was made."""
-    if isinstance(value, PtwmConfig):
-        return PtwmConfig(**value.to_dict())
-    return PtwmConfig(**value) if isinstance(value, dict) and value.get("quant_method") == METHOD_NAME else None
-
-
 def _lift_guard(config: PreTrainedConfig, load: Load) -> None:
     if not (sentence := guard.lift(vars(config))):
         return
@@ -159,7 +156,7 @@ def _restore_quantization(config: PreTrainedConfig, load: Load) -> None:
     if load.name is not None:
         options = {key: load.arguments[key] for key in _HUB_ARGUMENTS if key in load.arguments}
         own = config.get_config_dict(load.name, **options)[0].get("quantization_config")
-        if own and not _as_config(own):
+        if own and not opening.as_config(own):
             config.quantization_config = own
 
 

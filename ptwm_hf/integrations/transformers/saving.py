@@ -16,6 +16,7 @@ from ptwm_hf.api.settings import Settings
 from ptwm_hf.checkpoint.tree import Folder
 from ptwm_hf.integrations import writing
 from ptwm_hf.integrations.mechanism import patch
+from ptwm_hf.integrations.state import COMPRESS
 from ptwm_hf.integrations.transformers import MODELING, PUSHING, SAVING
 
 if TYPE_CHECKING:
@@ -36,12 +37,13 @@ def save_pretrained(
 ) -> None:
     call = inspect.signature(original).bind(model, *args, **kwargs)
     given, destination = call.arguments, Path(call.arguments["save_directory"]).expanduser()
-    settings = Settings.of(model, compress, given.get("token"))
     # An adapter is small, and stock PEFT has to read it; a distributed checkpoint is torch's own format.
     if getattr(model, "_hf_peft_config_loaded", False) or given.get("distributed_checkpoint"):
         if compress:
             raise ValueError("compress= applies to whole models, not to adapters or distributed checkpoints")
         return original(model, *args, **kwargs)
+    compress = COMPRESS.get() if compress is None else compress
+    settings = Settings.of(model, compress, given.get("token"))
     is_ours = compress is not None or hasattr(model, SETTINGS)
     if not is_ours and not writing.needs_staging(destination):
         return original(model, *args, **kwargs)
