@@ -9,7 +9,7 @@ BIN := $(VENV)/bin
 TORCH := $(shell grep '^torch==' constraints.txt)
 PYTEST := -m pytest -q -n 2 --dist loadgroup
 INTEGRATION := tests/integrations tests/hub tests/checkpoint tests/container tests/tensor/test_kept_models.py tests/test_compatibility.py
-BENCHMARKS := speed sizes loading in_memory
+BENCHMARKS := speed sizes loading memory in_memory
 export HF_HUB_DISABLE_TELEMETRY = 1
 
 # $(call new_venv,PYTHON,FOLDER): a virtual environment with torch, the CPU build where it is to be had.
@@ -20,7 +20,7 @@ define new_venv
 	  || $(2)/bin/pip install -q '$(TORCH)'
 endef
 
-.PHONY: demo test lint notebooks bench fuzz compat clean
+.PHONY: demo test sweep lint notebooks bench fuzz compat clean
 .PRECIOUS: $(VENV)/with-% .venv-compat/%/ready
 
 demo: $(VENV)/with-plot
@@ -34,6 +34,10 @@ lint: $(VENV)/with-dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+sweep: $(VENV)/with-dev
+	PYTHONPATH=. $(BIN)/python tests/scripts/operators.py
+	PYTHONPATH=. $(BIN)/python tests/scripts/architectures.py
 
 notebooks: $(VENV)/with-dev
 	PATH="$(abspath $(BIN)):$$PATH" $(BIN)/jupyter execute notebooks/*.ipynb

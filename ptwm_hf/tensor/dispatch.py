@@ -18,10 +18,11 @@ aten = torch.ops.aten
 Rule = Callable[[OpOverload, Sequence[object], dict[str, object]], object]
 Shortcut = TypeVar("Shortcut", bound=Callable[..., object])
 
-_KEYS = torch._C.DispatchKey
+_KEYS, _Excluded = torch._C.DispatchKey, torch._C._SetExcludeDispatchKeyGuard
 _AsCalled = torch._C._RestorePythonTLSSnapshot  # type: ignore[attr-defined]
 _TRANSPOSE, _TRACER = aten.t.default, torch._C._dispatch_key_parse("Tracer")
 _UNDECLARED_WRITES = ("running_mean", "running_var")  # the schemas of batch norm do not say so
+_UNDECLARED_VIEWS = (aten._unsafe_view, aten.unsafe_split, aten.unsafe_split_with_sizes)
 _READ_THE_STORAGE = (aten.as_strided_copy, aten.as_strided_scatter, aten._reshape_alias_copy)
 
 # Called as handler(func, *args, **kwargs), before the rule. A handler may return NotImplemented.
@@ -54,7 +55,9 @@ def run(func: OpOverload, args: Sequence[object], kwargs: dict[str, object]) -> 
                 raise needs_plain("Tracing for TorchScript or ONNX")
     if func in table and (result := table[func](func, *args, **kwargs)) is not NotImplemented:
         return result
-    return _rule(func)(func, args, kwargs)
+    # torch has switched off every key above ours. Kernels use these inside, and would ignore a lazy conjugate.
+    with _Excluded(_KEYS.Conjugate, False), _Excluded(_KEYS.Negative, False), _Excluded(_KEYS.ZeroTensor, False):
+        return _rule(func)(func, args, kwargs)
 
 
 @functools.cache
@@ -66,7 +69,7 @@ def _rule(func: OpOverload) -> Rule:
         return _view
     if has_kernel("CompositeImplicitAutograd") and not has_kernel("CPU"):
         return _decompose
-    if func.is_view:
+    if func.is_view or func.overloadpacket in _UNDECLARED_VIEWS:
         return _view
     if torch.Tag.inplace_view in func.tags:
         return _reshape_in_place
@@ -88,7 +91,8 @@ def _written(func: OpOverload) -> tuple[str, ...]:
 def _decompose(func: OpOverload, args: Sequence[object], kwargs: dict[str, object]) -> object:
     """Composite operators arrive whole in inference mode."""
     # With view tracking back on: matmul picks its kernel by whether `weight.t()` requires grad.
-    with torch._C._SetExcludeDispatchKeyGuard(_KEYS.ADInplaceOrView, False):
+    # The other key is that of `composites`.
+    with _Excluded(_KEYS.ADInplaceOrView, False), _Excluded(_KEYS.PythonTLSSnapshot, False):
         return func._op_dk(_KEYS.CompositeImplicitAutograd, *args, **kwargs)
 
 
@@ -96,8 +100,11 @@ def _read(func: OpOverload, args: Sequence[object], kwargs: dict[str, object]) -
     @functools.cache  # some operators are quicker, and round otherwise, when given one tensor twice
     def values(tensor: KeptView) -> torch.Tensor:
         if tensor.store.is_lent:
-            return tensor.borrowed()
-        return tensor.with_storage() if func.overloadpacket in _READ_THE_STORAGE else tensor.decoded()
+            plain = tensor.borrowed()
+        else:
+            plain = tensor.with_storage() if func.overloadpacket in _READ_THE_STORAGE else tensor.decoded()
+        # Autograd is off here, but a kernel may look at this to decide what backward will need.
+        return plain.requires_grad_() if tensor.requires_grad and not tensor.store.is_traced else plain
 
     args, kwargs = tree_map_only(KeptView, values, (args, kwargs))
     values.cache_clear()

@@ -98,6 +98,7 @@ def _convolution(func: OpOverload, x: torch.Tensor, weight: torch.Tensor, *rest:
     if not is_kept(weight) or not _is_ordinary(x, weight):
         return NotImplemented
     values = weight.store.decoded(tuple(weight.shape), weight.stride(), int(weight.storage_offset()), _scratch)
+    values.requires_grad = weight.requires_grad  # torch picks the kernel by that too
     return func(x, values, *(part.decoded() if is_kept(part) else part for part in rest))
 
 

@@ -157,16 +157,3 @@ def compress(tensor: torch.Tensor, fused: bool = False) -> CompressedTensor:
     """A kept copy of `tensor`, with its strides if it is dense."""
     tensor = tensor if is_dense(tensor) else tensor.contiguous()
     return CompressedTensor.over(storage_of(tensor, fused), tensor.shape, tensor.stride())
-
-
-def _may_assign(keys: torch._C.DispatchKeySet, tensor: torch.Tensor, values: torch.Tensor) -> bool:
-    """torch asks this before `tensor.data = values`, which would leave an ordinary tensor with no memory."""
-    if is_kept(values) and not is_kept(tensor):
-        raise needs_plain("Sharing a weight's memory with an ordinary tensor (assign its .clone() instead)")
-    return _IS_COMPATIBLE.redispatch(keys.remove(_SNAPSHOT), tensor, values)
-
-
-_IS_COMPATIBLE = torch.ops.aten._has_compatible_shallow_copy_type.default
-_SNAPSHOT = torch._C.DispatchKey.PythonTLSSnapshot  # the first key of a subclass; ordinary tensors do not have it
-_library = torch.library.Library("aten", "IMPL")
-_library.impl(_IS_COMPATIBLE, _may_assign, _SNAPSHOT.name, with_keyset=True)

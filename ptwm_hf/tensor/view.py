@@ -50,10 +50,16 @@ class KeptView(torch.Tensor):
     def restrided(
         self, size: Sequence[int], stride: Sequence[int], offset: int, dtype: torch.dtype | None = None
     ) -> Self:
-        if torch.is_inference_mode_enabled() == self.is_inference():
-            return self.over(self.store, size, stride, offset, dtype or self.dtype)
-        with torch.inference_mode(self.is_inference()):  # a view must be the same kind of tensor as its base
-            return self.over(self.store, size, stride, offset, dtype or self.dtype)
+        if torch.is_inference_mode_enabled() != self.is_inference():
+            with torch.inference_mode(self.is_inference()):  # a view must be the same kind of tensor as its base
+                return self.restrided(size, stride, offset, dtype)
+        store = self.store
+        view = torch.Tensor._make_wrapper_subclass(
+            type(self), size, stride, offset, dtype=dtype or self.dtype, device=store.device
+        )
+        torch._functionalize_unsafe_set(view, self)  # so that torch's C++ side sees the two as aliases
+        view.store = store
+        return view
 
     def is_whole(self) -> bool:
         """Whether this has each element of its storage once, in any order of the axes."""

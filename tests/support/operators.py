@@ -12,13 +12,14 @@ from ptwm_hf.tensor.subclass import CompressedTensor
 from ptwm_hf.tensor.view import Geometry
 
 MODES = {"no_grad": torch.no_grad, "autograd": torch.enable_grad, "inference_mode": torch.inference_mode}
-UNINITIALISED = ("empty", "new_empty", "resize_", "resize_as_")  # prefixes of operators whose values are arbitrary
+# Prefixes of the operators that do not repeat their own plain results.
+ARBITRARY = ("empty", "new_empty", "resize_", "linalg.lstsq")
 
 
 def operators():
     from torch.testing._internal.common_methods_invocations import op_db
 
-    return {op.full_name: op for op in op_db if not op.name.startswith(UNINITIALISED)}
+    return {op.full_name: op for op in op_db if not op.name.startswith(ARBITRARY)}
 
 
 def memory_of(tensor):

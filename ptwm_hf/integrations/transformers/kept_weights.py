@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -27,6 +28,8 @@ class KeptLoad:
         spared = {ties.get(name, name) for name in empty if nn.is_named(name, config.modules_to_not_convert)}
         self.wanted = {name for name in empty if nn.is_matrix(empty[name]) and ties.get(name, name) not in spared}
         self._shapes, self._dtypes = {n: p.shape for n, p in empty.items()}, {n: p.dtype for n, p in empty.items()}
+        self._keeper = Keeper(())
+        self._source: str | os.PathLike[str] | None = None
         self._taken_over: set[str] = set()
         self._late: set[str] = set()  # wanted and in the checkpoint, but left to transformers
 

@@ -26,9 +26,9 @@ class HostPayload(Payload):
         self.stream = cpu.HostStream(root, address(self.data), parsed.element) if isinstance(root, Tiered) else None
 
     @classmethod
-    def encode(cls, tensor: torch.Tensor, for_device: bool = False) -> "HostPayload":
+    def encode(cls, tensor: torch.Tensor) -> "HostPayload":
         engine, element = Engine.default(), element_of(tensor.dtype)
-        data = encode_bytes(bytes_of(tensor), element, tuple(tensor.shape), Recipe(), engine, for_device=for_device)
+        data = encode_bytes(bytes_of(tensor), element, tuple(tensor.shape), Recipe(), engine)
         return cls(Blob(MemoryPages(heap.lasting_copy(data), engine, verified=True)))
 
     @property
