@@ -82,6 +82,7 @@ def slots(model: torch.nn.Module) -> list[Slot]:
     return found
 
 
+@torch.inference_mode(False)
 def keep_weights(model: torch.nn.Module, fused: bool = False, excluded: Collection[str] | None = None) -> None:
     """Compress each floating-point matrix among the parameters, one at a time.
 
@@ -108,6 +109,7 @@ def keep_weights(model: torch.nn.Module, fused: bool = False, excluded: Collecti
     heap.trim()
 
 
+@torch.inference_mode(False)
 def release_weights(places: Iterable[Slot]) -> None:
     """Make the kept tensors in `places` ordinary, one storage at a time. Views of one storage stay so."""
     by_storage: dict[int, list[Slot]] = {}
