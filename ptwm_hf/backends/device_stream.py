@@ -14,7 +14,7 @@ A level is `((high - 2) << bit_planes) + low bits`, with the same codes and lite
               bit planes   int32 [plane, lane]     pair p: bits p and 16 + p. The sign, then bits 8 to 10 of a float16;
                                                    or a level's low bits
     header    int32 [2]    the tile's first literal; its base in both halves, or for levels the row of its first weight
-    literals  two bytes, or for levels two int16, in the order tile, lane, pair
+    literals  two int8, or in a wide layout two int16, in the order tile, lane, pair
 """
 
 import itertools
@@ -36,6 +36,7 @@ class Layout(NamedTuple):
     byte_planes: int  # none for levels
     bit_planes: int
     factors: int = 0  # of each row and column of levels: a step, and perhaps a centre
+    is_wide: bool = False  # some level's `high` needs more than a byte
 
     @property
     def is_levels(self) -> bool:
@@ -47,7 +48,7 @@ class Layout(NamedTuple):
 
     @property
     def literal_dtype(self) -> torch.dtype:
-        return torch.int32 if self.is_levels else torch.int16
+        return torch.int32 if self.is_wide else torch.int16
 
 
 class Grid(NamedTuple):

@@ -32,8 +32,8 @@ def pack_floats(read_into: Callable[[int, int, torch.Tensor], object], dtype: to
 
     def read() -> Iterator[np.ndarray]:
         for start, stop in windows(0, length, WINDOW):
-            read_into(start, stop, buffer)
-            yield buffer[: stop - start].view(SAME_SIZE_INTEGER[dtype.itemsize]).numpy()
+            read_into(start, stop, window := buffer[: stop - start])
+            yield window.view(SAME_SIZE_INTEGER[dtype.itemsize]).numpy()
 
     layout = Layout(dtype, 1, 4 if dtype == torch.float16 else 1)
     while True:  # a float32 that was upcast needs fewer planes, and most others show it in their first tile
@@ -43,8 +43,8 @@ def pack_floats(read_into: Callable[[int, int, torch.Tensor], object], dtype: to
             layout = layout._replace(byte_planes=layout.byte_planes + 1)
 
 
-def pack_levels(levels: Levels, bit_planes: int | None = None) -> DeviceStream:
-    """By default with the number of bit planes that makes the stream smallest."""
+def pack_levels(levels: Levels, layout: Layout | None = None) -> DeviceStream:
+    """By default in the layout that makes the stream smallest."""
     samples, row_factors, column_factors, largest = [], [], [], 0
     for band in levels.bands():
         integers = band.integers.numpy().reshape(-1)
@@ -53,8 +53,7 @@ def pack_levels(levels: Levels, bit_planes: int | None = None) -> DeviceStream:
         row_factors.append(_factors(band.row_steps, band.row_centres))
         column_factors.append(_factors(band.column_steps, band.column_centres))
     rows, columns = torch.cat(row_factors, 1), torch.stack(column_factors, 1)
-    bit_planes = _level_planes(np.concatenate(samples), largest) if bit_planes is None else bit_planes
-    layout = Layout(levels.dtype, 0, bit_planes, factors=2 if rows[1].any() else 1)
+    layout = layout or _level_layout(levels.dtype, 2 if rows[1].any() else 1, np.concatenate(samples), largest)
     grid = Grid(levels.rows, levels.columns, levels.band_rows, levels.fixed_point)
     length = levels.rows * levels.columns
     stream = _pack((band.integers.numpy().reshape(-1) for band in levels.bands()), layout, length, grid)
@@ -71,8 +70,10 @@ def _factors(steps: torch.Tensor, centres: torch.Tensor | None) -> torch.Tensor:
 def _pack(chunks: Iterable[np.ndarray], layout: Layout, length: int, grid: Grid) -> DeviceStream:
     _, (headers_at, headers_size), *_, (literals_at, _) = sections_of(layout, length, grid)
     unit, engine = layout.literal_dtype.itemsize, Engine.default()
-    variant = device_jobs.FLOAT32S if layout.dtype == torch.float32 else device_jobs.FLOAT16S
-    variant = device_jobs.LEVELS if layout.is_levels else variant
+    if layout.is_levels:
+        variant = device_jobs.WIDE_LEVELS if layout.is_wide else device_jobs.LEVELS
+    else:
+        variant = device_jobs.FLOAT32S if layout.dtype == torch.float32 else device_jobs.FLOAT16S
     # Room for the most literals costs nothing until it is touched, and is given back below.
     data = np.empty(literals_at + unit * ((length + TILE) // 2 + PAIRS), np.uint8)
     data[headers_at:literals_at] = 0
@@ -129,8 +130,13 @@ def _base(values: np.ndarray, layout: Layout) -> int:
     return int(held.argmax()) << eighth
 
 
-def _level_planes(sample: np.ndarray, largest: int) -> int:
-    """The number of bit planes that makes the stream smallest, among those that leave every `high` an int16."""
-    sizes = np.abs(sample.astype(np.int64))
-    possible = [planes for planes in range(16) if (largest >> planes) + 3 < 1 << 15]
-    return min([*possible, 16], key=lambda planes: planes + 32 * float(np.mean(sizes >= 2 << planes)))
+def _level_layout(dtype: torch.dtype, factors: int, sample: np.ndarray, largest: int) -> Layout:
+    """The smallest of the layouts whose literals hold the `largest` level. With 16 planes, wide ones hold any."""
+
+    def bits(layout: Layout) -> float:
+        escapes = float(np.mean((sample ^ (sample >> 31)) >= 2 << layout.bit_planes))
+        return layout.bit_planes + 4 * layout.literal_dtype.itemsize * (1 - (1 - escapes) ** 2)
+
+    layouts = [Layout(dtype, 0, planes, factors, is_wide) for planes in range(17) for is_wide in (False, True)]
+    fitting = [each for each in layouts if (largest >> each.bit_planes) + 2 < (1 << 15 if each.is_wide else 1 << 7)]
+    return min([*fitting, layouts[-1]], key=bits)

@@ -82,8 +82,9 @@ def specimen(layout: Layout, aligned: bool, device: torch.device, finite: bool) 
     random, shape = np.random.default_rng(0), (1 + _EXPERTS * _ROWS, 1280 if aligned else 1283)
     noise = random.normal(size=shape) * np.where(random.random(shape) < 0.05, 16, 1)
     if layout.is_levels:
+        noise[3, :2] = (300, -300) if layout.is_wide else (100, -100)
         levels = _levels(layout, torch.from_numpy(noise * 2**layout.bit_planes).round().int(), random)
-        stream = packing.pack_levels(levels, layout.bit_planes)
+        stream = packing.pack_levels(levels, layout)
         values = torch.cat([band.values(layout.dtype) for band in levels.bands()])
     else:
         values = torch.from_numpy(noise / 64).to(layout.dtype)

@@ -14,7 +14,7 @@ from ptwm_hf.codec.nodes.node import windows
 from ptwm_hf.codec.tensors import SAME_SIZE_INTEGER
 
 WINDOW = 2048 * TILE  # weights decoded at once, whatever the tensor's size
-SCRATCH = 48 * WINDOW  # bytes that they take at most
+SCRATCH = 48  # bytes that each of them takes meanwhile, at most
 
 
 def decode(stream: DeviceStream, start: int, stop: int, out: torch.Tensor) -> None:
@@ -105,9 +105,10 @@ def _pairs(stream: DeviceStream, records: torch.Tensor, headers: torch.Tensor) -
     escaped = codes == 0
     places = escaped.cumsum(1, dtype=torch.int32).add_(headers[:, :1] - 1).clamp_(0, len(literals) - 1)
     found = literals.index_select(0, places.view(-1)).view(count, -1)
-    high = codes if layout.is_levels else torch.where(escaped, found, codes)
-    high = (high | high << 8) & 0x00FF00FF
-    high = torch.where(escaped, found, high) if layout.is_levels else high
+    if layout.is_wide:
+        high = torch.where(escaped, found, (codes | codes << 8) & 0x30003)
+    else:
+        high = torch.where(escaped, found, codes.short()).view(torch.int8).short().view(torch.int32)
     planes = high.new_zeros(count, LANES, PAIRS)
     for plane in range(layout.bit_planes):
         bit = plane if layout.is_levels else 7 + plane if plane else 15

@@ -44,12 +44,17 @@ def words_of(
     base_or_row = tl.load(header + 1)[None, :, :, None]
 
     if FACTORS:
-        high = _by_run(tl.load(literal, codes == 0, (codes | codes << 8) & 0x30003))
+        if literals.dtype.element_ty == tl.int32:
+            high = _by_run(tl.load(literal, codes == 0, (codes | codes << 8) & 0x30003))
+            high = tl.interleave(high << 16, high) >> 16
+        else:
+            high = _by_run(tl.load(literal, codes == 0, codes.to(tl.int16)).to(tl.int32))
+            high = tl.interleave(high << 24 >> 24, high >> 8)
         low = tl.zeros_like(codes)
         for plane in tl.static_range(BITS):
             low |= (tl.load(lanes + (2 + plane) * LANES)[None] >> pair & 0x10001) << plane
         low = _by_run(low)
-        levels = (((tl.interleave(high << 16, high) >> 16) - 2) << BITS) | (tl.interleave(low, low >> 16) & 0xFFFF)
+        levels = ((high - 2) << BITS) | (tl.interleave(low, low >> 16) & 0xFFFF)
         words = bits_of(_scaled(levels, grid, tile[None, :, :, None], base_or_row, FACTORS, GROUP), DTYPE)
     else:
         high = tl.load(literal, codes == 0, codes.to(tl.int16)).to(tl.uint16).to(tl.int32)

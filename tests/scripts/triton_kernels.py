@@ -22,7 +22,8 @@ from tests.support import tensors as t
 
 CPU = torch.device("cpu")
 BFLOAT16 = Layout(torch.bfloat16, 1, 1)
-LAYOUTS = [Layout(torch.float16, 1, 4), Layout(torch.float32, 3, 1), Layout(torch.bfloat16, 0, 3, 2)]
+LAYOUTS = [Layout(torch.float16, 1, 4), Layout(torch.float32, 3, 1), Layout(torch.bfloat16, 0, 2, 1)]
+LAYOUTS += [Layout(torch.float16, 0, 3, 2, is_wide=True)]
 
 
 @contextlib.contextmanager
@@ -88,7 +89,8 @@ def compile_all(everything):
     ]:
         compiled = launch_of(trial).compiled(capability)
         assert not any("STL" in line for line in gpu_counts.listing(compiled)), f"{trial} spills registers"
-        assert compiled.metadata.shared <= 256 or not trial.aligned, f"{trial} passes weights through shared memory"
+        if trial.aligned and trial.layout.dtype.itemsize == 2:  # a thread's eight weights are one load or store
+            assert compiled.metadata.shared <= 256, f"{trial} passes weights through shared memory"
 
 
 def check_trials_launch_the_real_kernels():

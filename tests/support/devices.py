@@ -78,6 +78,11 @@ def check_levels(device, backend):
     cases += [t.levels(700, 3, band_rows=64, centred=True), t.levels(2, 2999, band_rows=1, spread=0.003)]
     cases += [t.levels(9, 256, spread=300), t.levels(9, 256, torch.float32)]
     next(cases[-1].bands()).integers[0, :2] = torch.tensor([(1 << 31) - 1, -1 << 31])
+    cases += [t.levels(9, 256, centred=True), t.levels(9, 256)]
+    for levels, largest in zip(
+        cases[-2:], (503, 504), strict=True
+    ):  # the most that two planes and a byte hold, and more
+        next(levels.bands()).integers.clamp_(-largest, largest)[0, 0] = largest
     for levels in cases:
         payload, values = packed_levels(levels, device, backend)
         assert same(payload.read(0, values.numel()), values.view(-1)), levels

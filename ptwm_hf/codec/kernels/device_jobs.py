@@ -9,7 +9,7 @@ LANES = 32
 TILES_PER_ITEM = 32
 SLOT = TILES_PER_ITEM * TILE * 2  # bytes: an item's literals, if every pair escapes
 SCRATCH = 8 * TILE
-FLOAT16S, FLOAT32S, LEVELS = "16", "32", "levels"  # what the kernel is given
+FLOAT16S, FLOAT32S, LEVELS, WIDE_LEVELS = "16", "32", "levels", "wide"  # the variants
 
 
 class PackTiles(NamedTuple):

@@ -8,7 +8,17 @@ from typing import Any
 from numba import types
 
 from ptwm_hf.codec.jobs import Kernel
-from ptwm_hf.codec.kernels.device_jobs import FLOAT32S, LANES, LEVELS, PACK_TILES, SLOT, TILE, TILES_PER_ITEM, PackTiles
+from ptwm_hf.codec.kernels.device_jobs import (
+    FLOAT32S,
+    LANES,
+    LEVELS,
+    PACK_TILES,
+    SLOT,
+    TILE,
+    TILES_PER_ITEM,
+    WIDE_LEVELS,
+    PackTiles,
+)
 from ptwm_hf.codec.language.memory import get32, popcount, put32, routine, writer
 from ptwm_hf.codec.language.vector import bits, differs, equal, loader, resizer, shuffler, store, viewer, where
 
@@ -17,8 +27,8 @@ _to_bytes, _to_halves = resizer(types.uint8), resizer(types.uint16)
 _as_halves, _as_pairs = viewer(types.uint16), viewer(types.uint32)
 _first, _second, _third, _fourth = (shuffler(list(range(start, 64, 4))) for start in range(4))
 
-# In scratch: each pair's bits for the planes, its code, and its literal; then each lane's flags of escapes.
-_RAW, _CODES, _LITERALS, _FLAGS = 0, 2 * TILE, 4 * TILE, 6 * TILE
+# In scratch: each pair's bits for the planes, its code, and its high parts; then each lane's flags of escapes.
+_RAW, _CODES, _HIGH, _FLAGS = 0, 2 * TILE, 4 * TILE, 6 * TILE
 _BOTH, _ESCAPED, _RUN = 0x10001, 1 << 31, TILE // 2
 
 
@@ -36,11 +46,11 @@ def _plane(at: int, bit: int, mask: int) -> Any:
 
 
 @routine
-def _stage(at: int, raw: Any, high: Any, literal: Any) -> None:
+def _stage(at: int, raw: Any, high: Any) -> None:
     code = where(differs(high & 0xFFFCFFFC, 0), 0, (high | high >> 8) & 0x0303)
     store(at + _RAW, raw)
     store(at + _CODES, where(equal(code, 0), _ESCAPED, code))
-    store(at + _LITERALS, literal)
+    store(at + _HIGH, high)
 
 
 @routine
@@ -48,7 +58,7 @@ def _split_heads(job: PackTiles, heads: Any, record: int, at: int, scratch: int)
     raw, mantissa_planes = heads - job.base * _BOTH, job.bit_planes - 1
     high = (raw >> (8 + mantissa_planes)) & ((0x7F >> mantissa_planes) * _BOTH)
     store(record + at, _to_bytes(_as_halves(raw)))
-    _stage(scratch + 2 * at, raw, high, high | high >> 8)
+    _stage(scratch + 2 * at, raw, high)
 
 
 @routine
@@ -70,13 +80,14 @@ def _split_float32s(job: PackTiles, first: int, record: int, at: int, scratch: i
 def _split_levels(job: PackTiles, first: int, record: int, at: int, scratch: int) -> bool:
     raised = _load32(job.values + 4 * (first + at)) + (2 << job.bit_planes)
     high = _as_pairs(_to_halves(raised >> job.bit_planes))
-    _stage(scratch + 2 * at, _as_pairs(_to_halves(raised)), high, high)
+    _stage(scratch + 2 * at, _as_pairs(_to_halves(raised)), high)
     return True
 
 
 def kernels(variant: str, vectorised: bool) -> dict[Kernel, Any]:
-    split = {FLOAT32S: _split_float32s, LEVELS: _split_levels}.get(variant, _split_float16s)
-    is_float, put_literal = variant != LEVELS, writer(4 if variant == LEVELS else 2)
+    split = {FLOAT32S: _split_float32s, LEVELS: _split_levels, WIDE_LEVELS: _split_levels}.get(variant, _split_float16s)
+    is_float, is_wide = split is not _split_levels, variant == WIDE_LEVELS
+    put_literal = writer(4 if is_wide else 2)
 
     @routine
     def pack(job: PackTiles, item: int, scratch: int) -> int:
@@ -102,7 +113,10 @@ def kernels(variant: str, vectorised: bool) -> dict[Kernel, Any]:
                 while flags:
                     bit = popcount(~flags & (flags - 1))
                     pair = (bit >> 2 & 3) * (4 * LANES) + 4 * (2 * two_lanes + (bit >> 4)) + (bit & 3)
-                    put_literal(job.slots + item * SLOT, literals, get32(scratch + _LITERALS, pair))
+                    high = get32(scratch + _HIGH, pair)
+                    put_literal(
+                        job.slots + item * SLOT, literals, high if is_wide else (high & 0xFF) | (high >> 16 << 8)
+                    )
                     flags, literals = flags & (flags - 1), literals + 1
             put32(job.counts, tile, literals - before)
         return 0
