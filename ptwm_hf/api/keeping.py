@@ -14,34 +14,46 @@ from ptwm_hf.container.shard import Shard
 from ptwm_hf.container.stored import CodedTensor, StoredTensor
 from ptwm_hf.errors import printable
 from ptwm_hf.tensor.payloads import forms, transfer
+from ptwm_hf.tensor.payloads.base import Payload
 from ptwm_hf.tensor.payloads.deferred import MappedPayload
+from ptwm_hf.tensor.payloads.host import HostPayload
 from ptwm_hf.tensor.view import is_kept
 
 _NOTABLE_SHARE = 0.01  # of the kept bytes: a file holds its smallest matrices plain, and those are not worth a warning
 
 
 class Keeper:
-    """Called with each tensor that is read from `shards`. Returns it kept, or None to have it decoded."""
+    """Called with each tensor that is read from `shards`. Returns it kept, or None to have it decoded.
 
-    def __init__(self, shards: Iterable[Shard], fused: bool = False, mmap: bool = False) -> None:
+    If it `waits`, a tensor for a device stays on the CPU until the caller has passed it to `transfer.arrived`.
+    """
+
+    def __init__(self, shards: Iterable[Shard], fused: bool = False, mmap: bool = False, waits: bool = False) -> None:
         obstacles = {shard.source.name: _obstacle(shard) for shard in shards}
-        self._fused, self._mmap = fused, mmap
+        self._fused, self._mmap, self._waits = fused, mmap, waits
         self._mappable = {name for name, obstacle in obstacles.items() if mmap and not obstacle}
         self._obstacle = next(filter(None, obstacles.values()), None)
 
     def __call__(self, stored: StoredTensor, device: torch.device) -> torch.Tensor | None:
         spec = stored.spec
-        if not isinstance(stored, CodedTensor) or len(spec.shape) < 2 or device.type == "meta":
+        if len(spec.shape) < 2 or not spec.size or spec.is_opaque or device.type == "meta":
             return None
         if not (dtype := dtype_of(spec.element)).is_floating_point:
             return None
+        payload = self._adopted(stored, dtype) if isinstance(stored, CodedTensor) else None
+        if device.type == "cpu":
+            return nn.adopt(payload, self._fused) if payload else None
+        payload = payload or HostPayload.encode(stored.tensor())  # here, so that nothing crosses the bus plain
+        send = transfer.WaitingPayload if self._waits else transfer.moved
+        return nn.adopt(send(payload, device), self._fused)
+
+    def _adopted(self, stored: CodedTensor, dtype: torch.dtype) -> Payload | None:
         if stored.located.file in self._mappable:
-            payload = MappedPayload(dtype, spec.shape, stored.stored_size, stored.mapped().parse, stored.located)
-            return nn.adopt(transfer.moved(payload, device), self._fused)
+            return MappedPayload(dtype, stored.spec.shape, stored.stored_size, stored.mapped().parse, stored.located)
         if not forms.is_quick(blob := stored.load_blob()):
             return None
         with stored.located:
-            return nn.adopt(transfer.moved(forms.of_blob(blob), device), self._fused)
+            return forms.of_blob(blob)
 
     def finish(self, tensors: Iterable[torch.Tensor], source: str | os.PathLike[str] | None) -> None:
         """Return the load's free memory, and warn if `tensors` were to be mapped but are not."""

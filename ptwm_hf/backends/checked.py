@@ -48,7 +48,7 @@ class CheckedBackend:
     def _trusted(self, trial: self_check.Rows | self_check.Product) -> DeviceBackend:
         if backend := self._passed.get(trial):
             return backend
-        if self.device.type == "cuda" and torch.cuda.is_current_stream_capturing():
+        if is_capturing(self.device):
             raise PtwmError("a kernel is checked on its first use, so run the model once before capturing a CUDA graph")
         for name, backend in list(self._candidates.items()):
             try:
@@ -87,6 +87,10 @@ class _ThroughHost:
         out.copy_(values)
 
     product = staticmethod(torch_backend.product)
+
+
+def is_capturing(device: torch.device) -> bool:
+    return device.type == "cuda" and torch.cuda.is_current_stream_capturing()
 
 
 def _is_out_of_memory(error: Exception) -> bool:

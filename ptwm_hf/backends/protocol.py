@@ -25,6 +25,10 @@ class Table(NamedTuple):
     rows: int
     width: int
 
+    @property
+    def stop(self) -> int:
+        return self.start + self.rows * self.width
+
 
 class Backend(Protocol[Stream]):
     """A module with these functions. Positions count elements, and the caller has checked them."""

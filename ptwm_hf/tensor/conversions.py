@@ -68,3 +68,12 @@ def _pin(func: OpOverload, x: KeptView, device: torch.device | None = None) -> o
 @shortcut(aten.is_pinned.default)
 def _is_pinned(func: OpOverload, x: KeptView, device: torch.device | None = None) -> bool:
     return transfer.is_pinned(x.store.payload)
+
+
+@shortcut(aten.record_stream.default)
+def _record_stream(func: OpOverload, x: KeptView, stream: torch.Stream) -> object:
+    """Its schema calls it a write."""
+    if x.store.is_lent:
+        return NotImplemented
+    transfer.record_stream(x.store.payload, stream)
+    return None

@@ -10,14 +10,18 @@ import torch
 from torch._ops import OpOverload
 
 from ptwm_hf.tensor.dispatch import aten, shortcut
+from ptwm_hf.tensor.payloads.base import Payload
 from ptwm_hf.tensor.payloads.joined import JoinedPayload, Run, join, runs_of
+from ptwm_hf.tensor.payloads.transfer import WaitingPayload
 from ptwm_hf.tensor.storage import Storage
 from ptwm_hf.tensor.view import KeptView, is_kept
 
 
 def _is_joinable(x: torch.Tensor, first: KeptView) -> bool:
     """On a device, kernels need a weight in one piece."""
-    if not is_kept(x) or not x.is_cpu or x.store.is_lent or x.store.is_traced or not x.numel():
+    if not is_kept(x) or x.store.is_lent or x.store.is_traced or not x.numel():
+        return False
+    if _source(x).device.type != "cpu" or x.device != first.device:
         return False
     return (
         x.is_whole()
@@ -27,12 +31,20 @@ def _is_joinable(x: torch.Tensor, first: KeptView) -> bool:
     )
 
 
+def _source(x: KeptView) -> Payload:
+    payload = x.store.payload
+    return payload.source if isinstance(payload, WaitingPayload) else payload
+
+
 def _pieces(x: KeptView) -> int:
-    return len(x.store.payload.runs) if isinstance(x.store.payload, JoinedPayload) else 1
+    return len(source.runs) if isinstance(source := _source(x), JoinedPayload) else 1
 
 
 def _over(x: KeptView, runs: list[Run], shape: torch.Size) -> KeptView:
-    return x.over(Storage(join(runs, tuple(shape)), x.store.casts, x.store.fused), shape)
+    payload = join(runs, tuple(shape))
+    return x.over(
+        Storage(payload if x.is_cpu else WaitingPayload(payload, x.device), x.store.casts, x.store.fused), shape
+    )
 
 
 @shortcut(aten.cat.default, aten.stack.default)
@@ -56,7 +68,7 @@ def _join(func: OpOverload, tensors: list[KeptView], dim: int = 0) -> object:
         run
         for turn in range(turns)
         for x in tensors
-        for run in runs_of(x.store.payload, turn * x.numel() // turns, (turn + 1) * x.numel() // turns)
+        for run in runs_of(_source(x), turn * x.numel() // turns, (turn + 1) * x.numel() // turns)
     ]
     return _over(first, runs, torch.Size([*outer, sum(shape[dim] for shape in shapes), *inner]))
 

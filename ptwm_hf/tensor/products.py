@@ -122,6 +122,8 @@ def _grouped_mm(
     buffer = _scratch(weight.numel(), x.dtype, x.device)
     if payload:
         payload.read_reached(experts, ends, buffer, len(x))
+    elif not x.is_cpu:  # where `ends` may not be read
+        store.read_into(start, start + weight.numel(), buffer)
     else:
         for expert, _, _ in reached(ends):
             at = expert * experts.width

@@ -121,6 +121,8 @@ class Storage(BaseStorage):
     def leaving_for(self, device: torch.device) -> tuple[Payload, tuple[torch.dtype, ...]]:
         """As `snapshot`. A weight that keeps going to a device takes that device's layout here, too."""
         with self._lock:
+            if not self.is_lent:
+                self.payload = transfer.parked(self.payload, device)
             return self.snapshot()
 
     def own_values(self) -> Payload | None:
@@ -162,9 +164,11 @@ class Storage(BaseStorage):
         """Called after each write."""
         with self._lock:
             plain, before = self.payload, self._before
-            if self.has_peers() and isinstance(plain, PlainPayload) and not (before and plain.equals(*before)):
+            is_captured = bool(before and transfer.is_captured(before[0]))
+            readers = "other processes have" if self.has_peers() else "a CUDA graph has" if is_captured else None
+            if readers and isinstance(plain, PlainPayload) and not (before and plain.equals(*before)):
                 self.settle(discard=True)
-                raise needs_plain("A write that other processes have to see")
+                raise needs_plain(f"A write that {readers} to see")
         if (handle := self._handle()) is not None:
             torch.autograd.graph.increment_version(handle)  # a compiled graph has saved it for backward
 

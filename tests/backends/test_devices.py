@@ -1,93 +1,118 @@
-"""The device back ends: on the CPU, in Triton's interpreter, and on a GPU if there is one."""
+"""The device back ends: on the CPU, on a pretend device, in Triton's interpreter, and on a GPU if there is one."""
 
 import importlib.util
-import sys
-import types
+import json
 
 import pytest
 import torch
 from transformers import AutoModelForCausalLM as Auto
 
 import ptwm_hf
-from ptwm_hf import BackendUnavailableError, PtwmConfig
-from ptwm_hf.backends import choice, torch_backend
-from ptwm_hf.tensor.payloads.device import DevicePayload
+from ptwm_hf import PtwmConfig, nn
+from ptwm_hf.backends import packing, torch_backend
+from ptwm_hf.backends.protocol import Table
+from ptwm_hf.codec.blob import encode_levels
+from ptwm_hf.codec.native.engine import Engine
+from ptwm_hf.tensor.payloads import transfer
+from ptwm_hf.tensor.payloads.device import UncodedPayload
 from ptwm_hf.tensor.payloads.host import HostPayload
-from ptwm_hf.tensor.subclass import CompressedTensor
 from tests.support import devices
-from tests.support.files import ROOT, contents, run_python
-from tests.support.models import TOKENS, run
+from tests.support import tensors as t
+from tests.support.files import ROOT, run_python
+from tests.support.models import TOKENS
 from tests.support.tensors import same, weights
 
 CPU, KEEP = torch.device("cpu"), PtwmConfig(keep_compressed=True)
+COMPILED, INTERPRETED = {"TRITON_INTERPRET": "0"}, {"TRITON_INTERPRET": "1"}
 needs_triton = pytest.mark.skipif(importlib.util.find_spec("triton") is None, reason="needs Triton")
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
 
 
-@pytest.fixture
-def fresh_choice():
-    choice.for_device.cache_clear()
-    yield
-    choice.for_device.cache_clear()
-
-
 def test_the_torch_back_end():
-    devices.check_decoder(CPU, "torch")
-    devices.check_garbage_stays_in_bounds(CPU, "torch")
-
-
-def test_the_torch_back_ends_scratch_is_bounded(monkeypatch):
-    sizes, decode_tiles, tensor = [], torch_backend._decode_tiles, weights(3 * torch_backend.WINDOW + 5)
-    monkeypatch.setattr(
-        torch_backend, "_decode_tiles", lambda s, tiles: sizes.append(len(tiles)) or decode_tiles(s, tiles)
-    )
-    assert same(ptwm_hf.decode(ptwm_hf.encode(tensor), backend="torch"), tensor)
-    assert max(sizes) * 1024 == torch_backend.WINDOW
-
-
-def test_the_torch_back_end_never_waits_for_the_host():
-    stream = HostPayload.encode(weights(70_000)).stream.to(torch.device("meta"))  # whose values cannot be read
-    out = torch.empty(70_000, dtype=torch.int16, device="meta")
-    torch_backend.decode(stream, 0, 70_000, out)
-    assert out._version > 0
+    devices.check_all(CPU, "torch")
+    for payload in devices.scrambled(CPU, "torch"):  # torch itself refuses an index that is out of bounds
+        assert len(payload.read(0, 5000)) == 5000
 
 
 @needs_triton
-@pytest.mark.parametrize("mode", ["interpret", "compile"])
-def test_the_triton_kernels(mode):
-    environment = {"TRITON_INTERPRET": "1" if mode == "interpret" else "0"}
+@pytest.mark.parametrize(("mode", "environment"), [("interpret", INTERPRETED), ("compile", COMPILED)])
+def test_the_triton_kernels(mode, environment):
     assert run_python(ROOT / "tests/scripts/triton_kernels.py", mode, env=environment).returncode == 0
 
 
 @needs_triton
+@pytest.mark.skipif(torch.accelerator.is_available(), reason="torch allows one kind of accelerator")
+def test_models_on_a_pretend_device():
+    script = ROOT / "tests/scripts/on_a_device.py"
+    assert " passed" in run_python("-m", "pytest", "-q", "-p", "no:cacheprovider", script, env=INTERPRETED).stdout
+
+
+@needs_triton
 def test_the_gpu_benchmark_runs_in_the_interpreter():
-    output = run_python(ROOT / "benchmarks/gpu.py", "--smoke-test", env={"TRITON_INTERPRET": "1"}).stdout
-    assert "exact" in output and "fused" in output
+    output = run_python(ROOT / "benchmarks/gpu.py", "--smoke-test", env=INTERPRETED).stdout
+    assert "| exact |" in output and "| fused |" in output
 
 
-@pytest.mark.parametrize("name", ["llama", "gpt2", "moe"])
-def test_a_model_whose_weights_are_in_device_form(saved, name, tmp_path):
-    model = Auto.from_pretrained(saved(name), quantization_config=KEEP)
-    for weight in model.parameters():
-        if isinstance(weight, CompressedTensor):
-            weight.store.payload = DevicePayload.upload(weight.store.payload, CPU, "torch")
-    assert same(run(model), run(Auto.from_pretrained(saved(name))))
-    model.save_pretrained(tmp_path)
-    assert contents(tmp_path) == contents(saved(name))
+@needs_triton
+@pytest.mark.download
+def test_the_static_figures():
+    figures = json.loads(run_python(ROOT / "benchmarks/gpu.py", "--static", "--json", env=COMPILED).stdout)
+    assert 5 < figures["decode_instructions"] < figures["product_instructions"] < 25
+    assert 11 / 16 < figures["device_size"] < 0.72 and figures["host_reads"] == 0
 
 
-def test_a_missing_back_end_names_what_to_install(monkeypatch, fresh_choice):
-    blob = ptwm_hf.encode(weights(999))
-    monkeypatch.setitem(sys.modules, "ptwm_hf.backends.triton_backend", None)
-    with pytest.raises(BackendUnavailableError, match=r"ptwm-hf\[cuda\]"):
-        ptwm_hf.decode(blob, backend="triton")
+@pytest.mark.parametrize(
+    ("tensor", "bits"),
+    [
+        (weights(1 << 17), 11.3),
+        (weights(1 << 17) * 2.0**-100, 11.3),
+        (weights(1 << 17, dtype=torch.float16), 14.3),
+        (weights(1 << 17, dtype=torch.float32), 27.3),
+        (weights(1 << 17).float(), 11.3),
+        (weights(1 << 17, dtype=torch.float16).float(), 19.3),
+    ],
+)
+def test_the_layouts_size(tensor, bits):
+    assert bits - 0.1 < 8 * transfer.sent(HostPayload.encode(tensor), CPU).nbytes / len(tensor) < bits
 
 
-def test_a_failed_self_check_falls_back_to_torch(monkeypatch, fresh_choice):
-    broken = types.SimpleNamespace(decode=lambda stream, start, stop, out: out.fill_(1))
-    monkeypatch.setattr(choice, "_import_triton", lambda device: broken)
-    with pytest.warns(UserWarning, match="using 'torch'"):
-        assert same(ptwm_hf.decode(ptwm_hf.encode(weights(9999)), backend="triton"), weights(9999))
+def test_windows_have_bases_of_their_own_and_may_need_more_planes(monkeypatch):
+    monkeypatch.setattr(packing, "WINDOW", 40 * 1024)
+    tensor = torch.cat([weights(40 * 1024), weights(50_001) * 2.0**30]).float()
+    assert 8 * devices.packed(tensor, CPU, "torch").nbytes < 11.5 * len(tensor)
+    tensor[-1] = 1 + 2.0**-23
+    assert same(devices.packed(tensor, CPU, "torch").read(0, len(tensor)), tensor)
+
+
+def test_what_the_layout_cannot_shrink_or_count_is_held_plain(monkeypatch):
+    assert isinstance(transfer.sent(HostPayload.encode(t.noise(9999, torch.bfloat16)), CPU), UncodedPayload)
+    monkeypatch.setattr(packing, "_MOST_LITERALS", 10)
+    payload = transfer.sent(HostPayload.encode(weights(9999)), CPU)
+    assert isinstance(payload, UncodedPayload) and same(payload.read(0, 9999), weights(9999))
+
+
+@pytest.mark.parametrize("centred", [False, True])
+def test_levels_come_back_as_they_went(centred):
+    levels = t.levels(70, 333, band_rows=30, centred=centred)
+    payload, values = devices.packed_levels(levels, CPU, "torch")
+    assert payload.nbytes < 0.6 * values.nbytes
+    assert payload.blob().tobytes() == encode_levels(levels, Engine.default()).tobytes()
+
+
+@pytest.mark.parametrize("kind", ["float32", "levels"])
+def test_the_torch_back_ends_scratch_is_bounded(monkeypatch, kind):
+    monkeypatch.setattr(torch_backend, "WINDOW", 32 * 1024)
+    payload, values = devices.packed_levels(t.levels(5, 50_000, centred=True), CPU, "torch")
+    if kind == "float32":
+        payload = devices.packed(values := weights(5, 50_000, dtype=torch.float32), CPU, "torch")
+    whole, rows, indices = torch.empty_like(values), torch.empty_like(values), torch.arange(5)
+    with torch.profiler.profile(profile_memory=True) as profile:
+        torch_backend.decode(payload.stream, 0, 250_000, whole)
+        torch_backend.gather(payload.stream, Table(0, 5, 50_000), indices, rows)
+    events = sorted(profile.profiler.kineto_results.events(), key=lambda event: event.start_ns())
+    peak = torch.tensor([event.nbytes() for event in events if event.name() == "[memory]"]).cumsum(0).max()
+    assert same(whole, values) and same(rows, values)
+    assert 4 < peak / torch_backend.WINDOW <= torch_backend.SCRATCH
 
 
 def test_a_damaged_blob_never_reaches_a_device():
@@ -100,27 +125,39 @@ def test_a_damaged_blob_never_reaches_a_device():
 @needs_gpu
 @pytest.mark.parametrize("backend", ["torch", pytest.param("triton", marks=needs_triton)])
 def test_on_a_gpu(backend):
-    device = torch.device("cuda", 0)
-    devices.check_decoder(device, backend)
-    devices.check_garbage_stays_in_bounds(device, backend)
-    if backend == "triton":
-        devices.check_fused_product(device, backend)
-    blob = ptwm_hf.encode(weights(99_999)).to(device)
-    first = ptwm_hf.decode(blob, backend=backend)
-    torch.cuda.set_sync_debug_mode("error")
-    try:
-        second = ptwm_hf.decode(blob, backend=backend)
-    finally:
-        torch.cuda.set_sync_debug_mode("default")
-    assert same(first, second)
+    devices.check_all(torch.device("cuda", 0), backend)
 
 
 @needs_gpu
-@pytest.mark.parametrize("name", ["llama", "moe"])
+@pytest.mark.parametrize("name", ["llama", "gpt2", "moe"])
 def test_models_on_a_gpu(saved, name):
     expected = Auto.from_pretrained(saved(name, compress=False), device_map="cuda")(TOKENS.cuda()).logits
     kept = Auto.from_pretrained(saved(name), quantization_config=KEEP, device_map="cuda")
     moved = Auto.from_pretrained(saved(name), quantization_config=KEEP).to("cuda")
     for model in (Auto.from_pretrained(saved(name), device_map="cuda"), kept, moved):
         assert same(model(TOKENS.cuda()).logits, expected)
-    assert kept.lm_head.weight.blob.is_cuda and moved.lm_head.weight.blob.is_cuda
+    assert kept.lm_head.weight.store.payload.data.is_cuda and moved.lm_head.weight.store.payload.data.is_cuda
+
+
+@needs_gpu
+@pytest.mark.parametrize("fused", [False, True])
+@torch.no_grad()
+def test_a_cuda_graph_follows_new_indices(fused):
+    model = torch.nn.Sequential(torch.nn.Embedding(99, 256), torch.nn.Linear(256, 64)).bfloat16().cuda()
+    ptwm_hf.compress_model(model, PtwmConfig(keep_compressed=True, fused=fused))
+    indices = torch.tensor([1, 2], device="cuda")
+    expected = model(indices + 5)
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        result = model(indices)
+    indices += 5
+    graph.replay()
+    assert same(result, expected)
+
+
+@needs_triton
+def test_the_benchmark_sees_reads_on_the_host():
+    from benchmarks.gpu_counts import host_reads
+
+    table, indices = nn.compressed(weights(99, 64), fused=False), torch.zeros(3, dtype=torch.int64, device="meta")
+    assert host_reads(lambda: (indices + 1, table.t())) == 0
+    assert host_reads(lambda: (indices.tolist(), indices.cpu(), int(indices[0]))) == 3

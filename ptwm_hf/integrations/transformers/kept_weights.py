@@ -9,6 +9,8 @@ import torch
 
 from ptwm_hf import nn
 from ptwm_hf.api.keeping import Keeper
+from ptwm_hf.integrations.transformers.planning import Plan
+from ptwm_hf.tensor.payloads import transfer
 from ptwm_hf.tensor.view import is_kept
 
 if TYPE_CHECKING:
@@ -30,13 +32,15 @@ class KeptLoad:
         self._shapes, self._dtypes = {n: p.shape for n, p in empty.items()}, {n: p.dtype for n, p in empty.items()}
         self._keeper = Keeper(())
         self._source: str | os.PathLike[str] | None = None
+        self.plan = Plan(model, self.wanted)
         self._taken_over: set[str] = set()
         self._late: set[str] = set()  # wanted and in the checkpoint, but left to transformers
 
     def start(self, load: Load | None, dtype: torch.dtype | None) -> None:
         assert load
         self._source = load.name
-        load.keep = self._keeper = Keeper(load.shards.values(), self._config.fused, self._config.mmap)
+        load.keep = self._keeper = Keeper(load.shards.values(), self._config.fused, self._config.mmap, waits=True)
+        self.plan = Plan(self.model, self.wanted, load.shards.values())
         # transformers gives what a quantizer takes over the load's dtype, whatever the parameter's own.
         self._taken_over = {name for name in self.wanted if self._dtypes[name] == dtype}
 
@@ -51,7 +55,7 @@ class KeptLoad:
             tensor = given[0] if isinstance(given, list) else given
             if tensor.shape != self._shapes.get(name):
                 self._taken_over.discard(name)  # so transformers checks its shape after all, and reports it
-            results[name] = self._kept(tensor) if name in self._taken_over else tensor
+            results[name] = _arrived(self._kept(tensor)) if name in self._taken_over else tensor
         return results
 
     def finish(self) -> None:
@@ -66,7 +70,7 @@ class KeptLoad:
         nn.release_weights([slot for slot in places if slot.tensor not in wanted])
         if self._late:
             nn.keep_weights(self.model, self._config.fused, self._shapes.keys() - self._late)
-        self._keeper.finish((slot.tensor for slot in places), self._source)
+        self._keeper.finish((_arrived(slot.tensor) for slot in places), self._source)
 
     def _kept(self, tensor: torch.Tensor) -> torch.Tensor:
         kept = nn.compressed(tensor, self._config.fused)
@@ -75,3 +79,10 @@ class KeptLoad:
             encoded = nn.compressed(kept.decoded(), self._config.fused)
             return encoded if nn.held_bytes([encoded]) < 1.1 * nn.held_bytes([kept]) else kept
         return kept
+
+
+def _arrived(tensor: torch.Tensor) -> torch.Tensor:
+    """Nothing more will be joined to it, so it can go to its device."""
+    if is_kept(tensor):
+        tensor.store.payload = transfer.arrived(tensor.store.payload)
+    return tensor

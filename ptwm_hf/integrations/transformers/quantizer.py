@@ -23,9 +23,6 @@ if TYPE_CHECKING:
 
     from ptwm_hf.integrations.transformers.kept_weights import KeptLoad
 
-# A little above what trained weights compress to, so that a plan holds.
-_BYTES_PER_WEIGHT = {torch.bfloat16: 1.37, torch.float16: 1.75, torch.float32: 3.38}
-
 
 class PtwmQuantizer(HfQuantizer):
     quantization_config: PtwmConfig
@@ -33,10 +30,10 @@ class PtwmQuantizer(HfQuantizer):
 
     def validate_environment(self, *args: Any, **kwargs: Any) -> None:
         KEEPING.require()
-        if LOAD.get() is None:
-            raise BackendUnavailableError("another library has replaced our from_pretrained; call ptwm_hf.install()")
 
     def preprocess_model(self, model: PreTrainedModel, dtype: torch.dtype | None = None, **kwargs: Any) -> None:
+        if LOAD.get() is None:
+            raise BackendUnavailableError("another library has replaced our from_pretrained; call ptwm_hf.install()")
         self._of(model).start(LOAD.get(), dtype)
 
     def postprocess_model(self, model: PreTrainedModel, **kwargs: Any) -> PreTrainedModel:
@@ -51,8 +48,11 @@ class PtwmQuantizer(HfQuantizer):
         return self._kept
 
     def param_element_size(self, model: PreTrainedModel, param_name: str, param: torch.Tensor) -> float:
-        is_kept = param_name in self._of(model).wanted
-        return _BYTES_PER_WEIGHT.get(param.dtype, param.itemsize) if is_kept else param.itemsize
+        # While planning, `model` may be a part of the model.
+        return (self._kept or self._of(model)).plan.element_size(param_name, param)
+
+    def adjust_max_memory(self, max_memory: dict[int | str, int]) -> dict[int | str, int]:
+        return self._kept.plan.less_scratch(max_memory) if self._kept else max_memory
 
     def is_serializable(self, *args: Any, **kwargs: Any) -> bool:
         return True

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 import numpy as np
 import torch
 
-from ptwm_hf.backends import choice, packing, torch_backend
+from ptwm_hf.backends import checked, choice, packing, torch_backend
 from ptwm_hf.backends.device_stream import FLOATS, DeviceStream
 from ptwm_hf.backends.protocol import Matrix, Table
 from ptwm_hf.codec.blob import encode_levels
@@ -27,7 +27,7 @@ class Buffered(Payload):
 
     def __init__(self, data: torch.Tensor, dtype: torch.dtype, shape: tuple[int, ...]) -> None:
         super().__init__(dtype, shape, data.device)
-        self.data = data
+        self.data, self.is_captured = data, False
 
     @abstractmethod
     def over(self, data: torch.Tensor, backend: str | None = None) -> "Buffered":
@@ -44,9 +44,11 @@ class Buffered(Payload):
         return HostPayload.encode(values.view(self.shape)).blob()
 
     def read_reached(self, experts: Table, ends: torch.Tensor, out: torch.Tensor, tokens: int) -> None:
-        self.read_into(experts.start, experts.start + experts.rows * experts.width, out)
+        self.read_into(experts.start, experts.stop, out)
 
-    def _check_range(self, start: int, stop: int) -> None:
+    def _use(self, start: int, stop: int) -> None:
+        """Called before a kernel reads these elements."""
+        self.is_captured = self.is_captured or checked.is_capturing(self.device)
         if not 0 <= start <= stop <= self.numel:
             raise IndexError(f"elements {start} to {stop} are outside a tensor of {self.numel}")
 
@@ -58,12 +60,13 @@ class UncodedPayload(Buffered):
         return UncodedPayload(data, self.dtype, self.shape)
 
     def read_into(self, start: int, stop: int, out: torch.Tensor) -> None:
-        self._check_range(start, stop)
+        self._use(start, stop)
         if stop > start:
             out.view(-1)[: stop - start].view(torch.uint8).copy_(self._bytes(start, stop))
 
     def gather(self, table: Table, indices: torch.Tensor) -> torch.Tensor:
-        rows = self._bytes(table.start, table.start + table.rows * table.width).view(table.rows, -1)
+        self._use(table.start, table.stop)
+        rows = self._bytes(table.start, table.stop).view(table.rows, -1)
         return rows.index_select(0, indices).view(self.dtype)
 
     def _bytes(self, start: int, stop: int) -> torch.Tensor:
@@ -89,11 +92,12 @@ class DevicePayload(Buffered):
         return Levels(self.dtype, self.shape, grid.columns, grid.band_rows, self._bands, grid.fixed_point)
 
     def read_into(self, start: int, stop: int, out: torch.Tensor) -> None:
-        self._check_range(start, stop)
+        self._use(start, stop)
         if stop > start:
             self.backend.decode(self.stream, start, stop, out)
 
     def gather(self, table: Table, indices: torch.Tensor) -> torch.Tensor:
+        self._use(table.start, table.stop)
         # A lookup in a table of that height fails as the plain weight's would, and without waiting for the host.
         self.data[:1].expand(table.rows).index_select(0, indices)
         out = torch.empty(len(indices), table.width, dtype=self.dtype, device=self.device)
@@ -104,16 +108,19 @@ class DevicePayload(Buffered):
         if tokens >= experts.rows:
             super().read_reached(experts, ends, out, tokens)
         elif tokens:
+            self._use(experts.start, experts.stop)
             stack = out.view(-1)[: experts.rows * experts.width]
             self.backend.gather(self.stream, experts, _expert_of_each(ends, tokens), stack, in_place=True)
 
     def product(self, matrix: Matrix, x: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor | None:
+        self._use(matrix.start, matrix.start + matrix.inputs * matrix.outputs)
         return self.backend.product(self.stream, matrix, x, bias) if len(x) <= MAX_BATCH else None
 
     def routed_product(self, first: Matrix, x: torch.Tensor, ends: torch.Tensor) -> torch.Tensor | None:
         # Each vector decodes its expert for itself, which is less work only while experts have few vectors.
         if not 0 < len(x) <= min(max(2 * len(ends), MAX_BATCH), _MOST_ROUTED) or self.backend.name != "triton":
             return None
+        self._use(first.start, first.start + len(ends) * first.inputs * first.outputs)
         return self.backend.product(self.stream, first, x, None, _expert_of_each(ends, len(x)))
 
     def _bands(self) -> Iterator[Band]:

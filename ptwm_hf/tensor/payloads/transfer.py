@@ -1,5 +1,6 @@
 """Moves payloads between devices. What crosses the bus is one buffer, in the layout that devices decode."""
 
+import functools
 import weakref
 
 import numpy as np
@@ -72,9 +73,46 @@ class ParkedPayload(Payload):
         return self._for_cpu().routed_product(first, x, ends)
 
 
+class WaitingPayload(Payload):
+    """Values that count as on a device, but stay in `source` on the CPU until they are used or `arrived` is called.
+
+    A loader may first join them to others, as it does experts, and the whole then crosses the bus once.
+    """
+
+    def __init__(self, source: Payload, device: torch.device) -> None:
+        super().__init__(source.dtype, source.shape, torch.empty(0, device=device).device)  # with its index
+        self.source = source
+
+    @functools.cached_property
+    def arrived(self) -> Payload:
+        return moved(self.source, self.device)
+
+    @property
+    def nbytes(self) -> int:
+        return self.source.nbytes
+
+    def blob(self) -> np.ndarray:
+        return self.source.blob()
+
+    def levels(self) -> Levels | None:
+        return self.source.levels()
+
+    def read_into(self, start: int, stop: int, out: torch.Tensor) -> None:
+        self.arrived.read_into(start, stop, out)
+
+    def gather(self, table: Table, indices: torch.Tensor) -> torch.Tensor:
+        return self.arrived.gather(table, indices)
+
+
+def arrived(payload: Payload) -> Payload:
+    return payload.arrived if isinstance(payload, WaitingPayload) else payload
+
+
 def moved(payload: Payload, device: torch.device, non_blocking: bool = False) -> Payload:
-    if device == payload.device:
+    if device == payload.device or device.type == payload.device.type == "cpu":  # which may be called "cpu:0"
         return payload
+    if isinstance(payload, WaitingPayload):
+        return moved(payload.source, device, non_blocking)
     if device.type == "cpu":
         assert isinstance(payload, Buffered)
         data = payload.data.to(CPU, non_blocking=non_blocking)
@@ -115,6 +153,11 @@ def pinned(payload: Payload) -> Payload:
 
 def is_pinned(payload: Payload) -> bool:
     return isinstance(payload, ParkedPayload) and payload.is_pinned
+
+
+def is_captured(payload: Payload) -> bool:
+    """Whether a CUDA graph may have the address of the payload's memory."""
+    return isinstance(payload, Buffered) and payload.is_captured
 
 
 def record_stream(payload: Payload, stream: torch.Stream) -> None:

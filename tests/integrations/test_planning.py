@@ -1,0 +1,64 @@
+"""`device_map` plans hold: for the weights as a device keeps them, and for the one that is being decoded."""
+
+import collections
+
+import pytest
+import torch
+import transformers
+from transformers.integrations import accelerate as planner
+
+import ptwm_hf
+from ptwm_hf import PtwmConfig
+from ptwm_hf.integrations.transformers.planning import Plan
+from ptwm_hf.integrations.transformers.quantizer import PtwmQuantizer
+from ptwm_hf.tensor.payloads import transfer
+from ptwm_hf.tensor.payloads.host import HostPayload
+from tests.support.tensors import scaled, weights
+
+KEEP = PtwmConfig(keep_compressed=True)
+
+
+@pytest.mark.parametrize("room", [23.5e9, 34e9, 38e9])
+def test_a_plan_leaves_room_for_a_decoded_weight(monkeypatch, room):
+    monkeypatch.setattr(planner, "accelerate_max_memory", dict)  # two GPUs that need not exist
+    with torch.device("meta"):
+        model = transformers.AutoModelForCausalLM.from_config(transformers.MixtralConfig(), dtype=torch.bfloat16)
+    limits, quantizer = {0: int(room), 1: int(room), "cpu": 10**12}, PtwmQuantizer(KEEP, pre_quantized=False)
+    parameters, held = dict(model.named_parameters()), collections.Counter()
+    for name, place in planner.expand_device_map(
+        planner._get_device_map(model, "auto", limits, quantizer), parameters
+    ).items():
+        held[place] += 0.707 * parameters[name].nbytes
+    largest = max(parameter.nbytes for parameter in parameters.values())
+    assert max(held[0], held[1]) + largest <= room
+    assert ("cpu" in held) == (room < 38e9)
+
+
+def test_sizes_come_from_the_headers(monkeypatch, tmp_path):
+    monkeypatch.setattr(torch.accelerator, "is_available", lambda: True)
+    tensors = {
+        "normal": weights(256, 256),
+        "uneven": scaled(256, 256),
+        "pruned": weights(256, 256) * (weights(256, 256, seed=1) > 0),
+        "half": weights(256, 256, dtype=torch.float16),
+        "single": weights(256, 256, dtype=torch.float32),
+        "upcast": weights(256, 256).float(),
+    }
+    ptwm_hf.save_file(tensors, tmp_path / "x.safetensors")
+    shard = ptwm_hf.safe_open(tmp_path / "x.safetensors")._shard
+    plan = Plan(torch.nn.Module(), tensors, [shard])
+    for name, tensor in tensors.items():
+        held = transfer.sent(HostPayload.encode(tensor), torch.device("cpu")).nbytes
+        assert 1 <= plan.element_size(name, tensor) * tensor.numel() / held < 1.05, name
+    assert plan.element_size("not kept", tensors["normal"]) == 2
+
+
+def test_a_load_plans_with_its_own_files(saved, tmp_path):
+    """As float32, these weights fit only because the headers show that they were upcast."""
+    transformers.AutoModelForCausalLM.from_pretrained(saved("llama"), dtype=torch.float32).save_pretrained(
+        tmp_path, compress=True
+    )
+    model = transformers.AutoModelForCausalLM.from_pretrained(
+        tmp_path, quantization_config=KEEP, device_map="auto", max_memory={"cpu": 250_000}
+    )
+    assert not any(parameter.is_meta for parameter in model.parameters())
