@@ -9,15 +9,15 @@ BIN := $(VENV)/bin
 TORCH := $(shell grep '^torch==' constraints.txt)
 PYTEST := -m pytest -q -n 2 --dist loadgroup
 INTEGRATION := tests/integrations tests/hub tests/checkpoint tests/container tests/tensor/test_kept_models.py tests/test_compatibility.py
-BENCHMARKS := speed sizes loading memory in_memory
+BENCHMARKS := speed sizes loading memory in_memory diffusion
 export HF_HUB_DISABLE_TELEMETRY = 1
 
-# $(call new_venv,PYTHON,FOLDER): a virtual environment with torch, the CPU build where it is to be had.
+# $(call new_venv,PYTHON,FOLDER,TORCH): a virtual environment with torch, the CPU build where it is to be had.
 define new_venv
 	$(1) -m venv $(2)
-	$(2)/bin/pip install -q '$(TORCH)+cpu' 2>/dev/null \
-	  || { test -n '$(TORCH_INDEX)' && $(2)/bin/pip install -q --retries 1 --index-url '$(TORCH_INDEX)' '$(TORCH)'; } \
-	  || $(2)/bin/pip install -q '$(TORCH)'
+	$(2)/bin/pip install -q '$(3)+cpu' 2>/dev/null \
+	  || { test -n '$(TORCH_INDEX)' && $(2)/bin/pip install -q --retries 1 --index-url '$(TORCH_INDEX)' '$(3)'; } \
+	  || $(2)/bin/pip install -q '$(3)'
 endef
 
 .PHONY: demo test sweep lint notebooks bench fuzz compat clean
@@ -49,16 +49,16 @@ bench: $(VENV)/with-bench
 fuzz: $(VENV)/with-fuzz
 	for _ in $$(seq $(FUZZ_MINUTES)); do PYTHONPATH=. $(BIN)/python tests/scripts/fuzz.py -max_total_time=60 || exit; done
 
-compat: compat-5.0 compat-5.17 compat-newest compat-ptwm
+compat: compat-minimum compat-5.17 compat-newest compat-ptwm compat-vllm
 
 compat-%: .venv-compat/%/ready
-	.venv-compat/$*/bin/python $(PYTEST) -m 'not download' $(INTEGRATION)
+	.venv-compat/$*/bin/python $(PYTEST) -m 'not download' $(or $(TESTS_$*),$(INTEGRATION))
 
 clean:
 	rm -rf $(VENV) .venv-compat build
 
 $(VENV)/ready:
-	$(call new_venv,$(PYTHON),$(VENV))
+	$(call new_venv,$(PYTHON),$(VENV),$(TORCH))
 	touch $@
 
 $(VENV)/with-%: $(VENV)/ready pyproject.toml constraints.txt
@@ -66,12 +66,30 @@ $(VENV)/with-%: $(VENV)/ready pyproject.toml constraints.txt
 	touch $@
 
 # What each compatibility environment installs. Its other packages are the newest that fit.
-NEEDS_5.0 := -e '.[test]' 'transformers==5.0.*'
 NEEDS_5.17 := -e '.[test]' 'transformers==5.17.*'
 NEEDS_newest := -e '.[test]'
 NEEDS_ptwm := -e '.[test,ptwm]'
+# Each lower bound in pyproject.toml, as an exact version.
+MINIMUMS := $(shell grep -o '"[a-z_-]*>=[0-9.]*' pyproject.toml | grep -v '">=\|setuptools\|ptwm' | sed 's/"//; s/>=/==/')
+# vLLM goes in without its dependencies, which are several GB of GPU libraries; its weight loaders import only these.
+VLLM := vllm==0.35.0 apache-tvm-ffi==0.1.11 runai-model-streamer==0.18.0 xgrammar==0.2.9
+VLLM_IMPORTS := aiohttp cachetools cbor2 cloudpickle einops humanize 'llguidance<1.8' msgspec pillow prometheus_client \
+  py-cpuinfo pybase64 pydantic pyzmq requests scipy sentencepiece tiktoken uvloop
+TESTS_minimum := tests
+TESTS_vllm := tests/integrations/test_vllm.py
 
 .venv-compat/%/ready: pyproject.toml
-	$(call new_venv,$(if $(filter ptwm,$*),$(PYTHON312),$(PYTHON)),$(@D))
+	$(call new_venv,$(if $(filter ptwm,$*),$(PYTHON312),$(PYTHON)),$(@D),$(TORCH))
 	$(@D)/bin/pip install -q '$(TORCH)' $(NEEDS_$*)
+	touch $@
+
+.venv-compat/minimum/ready: pyproject.toml
+	$(call new_venv,$(PYTHON),$(@D),$(filter torch==%,$(MINIMUMS)))
+	$(@D)/bin/pip install -q -e '.[test]' $(MINIMUMS)
+	touch $@
+
+.venv-compat/vllm/ready: pyproject.toml
+	$(call new_venv,$(PYTHON),$(@D),$(TORCH))
+	$(@D)/bin/pip install -q '$(TORCH)' -e . 'transformers<5.26' hypothesis pytest pytest-xdist $(VLLM_IMPORTS)
+	$(@D)/bin/pip install -q --no-deps $(VLLM)
 	touch $@

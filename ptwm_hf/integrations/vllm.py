@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import os
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any, NoReturn
 
 from ptwm_hf.container.marks import is_marked
@@ -88,7 +88,7 @@ def _blobs(metadata: Mapping[str, str], file: object) -> dict[str, Spec]:
         return manifest.parse_vectors(metadata[manifest.VECTORS]) if manifest.VECTORS in metadata else {}
 
 
-def _without_blobs(weights: Weights, files: Iterable[str]) -> Weights:
+def _without_blobs(weights: Weights, files: list[str]) -> Weights:
     """Files in object storage cannot be looked at beforehand."""
     import torch
 
@@ -97,7 +97,7 @@ def _without_blobs(weights: Weights, files: Iterable[str]) -> Weights:
     for name, tensor in weights:
         is_bytes = tensor.dtype == torch.uint8 and tensor.dim() == 1
         if is_bytes and bytes(tensor[:8].tolist()).startswith((MAGIC, FOREIGN_MAGIC)):
-            _refuse(os.path.commonprefix(list(files)))
+            _refuse(f"{os.path.dirname(files[0])}: tensor {name!r}")
         yield name, tensor
 
 

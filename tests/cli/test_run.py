@@ -1,16 +1,23 @@
 """`ptwm-hf run`: the program gets the plugin, and nothing else changes for it."""
 
+import contextlib
+import http.client
 import json
 import os
+import shutil
 import signal
+import socket
 import subprocess
 import sys
+import time
 import venv
+from pathlib import Path
 
+import psutil
 import pytest
 
 import ptwm_hf
-from tests.support.files import ROOT, run_python
+from tests.support.files import ROOT, is_compressed, run_python
 from tests.support.tensors import weights
 
 RUN = ["-m", "ptwm_hf", "run"]
@@ -80,3 +87,62 @@ def test_children_have_the_plugin(tmp_path):
     child = "import sys, safetensors; print(safetensors.safe_open(sys.argv[1], 'pt').get_slice('w').get_dtype())"
     parent = f"import subprocess, sys; subprocess.run([sys.executable, '-c', {child!r}, sys.argv[1]])"
     assert run(sys.executable, "-c", parent, tmp_path / "w").stdout.strip() == "BF16"
+
+
+PROGRAM = """
+import json, sys
+import diffusers, transformers
+
+small, plain, own, unet, out = sys.argv[1:]
+load = transformers.AutoModelForCausalLM.from_pretrained
+models = {"small": load(small), "plain": load(plain), "unet": diffusers.UNet2DConditionModel.from_pretrained(unet)}
+models["asked"] = load(small, quantization_config={"quant_method": "ptwm"})
+models["quantized"] = load(own)
+for name in ("small", "plain"):
+    models[name].save_pretrained(f"{out}/{name}")
+largest = {name: max(model.parameters(), key=lambda weight: weight.numel()) for name, model in models.items()}
+stores = {name: getattr(weight, "store", None) for name, weight in largest.items()}
+print(json.dumps({name: store and [type(store.payload).__name__, store.fused] for name, store in stores.items()}))
+"""
+
+
+def test_options_apply_to_each_model_without_a_config_of_its_own(saved, tmp_path):
+    pytest.importorskip("triton")  # which some releases import for fp8, even on the CPU
+    from tests.support.diffusion import build
+
+    build("sd").unet.save_pretrained(tmp_path / "unet", compress=True)
+    own = shutil.copytree(saved(compress=False), tmp_path / "fp8")
+    config = json.loads((own / "config.json").read_text()) | {"quantization_config": {"quant_method": "fp8"}}
+    (own / "config.json").write_text(json.dumps(config))
+    folders = saved(), saved(compress=False), own, tmp_path / "unet", tmp_path
+    found = json.loads(run(sys.executable, "-c", PROGRAM, *folders, options=["--fused"]).stdout)
+    mapped = ["MappedPayload", True]
+    assert found == {"small": mapped, "plain": ["HostPayload", True], "unet": mapped, "asked": None, "quantized": None}
+    assert [is_compressed(tmp_path / name / "model.safetensors") for name in ("small", "plain")] == [True, False]
+
+
+@pytest.mark.download
+def test_transformers_serve(tmp_path):
+    pytest.importorskip("uvicorn")
+    folder = str(tmp_path / "smol")
+    ptwm_hf.compress_checkpoint("HuggingFaceTB/SmolLM2-135M-Instruct", folder)
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    serve = [Path(sys.executable).with_name("transformers"), "serve", folder, "--host=127.0.0.1", f"--port={port}"]
+    question = {"role": "user", "content": "What is the capital of France?"}
+    body = json.dumps({"model": folder, "messages": [question], "max_tokens": 12, "temperature": 0}).encode()
+    command = [sys.executable, *RUN, "--keep-compressed", "--", *serve]
+    with subprocess.Popen(command, env=os.environ | {"PYTHONPATH": str(ROOT), "HF_HUB_OFFLINE": "1"}) as server:
+        try:
+            client = http.client.HTTPConnection("127.0.0.1", port, timeout=300)
+            while server.poll() is None and not client.sock:
+                with contextlib.suppress(ConnectionRefusedError):
+                    time.sleep(0.2)
+                    client.connect()
+            client.request("POST", "/v1/chat/completions", body, {"Content-Type": "application/json"})
+            assert "Paris" in json.load(client.getresponse())["choices"][0]["message"]["content"]
+            if sys.platform == "linux":  # some releases hold the model in a child
+                family = [psutil.Process(server.pid), *psutil.Process(server.pid).children(recursive=True)]
+                assert f"{folder}/model.safetensors" in {part.path for it in family for part in it.memory_maps()}
+        finally:
+            server.terminate()

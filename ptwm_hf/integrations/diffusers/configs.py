@@ -37,8 +37,8 @@ def read(
             raise CorruptCheckpointError(f"{folder}: its save was interrupted and cannot be completed; save it again")
     if sentence:
         LOADING.require()
-        if load := LOAD.get():
-            load.guarded = True
+    if (load := LOAD.get()) and not load.shards and isinstance(fields, dict):  # a single file's config is another's
+        load.guarded, load.is_quantized = bool(sentence), bool(fields.get(guard.DIFFUSERS_KEY))
     return fields
 
 

@@ -1,0 +1,112 @@
+"""`save_pretrained` and `push_to_hub` of models and pipelines."""
+
+import json
+
+import pytest
+import torch
+from diffusers import FluxTransformer2DModel as Flux
+
+import ptwm_hf
+from ptwm_hf import PtwmConfig
+from ptwm_hf.checkpoint import guard
+from tests.support.diffusion import PIPELINES, build, flux_transformer, image, load, models
+from tests.support.files import contents, is_compressed
+from tests.support.models import same_weights
+from tests.support.tensors import same
+
+KEEP = PtwmConfig(keep_compressed=True)
+BF16 = {"torch_dtype": torch.bfloat16}
+
+
+def formats(folder):
+    """Whether weights are compressed, and whether the configs beside them are guarded."""
+    files = list(folder.rglob("*.safetensors"))
+    return {*map(is_compressed, files), *(guard.OPENING in (file.parent / "config.json").read_text() for file in files)}
+
+
+def size(folder):
+    return sum(file.stat().st_size for file in folder.rglob("*.safetensors"))
+
+
+@pytest.mark.parametrize("name", PIPELINES)
+@pytest.mark.parametrize(
+    ("source", "config", "argument", "expected"),
+    [
+        (0, None, None, False),
+        (0, None, True, True),
+        (0, KEEP, None, True),
+        (1, None, None, True),
+        (1, KEEP, False, False),
+    ],
+    ids=["plain", "asked", "kept", "as it came", "asked not to"],
+)
+def test_what_saves_compressed(pipelines, tmp_path, name, source, config, argument, expected):
+    pipeline = load(pipelines(name)[source], quantization_config=config)
+    pipeline.save_pretrained(tmp_path, compress=argument)
+    assert formats(tmp_path) == {expected}
+    again, plain = models(load(tmp_path)), models(load(pipelines(name)[0]))
+    assert all(same_weights(again[part], plain[part]) for part in plain)
+
+
+def test_compress_model_and_a_config(tmp_path):
+    pipeline = ptwm_hf.compress_model(build("sd"))
+    pipeline.save_pretrained(tmp_path / "huffman")
+    pipeline.save_pretrained(tmp_path / "rans", compress=PtwmConfig("rans"))
+    assert formats(tmp_path) == {True}
+    assert all(rb"\"method\":\"rans\"" in file.read_bytes() for file in (tmp_path / "rans").rglob("*.safetensors"))
+    assert same(image(load(tmp_path / "rans")), image(load(tmp_path / "huffman")))
+
+
+def test_bad_arguments_write_nothing(tmp_path):
+    for whole in (build("sd"), flux_transformer()):
+        with pytest.raises(TypeError, match="compress"):
+            whole.save_pretrained(tmp_path, compress="rans")
+        with pytest.raises(ValueError, match="safetensors"):
+            whole.save_pretrained(tmp_path, compress=True, safe_serialization=False)
+    assert not contents(tmp_path)
+
+
+def test_saves_over_one_folder_leave_the_last(tmp_path):
+    for seed, options in enumerate([{"compress": True, "max_shard_size": "200KB"}, {"compress": True}, {}]):
+        torch.manual_seed(seed)
+        (model := flux_transformer()).save_pretrained(tmp_path, variant="fp32", **options)
+        assert same_weights(Flux.from_pretrained(tmp_path, variant="fp32"), model) and formats(tmp_path) == {
+            bool(options)
+        }
+    assert sorted(contents(tmp_path)) == ["config.json", "diffusion_pytorch_model.fp32.safetensors"]
+
+
+def test_a_pipeline_as_a_difference_from_its_base(pipelines, tmp_path):
+    base = pipelines("sd")[0]
+    pipeline = load(base)
+    with torch.no_grad():
+        pipeline.unet.conv_in.weight.mul_(1.01)
+    pipeline.save_pretrained(tmp_path, compress=PtwmConfig(base_model=base))
+    assert size(tmp_path) < 0.2 * size(base)
+    assert same(image(load(tmp_path, quantization_config=KEEP)), image(pipeline))
+
+
+@pytest.mark.parametrize("how", ["push_to_hub", "save_pretrained"])
+def test_pushing_a_pipeline(pipelines, hub, tmp_path, how):
+    plain, _, expected = pipelines("flux")
+    hub.commit("me/flux", contents(plain))  # in shards, which would win over single files
+    if how == "push_to_hub":
+        load(plain).push_to_hub("me/flux", compress=True)
+    else:
+        load(plain, quantization_config=KEEP).save_pretrained(tmp_path / "local", push_to_hub=True, repo_id="me/flux")
+    for name, content in hub.files("me/flux").items():
+        (tmp_path / "pushed" / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / "pushed" / name).write_bytes(content)
+    assert formats(tmp_path / "pushed") == {True} and "ptwm" in (tmp_path / "pushed/README.md").read_text()
+    assert same(image(load(tmp_path / "pushed")), expected)
+
+
+def test_pushing_a_model_does_what_diffusers_does(hub):
+    model, asked = flux_transformer().to(torch.bfloat16), {}
+    for repo, options in (("me/stock", {}), ("me/ours", {"compress": True})):
+        model.push_to_hub(repo, private=True, subfolder="transformer", variant="bf16", **options)
+        asked[repo] = set(hub.files(repo)) - {"README.md"}
+    assert asked["me/ours"] == asked["me/stock"]
+    assert guard.lift(json.loads(hub.files("me/ours")["transformer/config.json"])) == guard.COMPRESSED
+    options = {"subfolder": "transformer", "variant": "bf16", "quantization_config": KEEP, **BF16}
+    assert same_weights(Flux.from_pretrained("me/ours", **options), model)
