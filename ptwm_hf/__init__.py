@@ -17,11 +17,13 @@ if TYPE_CHECKING:
     from ptwm_hf.api.models import compress_model, decompress_model, memory_footprint
     from ptwm_hf.api.tensors import decode, encode
     from ptwm_hf.config import PtwmConfig
+    from ptwm_hf.integrations.transformers.callback import PtwmCallback
 
 __version__ = "0.1.0"
 __all__ = [
     "BackendUnavailableError",
     "CorruptCheckpointError",
+    "PtwmCallback",
     "PtwmConfig",
     "PtwmError",
     "UnsupportedFormatError",
@@ -40,6 +42,7 @@ __all__ = [
     "utils",
 ]
 _HOMES = {
+    "PtwmCallback": "integrations.transformers.callback",
     "PtwmConfig": "config",
     "compress_checkpoint": "api.checkpoints",
     "decompress_checkpoint": "api.checkpoints",

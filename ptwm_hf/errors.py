@@ -49,6 +49,13 @@ def printable(text: object) -> str:
     return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
 
 
+def describe(error: Exception) -> str:
+    """One line for a terminal."""
+    if isinstance(error, OSError) and error.filename:
+        return printable(f"{error.filename}: {error.strerror}")
+    return printable(str(error).strip() or type(error).__name__)
+
+
 class located:
     """Prefix any PtwmError raised inside with the file, and the tensor, that it concerns."""
 

@@ -67,7 +67,7 @@ def convert_file(weights: WeightSet, destination: Path, target: Target, advance:
     def work() -> None:
         if team.rank == 0:
             with replacing(destination) as draft:
-                _convert_shard(shard, weights, disk.create(draft, _mode_from(shard.source.name)), target, advance)
+                convert_shard(shard, weights, disk.create(draft, _mode_from(shard.source.name)), target, advance)
 
     team.together(work)
 
@@ -127,7 +127,7 @@ def write_shards(
     checksums = {}
     for name in sorted(shards, key=lambda name: (-shards[name][0].plain_size, name))[team.rank :: team.size]:
         path = disk.create(area / names.as_safetensors(name), _mode_from(shards[name][0].source.name))
-        checksums[name] = _convert_shard(*shards[name], path, target, advance)
+        checksums[name] = convert_shard(*shards[name], path, target, advance)
     return checksums
 
 
@@ -159,8 +159,7 @@ def set_guard(new: Path, destination: Path, compressed: bool, origin: Path) -> N
 def compressed_files(folder: Path) -> list[str]:
     """Those that a loader could take for the model in `folder`."""
     found = os.listdir(folder) if folder.is_dir() else []
-    models = (name for name in found if name.startswith(("model", "diffusion_pytorch_model")))
-    return [name for name in models if name.endswith(names.SUFFIX) and is_marked(folder / name)]
+    return [name for name in found if names.is_main(name) and not names.is_index(name) and is_marked(folder / name)]
 
 
 def _is_readable(path: Path) -> bool:
@@ -171,7 +170,8 @@ def _mode_from(original: str | Path) -> int:
     return disk.mode_of(original) | 0o200
 
 
-def _convert_shard(shard: Shard, weights: WeightSet, path: Path, target: Target, advance: Advance) -> str | None:
+def convert_shard(shard: Shard, weights: WeightSet | None, path: Path, target: Target, advance: Advance) -> str | None:
+    """Returns its checksum. Without `weights`, the file belongs to no save, so it can sit under any plain index."""
     if target.recipe is None:
         writer.write_plain(path, shard, advance)
         return None
@@ -180,9 +180,9 @@ def _convert_shard(shard: Shard, weights: WeightSet, path: Path, target: Target,
     how = Compression(
         recipe_after(target.recipe, [shard]),
         shard.engine,
-        base=target.choose_base(names.family(weights.entry)) if target.choose_base else None,
-        index=posixpath.basename(names.as_safetensors(weights.entry)) if weights.index else None,
-        parameters=weights.parameters,
+        base=target.choose_base(names.family(weights.entry)) if weights and target.choose_base else None,
+        index=posixpath.basename(names.as_safetensors(weights.entry)) if weights and weights.index else None,
+        parameters=weights.parameters if weights else None,
         original_header=original,
     )
     items = {name: Item(spec, partial(_read_whole, shard, name)) for name, spec in shard.specs.items()}

@@ -58,13 +58,14 @@ def _open(tree: Tree, entry: str, opener: Opener) -> WeightSet:
 
 def _is_needed(tree: Tree, entry: str, chosen: dict[str, str]) -> bool:
     """Whether loading the folder takes `entry`: as its model, or if it has none, as a model in a subfolder."""
-    if own := _named_by_config(tree) or chosen.get("model"):
+    if own := named_by_config(tree) or chosen.get("model"):
         return entry == own
     main = [name for family, name in chosen.items() if posixpath.basename(family) in _MAIN_FAMILIES]
     return entry in main or not main
 
 
-def _named_by_config(tree: Tree) -> str | None:
+def named_by_config(tree: Tree) -> str | None:
+    """The weight file that the config tells transformers to load, if any."""
     with contextlib.suppress(PtwmError, OSError):
         if source := tree.find(names.CONFIG):
             text = guard.remove(bounded_json.read(source, "the config"))

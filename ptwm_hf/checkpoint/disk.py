@@ -40,6 +40,16 @@ def set_mode(path: Path, mode: int) -> None:
         os.chmod(path, mode)
 
 
+def inherit(path: Path, original: Path) -> None:
+    """Give `path` the owner, mode and times of the file that it stands in for, as far as the mount allows."""
+    status = original.stat()
+    with contextlib.suppress(OSError):
+        os.utime(path, ns=(status.st_atime_ns, status.st_mtime_ns))
+    with contextlib.suppress(OSError, AttributeError):
+        os.chown(path, status.st_uid, status.st_gid)
+    set_mode(path, mode_of(original))
+
+
 def create(path: Path, mode: int | None = None) -> Path:
     """An empty file for its owner to write. With `mode`, it is never more open to others than that."""
     path.parent.mkdir(parents=True, exist_ok=True)

@@ -1,11 +1,13 @@
 """What the files of a checkpoint are called. All names are relative, with forward slashes."""
 
+import os
 import posixpath
 import re
 from collections.abc import Iterable
 
 SUFFIX = ".safetensors"
 CONFIG = "config.json"
+TWIN = ".ptwm-"  # in the name of a cached blob's compressed form
 _KINDS = (SUFFIX, ".bin", ".ptwm")  # in order of preference
 _SHARD_NUMBER = re.compile(r"-\d{5}-of-\d{5}")
 # A variant's index is model.safetensors.index.fp16.json.
@@ -31,6 +33,16 @@ def is_index(name: str) -> bool:
 
 def is_safetensors(name: str) -> bool:
     return bool((match := _match(name)) and match["kind"] == SUFFIX)
+
+
+def is_main(name: str) -> bool:
+    """Whether a loader could take this safetensors file or index for the model that its folder's config describes."""
+    return is_safetensors(name) and posixpath.basename(name).startswith(("model", "diffusion_pytorch_model"))
+
+
+def is_twin(path: str | os.PathLike[str]) -> bool:
+    """Whether a file in a cache's snapshot was compressed there, and not by whoever published it."""
+    return os.path.islink(path) and TWIN in os.path.basename(os.readlink(path))
 
 
 def as_safetensors(name: str) -> str:

@@ -33,8 +33,11 @@ def replacing(path: Path) -> Iterator[Path]:
 
 
 @contextlib.contextmanager
-def staged(destination: Path, check: Check = lambda displaced: None) -> Iterator[Path]:
-    """An empty folder, whose files move into `destination` if the block completes."""
+def staged(destination: Path, check: Check = lambda displaced: None, supersedes: bool = True) -> Iterator[Path]:
+    """An empty folder, whose files move into `destination` if the block completes.
+
+    Unless `supersedes` is off, older weights that could win over them on load are removed.
+    """
     created = _missing([destination])
     area = destination / f"{STAGING_PREFIX}{secrets.token_hex(8)}"
     try:
@@ -47,7 +50,7 @@ def staged(destination: Path, check: Check = lambda displaced: None) -> Iterator
             yield area / commit.NEW
             files = Folder(area / commit.NEW).names()
             created += _missing((destination / name).parent for name in files)
-            _commit(area, files, check)
+            _commit(area, files, check, supersedes)
     except OSError as error:
         if error.errno and (error.filename is None or STAGING_PREFIX in str(error.filename)):
             error.filename = str(destination)
@@ -82,14 +85,21 @@ def recover(folder: Path) -> None:
                 commit.discard(area)
 
 
-def _commit(area: Path, files: list[str], check: Check) -> None:
+def tidy(folder: Path) -> None:
+    """Finish or remove whatever killed saves have left in `folder`."""
+    if any(folder.glob(f"{STAGING_PREFIX}*")):
+        with _alone([folder]) as now:
+            _sweep(folder, now)
+
+
+def _commit(area: Path, files: list[str], check: Check, supersedes: bool) -> None:
     commit.spread(area, files)
     with _alone([part.parent for part in commit.parts_of(area)]):
         if not (area / commit.LOCK).exists():
             raise PtwmError(f"{area.parent}: another save took this one for abandoned, and removed its files")
         check(displaced(area.parent, files))
         try:
-            commit.begin(area, _superseded)
+            commit.begin(area, _superseded if supersedes else lambda folder, new: [])
             commit.finish(area)
         except BaseException:
             commit.finish(area)

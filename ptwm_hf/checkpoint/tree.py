@@ -51,7 +51,7 @@ class Folder(Tree):
         for entry in entries:
             if not os.path.isdir(entry.path):
                 yield prefix + entry.name
-            elif not _is_bookkeeping(Path(entry.path)) and (own := identity(entry.path)) not in ancestors:
+            elif not is_bookkeeping(Path(entry.path)) and (own := identity(entry.path)) not in ancestors:
                 yield from self._walk(Path(entry.path), f"{prefix}{entry.name}/", ancestors | {own})
 
 
@@ -60,7 +60,7 @@ def is_cached_repo(folder: Path) -> bool:
     return os.path.basename(os.path.abspath(folder)).startswith("models--") and (folder / "snapshots").is_dir()
 
 
-def _is_bookkeeping(folder: Path) -> bool:
+def is_bookkeeping(folder: Path) -> bool:
     """A cache's blobs are the files that its snapshots link to, so they would count twice."""
     if folder.name == "blobs":
         return is_cached_repo(folder.parent) or (folder / ".huggingface-shared-blobs").exists()

@@ -2,18 +2,24 @@
 
 import sys
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, TypeGuard
 
 import typer
 
 import ptwm_hf
-from ptwm_hf.errors import PtwmError, printable
+from ptwm_hf.errors import PtwmError, describe
 
 if TYPE_CHECKING:
     from ptwm_hf.api.checkpoints import Location
 
 Source = Annotated[str, typer.Argument(metavar="SRC", help="A weight file, a checkpoint folder or a Hub id.")]
-Destination = Annotated[str, typer.Argument(metavar="DST", help="A file if SRC is one, and otherwise a folder.")]
+Destination = Annotated[
+    str | None,
+    typer.Argument(metavar="[DST]", help="A file if SRC is one, and otherwise a folder.", show_default=False),
+]
+InPlace = Annotated[
+    bool, typer.Option("--in-place", help="Convert SRC where it is: a file, a model, a folder of models or a cache.")
+]
 Revision = Annotated[str | None, typer.Option(help="The branch, tag or commit of a Hub id.")]
 Threads = Annotated[int | None, typer.Option(min=1, help="Threads to use. Default: one for each core.")]
 Quiet = Annotated[bool, typer.Option("--quiet", "-q", help="Print no progress and no summary.")]
@@ -59,13 +65,15 @@ def _root(
 @app.command(
     epilog=_examples(
         "compress openai-community/gpt2 gpt2-small",
+        "compress ~/.cache/huggingface/hub --in-place",
         "compress tuned tuned-diff --method rans --base-model HuggingFaceTB/SmolLM2-135M",
         "compress my-model my-model-ptwm --push-to-hub my-name/my-model",
     )
 )
 def compress(
     src: Source,
-    dst: Destination,
+    dst: Destination = None,
+    in_place: InPlace = False,
     method: Annotated[str, typer.Option(help="huffman (fastest) or rans (smallest).")] = "huffman",
     base_model: Annotated[
         str | None, typer.Option(help="Store only the difference from this folder or Hub id.")
@@ -73,6 +81,7 @@ def compress(
     lossy: Annotated[str | None, typer.Option(help="Round matrices: rowwise or fixed_point. Off by default.")] = None,
     lossy_bits: Annotated[int | None, typer.Option(help="Bits for --lossy. Default: 8.")] = None,
     push_to_hub: Annotated[str | None, typer.Option(metavar="REPO", help="Then push DST to this repo.")] = None,
+    private: Annotated[bool, typer.Option("--private", help="Make that repo private, if it is new.")] = False,
     revision: Revision = None,
     threads: Threads = None,
     force: Force = False,
@@ -85,13 +94,22 @@ def compress(
     if lossy_bits is not None and not lossy:
         raise ValueError("--lossy-bits needs --lossy")
     recipe = Recipe(method, lossy, 8 if lossy_bits is None else lossy_bits)
-    convert.run(_locate(src, revision, base_model, threads, quiet), dst, recipe, force, quiet, push_to_hub)
+    if private and not push_to_hub:
+        raise ValueError("--private needs --push-to-hub")
+    if in_place and push_to_hub:
+        raise ValueError("--push-to-hub needs a DST")
+    location = _locate(src, revision, base_model, threads, quiet)
+    if _has_destination(dst, in_place):
+        convert.run(location, dst, recipe, force, quiet, push_to_hub, private)
+    elif not convert.run_in_place(location, recipe, quiet):
+        raise typer.Exit(1)
 
 
 @app.command(epilog=_examples("decompress gpt2-small gpt2-plain", "decompress small.safetensors plain.safetensors"))
 def decompress(
     src: Source,
-    dst: Destination,
+    dst: Destination = None,
+    in_place: InPlace = False,
     base_model: MovedBase = None,
     revision: Revision = None,
     threads: Threads = None,
@@ -101,7 +119,11 @@ def decompress(
     """Restore the plain checkpoint, byte for byte."""
     from ptwm_hf.cli import convert
 
-    convert.run(_locate(src, revision, base_model, threads, quiet), dst, None, force, quiet, None)
+    location = _locate(src, revision, base_model, threads, quiet)
+    if _has_destination(dst, in_place):
+        convert.run(location, dst, None, force, quiet)
+    elif not convert.run_in_place(location, None, quiet):
+        raise typer.Exit(1)
 
 
 @app.command(epilog=_examples("verify gpt2-small", "verify gpt2-small --against openai-community/gpt2"))
@@ -124,7 +146,7 @@ def verify(
     raise typer.Exit(0 if report["ok"] else 1)
 
 
-@app.command(epilog=_examples("info gpt2-small", "info openai/whisper-tiny --json"))
+@app.command(epilog=_examples("info gpt2-small", "info openai/whisper-tiny --json", "info ~/.cache/huggingface/hub"))
 def info(
     src: Source, revision: Revision = None, threads: Threads = None, as_json: Json = False, quiet: Quiet = False
 ) -> None:
@@ -175,6 +197,12 @@ def run(
     become(command, keep_compressed, fused)
 
 
+def _has_destination(dst: str | None, in_place: bool) -> TypeGuard[str]:
+    if (dst is None) != in_place:
+        raise typer.BadParameter("give either DST or --in-place")
+    return not in_place
+
+
 def _locate(name: str, revision: str | None, base_model: str | None, threads: int | None, quiet: bool) -> "Location":
     from huggingface_hub.utils import disable_progress_bars
 
@@ -192,9 +220,5 @@ def main() -> None:
     try:
         app(prog_name="ptwm-hf")
     except (PtwmError, OSError, ValueError, MemoryError) as error:
-        if isinstance(error, OSError) and error.filename:
-            message = f"{error.filename}: {error.strerror}"
-        else:
-            message = str(error).strip() or type(error).__name__
-        print(f"Error: {printable(message)}", file=sys.stderr)
+        print(f"Error: {describe(error)}", file=sys.stderr)
         sys.exit(1)

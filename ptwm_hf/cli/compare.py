@@ -31,7 +31,7 @@ class _Codec(NamedTuple):
 
 
 def report(location: Location) -> Report:
-    pieces, threads = sampling.sample(location.open("headers")), location.threads or 1
+    pieces, threads = sampling.sample(location.open("headers").shards), location.threads or 1
     if not pieces:
         raise PtwmError(f"{location.name}: it has no weights to sample")
     codecs, size, results = _codecs(threads, pieces), sum(piece.nbytes for piece, _ in pieces), []

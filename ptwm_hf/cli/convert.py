@@ -1,21 +1,31 @@
 """`compress` and `decompress`."""
 
 import os
+import sys
 import time
 from pathlib import Path
 
 from ptwm_hf.api import checkpoints
 from ptwm_hf.api.checkpoints import Location
+from ptwm_hf.api.in_place import Conversion
 from ptwm_hf.checkpoint import names
 from ptwm_hf.checkpoint.ranks import launched_team
 from ptwm_hf.checkpoint.tree import STAGING_PREFIX
 from ptwm_hf.cli import output
 from ptwm_hf.codec.recipe import Recipe
-from ptwm_hf.errors import PtwmError
+from ptwm_hf.errors import PtwmError, printable
 from ptwm_hf.hub import publishing, repos
 
 
-def run(location: Location, dst: str, recipe: Recipe | None, force: bool, quiet: bool, repo: str | None) -> None:
+def run(
+    location: Location,
+    dst: str,
+    recipe: Recipe | None,
+    force: bool,
+    quiet: bool,
+    repo: str | None = None,
+    private: bool = False,
+) -> None:
     if repo:
         if not repos.is_repo_id(repo):
             raise PtwmError(f"{repo}: --push-to-hub needs a repo id such as my-name/my-model")
@@ -35,9 +45,36 @@ def run(location: Location, dst: str, recipe: Recipe | None, force: bool, quiet:
         )
     if repo:
         with repos.errors_of(repo, f"{dst} is written, but pushing it failed"):
-            commit = publishing.Push(repo).upload(done.folder, done.files)
+            commit = publishing.Push(repo, private=private or None).upload(done.folder, done.files)
         if not quiet:
             output.line(f"Pushed {commit.commit_url}")
+
+
+def run_in_place(location: Location, recipe: Recipe | None, quiet: bool) -> bool:
+    """False if a model failed, or if none was fit for it."""
+    conversion, outcomes = Conversion(location, recipe), []
+    before = conversion.size()
+    for outcome in conversion:
+        outcomes.append(outcome)
+        if outcome.is_changed and not quiet:
+            output.line(f"{outcome.name}: {output.size(outcome.size_before)} -> {output.size(outcome.size_after)}")
+        for why in (*outcome.failures, *outcome.skipped):
+            print(printable(f"{outcome.name}: left as it was: {why}"), file=sys.stderr)
+    after, changed = conversion.size(), sum(outcome.is_changed for outcome in outcomes)
+    left = sum(bool(outcome.failures or outcome.skipped) for outcome in outcomes)
+    if not quiet:
+        effect = (
+            f"Freed {output.size(before - after)}" if before >= after else f"Took {output.size(after - before)} more"
+        )
+        done = f"{changed} of {len(outcomes)} model(s) {'compressed' if recipe else 'decompressed'}"
+        rest = f"; {left} with weights left as they were" if left else "" if changed else "; nothing was left to do"
+        output.line(f"{effect}: {output.size(before)} -> {output.size(after)}, {done}{rest}.")
+        if recipe and (changed or left < len(outcomes)):
+            output.line(
+                "To read them, programs now need `import ptwm_hf`, or to be started by `ptwm-hf run -- COMMAND`."
+            )
+            output.line(f"To undo this: {output.command('decompress', location.name, '--in-place')}")
+    return not any(outcome.failures for outcome in outcomes) and (changed > 0 or left < len(outcomes))
 
 
 def _refuse_existing(source: Path, destination: Path) -> None:

@@ -1,26 +1,36 @@
 """`info`: what a checkpoint holds, from its headers; and for a plain one, what compressing would save."""
 
+import math
 import re
 from collections.abc import Callable
 from typing import Any
 
-from ptwm_hf.api.checkpoints import Checkpoint, Location
-from ptwm_hf.api.tensors import encode
-from ptwm_hf.cli import output, sampling
+from ptwm_hf.api.checkpoints import Location
+from ptwm_hf.cli import inventory, output, sampling
 from ptwm_hf.cli.output import Report
 from ptwm_hf.container.header import Spec
+from ptwm_hf.container.shard import Shard
 
 
 def report(location: Location) -> Report:
-    checkpoint = location.open("headers")
-    shards = checkpoint.shards
+    if not (models := inventory.models_to_list(location.name)):
+        shards = location.open("headers").shards
+        return _describe(location.name, shards, lambda: sampling.estimate(shards, location.threads))
+    found = [inventory.row(model, location.threads) for model in models]
+    rows, shards = [row for row, _ in found], [shard for _, own in found for shard in own]
+    totals = {"total_bytes": sum(row["bytes"] for row in rows), "would_save": sum(row["would_save"] for row in rows)}
+    ratio = 1 - totals["would_save"] / max(sum(shard.plain_size for shard in shards), 1)
+    return _describe(location.name, shards, lambda: ratio) | {"models": rows} | totals
+
+
+def _describe(source: str, shards: list[Shard], estimate: Callable[[], float]) -> Report:
     record = next((shard.manifest for shard in shards if shard.manifest), None)
     plain, stored = sum(shard.plain_size for shard in shards), sum(shard.source.size for shard in shards)
     formats = sorted({shard.format for shard in shards})
     compressed = not set(formats) <= {"safetensors", "pytorch"}
     lossy = next((s.manifest.recipe for s in shards if s.manifest and s.manifest.recipe.lossy), None)
     return {
-        "source": location.name,
+        "source": source,
         "format": ", ".join(formats),
         "compressed": compressed,
         "method": record.recipe.method if record else None,
@@ -33,17 +43,20 @@ def report(location: Location) -> Report:
         else None,
         "files": len(shards),
         "tensors": sum(len(shard.specs) for shard in shards),
-        "parameters": sum(model.parameters for model in checkpoint.models),
+        "parameters": sum(math.prod(spec.file_shape) for shard in shards for spec in shard.specs.values()),
         "plain_bytes": plain,
         "stored_bytes": stored,
         "ratio": stored / plain if plain else None,
-        "estimated_ratio": None if compressed else _estimate(checkpoint, location.threads),
-        "by_dtype": _groups(checkpoint, lambda name, spec: str(spec.tag) if spec.is_opaque else spec.element.name),
-        "by_layer": _groups(checkpoint, lambda name, spec: _layer(name)),
+        "estimated_ratio": None if compressed else estimate(),
+        "by_dtype": _groups(shards, lambda name, spec: str(spec.tag) if spec.is_opaque else spec.element.name),
+        "by_layer": _groups(shards, lambda name, spec: _layer(name)),
     }
 
 
 def render(found: Report) -> None:
+    if "models" in found:
+        inventory.render(found)
+        return
     output.line(f"Checkpoint  {found['source']}")
     output.line(
         f"Contents    {found['parameters']:,} parameters, {found['tensors']:,} tensors, {found['files']} weight file(s)"
@@ -88,9 +101,9 @@ def _layer(name: str) -> str:
     return numbered[0] if numbered else name.rpartition(".")[0] or name
 
 
-def _groups(checkpoint: Checkpoint, key: Callable[[str, Spec], str]) -> dict[str, dict[str, Any]]:
+def _groups(shards: list[Shard], key: Callable[[str, Spec], str]) -> dict[str, dict[str, Any]]:
     groups: dict[str, dict[str, Any]] = {}
-    for shard in checkpoint.shards:
+    for shard in shards:
         for name, spec in shard.specs.items():
             group = groups.setdefault(key(name, spec), {"tensors": 0, "plain_bytes": 0, "stored_bytes": 0})
             group["tensors"] += 1
@@ -99,8 +112,3 @@ def _groups(checkpoint: Checkpoint, key: Callable[[str, Spec], str]) -> dict[str
     for group in groups.values():
         group["ratio"] = group["stored_bytes"] / group["plain_bytes"] if group["plain_bytes"] else None
     return dict(sorted(groups.items(), key=lambda pair: re.sub(r"\d+", lambda digits: digits[0].zfill(12), pair[0])))
-
-
-def _estimate(checkpoint: Checkpoint, threads: int | None) -> float:
-    pieces = sampling.sample(checkpoint)
-    return sampling.weighted_ratio(pieces, [min(len(encode(p, threads=threads)), p.nbytes) for p, _ in pieces])

@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import shlex
 import sys
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -34,6 +35,11 @@ def plain_warnings() -> Iterator[None]:
     with warnings.catch_warnings():
         warnings.showwarning = lambda message, *_, **__: print(f"Warning: {printable(message)}", file=sys.stderr)
         yield
+
+
+def command(name: str, path: str, *options: str) -> str:
+    """A line that the user can paste."""
+    return shlex.join(["ptwm-hf", name, f"./{path}" if path.startswith("-") else path, *options])
 
 
 def table(headings: Sequence[str], rows: Iterable[Sequence[str]]) -> None:

@@ -1,18 +1,20 @@
 """A sample of a checkpoint's weights, for estimates."""
 
 import math
+from collections.abc import Sequence
 
 import torch
 
-from ptwm_hf.api.checkpoints import Checkpoint
+from ptwm_hf.api.tensors import encode
 from ptwm_hf.codec.tensors import dtype_of
+from ptwm_hf.container.shard import Shard
 
 PIECES, PIECE_BYTES = 32, 512 << 10
 
 
-def sample(checkpoint: Checkpoint) -> list[tuple[torch.Tensor, int]]:
+def sample(shards: Sequence[Shard]) -> list[tuple[torch.Tensor, int]]:
     """Runs of whole rows from evenly spaced places, each with the number of bytes that it stands for."""
-    tensors = [(shard, name, spec) for shard in checkpoint.shards for name, spec in shard.specs.items() if spec.size]
+    tensors = [(shard, name, spec) for shard in shards for name, spec in shard.specs.items() if spec.size]
     total = sum(spec.size for _, _, spec in tensors)
     pieces, start = [], 0
     for shard, name, spec in tensors:
@@ -29,6 +31,12 @@ def sample(checkpoint: Checkpoint) -> list[tuple[torch.Tensor, int]]:
             pieces.append((data.view(dtype_of(spec.element)).view(-1, columns), weight))
         start += spec.size
     return pieces
+
+
+def estimate(shards: Sequence[Shard], threads: int | None) -> float:
+    """The ratio that compressing would give."""
+    pieces = sample(shards)
+    return weighted_ratio(pieces, [min(len(encode(piece, threads=threads)), piece.nbytes) for piece, _ in pieces])
 
 
 def weighted_ratio(pieces: list[tuple[torch.Tensor, int]], sizes: list[float]) -> float:

@@ -1,7 +1,6 @@
 """`verify`: every checksum of a checkpoint, and optionally every bit against another."""
 
 import posixpath
-import shlex
 from collections.abc import Iterator
 from typing import Any
 
@@ -56,7 +55,7 @@ def render(found: Report) -> None:
     if not found["ok"]:
         output.line(f"FAILED: {len(found['problems'])} problem(s) in {found['source']}")
         if found["against"] and found.get("lossy"):
-            command = shlex.join(["ptwm-hf", "quality", found["source"], "--against", found["against"]])
+            command = output.command("quality", found["source"], "--against", found["against"])
             output.line(f"To judge the loss, run: {command}")
     elif found["against"]:
         output.line(f"OK: all {found['tensors']:,} tensors equal those of {found['against']}, bit for bit")

@@ -13,6 +13,7 @@ from ptwm_hf.integrations.mechanism import Feature, patch
 # Each checks what it is given, so it is safe with weights_only=True.
 _REBUILDERS = (
     "ptwm_hf.tensor.pickling.rebuild",
+    "ptwm_hf.api.packed_state.restore",
     "ptwm_hf.runtime.compressed_tensor._rebuild",
     "ptwm_hf.runtime.storage.restore",
 )

@@ -44,7 +44,9 @@ def remember(model: torch.nn.Module, config: PtwmConfig | None, shards: Iterable
     asked = recipe_of(config) if config else Recipe(earlier.method if earlier else "huffman")
     base = bases.settle(config.base_model) if config and config.base_model else None
     needed = [path for weights in bases.opener(base, arguments=access).ancestors(shards) for path in weights.paths]
-    Settings(recipe_after(asked, shards), base, needed, access).attach(model)
+    # Compressing one's cache must not change what programs write, or publish.
+    if config or not all(names.is_twin(shard.source.name) for shard in shards if shard.format != "safetensors"):
+        Settings(recipe_after(asked, shards), base, needed, access).attach(model)
     offload.bind(model, _way_to_open(shards, base, access))
 
 

@@ -2,6 +2,7 @@
 
 import json
 import os
+import socket
 import subprocess
 import sys
 import textwrap
@@ -64,3 +65,11 @@ def run_python(*arguments, env=None, check=True, cwd=None, timeout=600):
 
 def run_code(code, *arguments, **options):
     return run_python("-c", textwrap.dedent(code), *arguments, **options)
+
+
+def run_ranks(*arguments):
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    launcher = ["-m", "torch.distributed.run", "--nproc-per-node=2", "--master-addr=127.0.0.1", f"--master-port={port}"]
+    loopback = next(name for _, name in socket.if_nameindex() if name.startswith("lo"))
+    return run_python(*launcher, *arguments, env={"GLOO_SOCKET_IFNAME": loopback})

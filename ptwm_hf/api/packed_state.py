@@ -1,0 +1,75 @@
+"""State for `torch.save` whose tensors are stored compressed. `torch.load` gives ordinary ones, with `weights_only`."""
+
+import contextlib
+import copy
+import os
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from ptwm_hf.api.tensors import decode, encode
+from ptwm_hf.checkpoint.tree import STAGING_PREFIX
+from ptwm_hf.dtypes import BY_NAME
+
+_SMALLEST = 4096  # bytes; less would not pay for a blob's entry
+IN_MEMORY = 1 << 30  # torch.save holds every blob until its end, so those past this many bytes wait on disk
+
+
+def restore(blob: torch.Tensor) -> torch.Tensor:
+    """Files name this function, so it stays where it is. `map_location` has put the blob where the tensor belongs."""
+    if not isinstance(blob, torch.Tensor):
+        raise TypeError("a blob is a tensor")
+    return blob if blob.is_meta else decode(blob.cpu()).to(blob.device)
+
+
+class Packer:
+    """Makes stand-ins for tensors, which are encoded one at a time as they are pickled."""
+
+    def __init__(self, method: str, spill: Path) -> None:
+        self._method, self._spill, self._held = method, spill, 0
+
+    def pack(self, state: Any) -> Any:
+        """A copy of nested dictionaries, lists and tuples, with stand-ins in it."""
+        if isinstance(state, dict):
+            packed = copy.copy(state)
+            packed.update({key: self.pack(value) for key, value in state.items()})
+            return packed
+        if type(state) in (list, tuple):
+            return type(state)(map(self.pack, state))
+        return _StandIn(state, self) if _is_worth_packing(state) else state
+
+    def blob(self, tensor: torch.Tensor) -> torch.Tensor:
+        blob = encode(tensor, self._method)
+        self._held += len(blob)
+        if self._held <= IN_MEMORY:
+            return blob.clone() if blob.untyped_storage().nbytes() > len(blob) else blob
+        path = self._spill / str(self._held)
+        path.write_bytes(blob.numpy().data)
+        return torch.from_file(os.fspath(path), shared=False, size=len(blob), dtype=torch.uint8)
+
+
+@contextlib.contextmanager
+def packing(method: str, folder: Path) -> Iterator[Packer]:
+    """Pickle what the packer gives inside the block. `folder` is on a disk with room for it."""
+    with tempfile.TemporaryDirectory(prefix=STAGING_PREFIX, dir=folder, ignore_cleanup_errors=True) as spill:
+        yield Packer(method, Path(spill))
+
+
+class _StandIn:
+    def __init__(self, tensor: torch.Tensor, packer: Packer) -> None:
+        self._tensor, self._packer = tensor, packer
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        blob = self._packer.blob(self._tensor)
+        return (restore, (blob,)) if len(blob) < self._tensor.nbytes else self._tensor.__reduce_ex__(protocol)
+
+
+def _is_worth_packing(value: object) -> bool:
+    """Strides, subclasses and attributes would not come back from a blob."""
+    if type(value) is not torch.Tensor or value.layout != torch.strided or value.is_meta or value.is_nested:
+        return False
+    is_ordinary = value.is_contiguous() and not value.requires_grad and not vars(value)
+    return is_ordinary and value.nbytes >= _SMALLEST and str(value.dtype).removeprefix("torch.") in BY_NAME
