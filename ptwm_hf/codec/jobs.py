@@ -18,10 +18,12 @@ SPARSE_SEGMENT = 65536  # words
 
 FITTED_TIERS = 4  # the most that the encoder uses
 TIER_ENTRY = 32  # bytes per tier in a `code` array: 16 of palette, then the width
-DEVICE_TILE = 1024  # words that a device decodes from one entry of its index
 TIER_SCRATCH = 3 * TIER_BLOCK
 RANS_SCRATCH = 16 * RANS_BLOCK
 MAX_BATCH = 8
+CHAIN_ROWS = 32  # summed side by side
+CHAIN_STEP = 512  # columns past the last multiple of this form a chain of their own
+MALFORMED, DOUBTFUL = 1, 2  # statuses of a product
 
 Job = TypeVar("Job", bound=tuple[int, ...])
 
@@ -148,13 +150,6 @@ class WholeBlob(NamedTuple):
     out: int
 
 
-class TierIndex(NamedTuple):
-    stream: int
-    origin: int
-    starts: int  # int64 [block, tier]: where each tier, then the literals, begin
-    positions: int  # int16 [tile, tier]: how many of the block's codes precede the tile
-
-
 class Product(NamedTuple):
     stream: int
     origin: int
@@ -166,6 +161,8 @@ class Product(NamedTuple):
     x: int
     bias: int  # or 0
     out: int
+    strict: int  # 1: answer DOUBTFUL where the result could depend on more than the order of the sums
+    chain: int  # columns in a chain; for CHAINED_DOT only
 
 
 class RansStream(NamedTuple):
@@ -230,8 +227,8 @@ SURVEY = Kernel("tiered", "survey", Survey)
 TIER_ENCODE = Kernel("tiered", "encode", TierEncode)
 TIER_DECODE = Kernel("tiered", "decode", Decode)
 DECODE_WHOLE = Kernel("tiered", "decode_whole", WholeBlob)
-TIER_INDEX = Kernel("tier_index", "index", TierIndex)
 DOT = Kernel("products", "dot", Product)
+CHAINED_DOT = Kernel("chains", "dot", Product)
 WEIGHTED_ROWS = Kernel("products", "weighted_rows", Product)
 RANS_COUNT = Kernel("rans", "count", RansCount)
 RANS_ENCODE = Kernel("rans", "encode", RansEncode)

@@ -1,7 +1,7 @@
 """Matrix products and convolutions with a compressed weight.
 
-By default the weight is decoded into scratch memory and torch's own kernel runs on it with the same
-strides and alignment, so the result is the plain model's, bit for bit.
+Unless it is fused, the result is the plain model's, bit for bit. Either our kernel is known to sum as torch's does,
+or the weight is decoded into scratch memory, and torch's kernel runs on it with the same strides and alignment.
 """
 
 import threading
@@ -10,7 +10,7 @@ import torch
 from torch._ops import OpOverload
 
 from ptwm_hf.backends.protocol import Matrix, Table
-from ptwm_hf.tensor import banding
+from ptwm_hf.tensor import banding, orders, trials
 from ptwm_hf.tensor.dispatch import aten, shortcut
 from ptwm_hf.tensor.payloads.base import empty, reached
 from ptwm_hf.tensor.storage import ALIGNMENT, Storage
@@ -56,14 +56,16 @@ def _multiply(x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None) 
     ):
         return NotImplemented
     matrix = Matrix(int(weight.storage_offset()), inputs, outputs, transposed)
-    if store.fused and (payload := store.own_values()) and (result := payload.product(matrix, x, bias)) is not None:
+    payload, has_bias = store.own_values(), bias is not None
+    if store.fused and payload and (result := payload.product(matrix, x, bias)) is not None:
         return result
-    if inputs * outputs * x.itemsize > banding.BAND_BYTES:
-        lead = (matrix.start + store.skew) % (ALIGNMENT // x.itemsize)
-        if width := banding.exact_width(x, matrix, bias is not None, lead):
-            return banding.banded(x, outputs, bias, width, lambda first, last: _band(store, matrix, first, last))
-    values = store.decoded((inputs, outputs), stride, matrix.start, _scratch)
-    return torch.mm(x, values) if bias is None else torch.addmm(bias, x, values)
+    lead = (matrix.start + store.skew) % (ALIGNMENT // x.itemsize)
+    order = orders.exact_order(x, matrix, bias, lead) if payload else None
+    if payload and order is not None and (result := payload.ordered_product(matrix, x, bias, order)) is not None:
+        return result
+    if inputs * outputs * x.itemsize > banding.BAND_BYTES and (width := banding.exact_width(x, matrix, has_bias, lead)):
+        return banding.banded(x, outputs, bias, width, lambda first, last: _band(store, matrix, first, last))
+    return trials.multiply(x, store.decoded((inputs, outputs), stride, matrix.start, _scratch), bias)
 
 
 def _band(store: Storage, matrix: Matrix, first: int, last: int) -> torch.Tensor:

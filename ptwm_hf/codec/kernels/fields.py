@@ -9,8 +9,6 @@ each whole byte, then one 64-bit plane for each remaining bit. Everything here w
 
 from typing import Any
 
-from numba import types
-
 from ptwm_hf.codec.jobs import FieldMasks
 from ptwm_hf.codec.language import vector as v
 from ptwm_hf.codec.language.memory import (
@@ -19,6 +17,7 @@ from ptwm_hf.codec.language.memory import (
     get64,
     groups_of,
     move,
+    opaque,
     prefetch,
     put8,
     put64,
@@ -29,10 +28,12 @@ from ptwm_hf.codec.language.memory import (
 )
 from ptwm_hf.codec.language.vector import bits, differs, load_bytes, load_flags, repeat_byte, store, to_bytes, where
 
+# Bytes prefetched in each round of a decoder's loops. A block takes about 2.3 rounds for each group of 85 bytes,
+# and memory is fastest when it is asked at an even pace.
+PACE = 37
 _AHEAD = 4096  # how far ahead the input is prefetched, in bytes
 read_masks = record_reader(FieldMasks)
-_interleave = v.shuffler([i // 2 + 64 * (i % 2) for i in range(128)])
-_as_pairs, _as_bytes = v.viewer(types.uint16), v.viewer(types.uint8)
+interleave = v.shuffler([i // 2 + 64 * (i % 2) for i in range(128)])
 
 
 def splitter(size: int, vectorised: bool) -> Any:
@@ -62,13 +63,13 @@ def splitter(size: int, vectorised: bool) -> Any:
     return split
 
 
-def joiner(size: int, vectorised: bool) -> Any:
+def joiner(size: int, vectorised: bool, turned: bool = False) -> Any:
     """`join(masks, symbols, raw, groups, words, ahead)`.
 
     Memory from `ahead` on will be wanted next. A negative `ahead` says instead that the words will not be
-    wanted soon, so that they may bypass the cache.
+    wanted soon, so that they may bypass the cache. With `turned`, bfloat16's symbols come from `turn`.
     """
-    return _vector_join(size) if vectorised else _scalar_join(size)
+    return _vector_join(size, turned) if vectorised else _scalar_join(size)
 
 
 def _vector_split(size: int) -> Any:
@@ -135,28 +136,42 @@ def _scalar_split(size: int) -> Any:
 
 
 @routine
-def bfloat16_bytes(exponent: Any, raw: Any) -> Any:
-    """The low and the high bytes of 64 bfloat16 values. The shifts leak across bytes; the masks undo it."""
-    low = _as_bytes(_as_pairs(exponent) << 7) & 0x80 | raw & 0x7F
-    return low, _as_bytes(_as_pairs(exponent) >> 1) & 0x7F | raw & 0x80
+def turn(exponents: Any) -> Any:
+    """Each byte rotated right by one bit. Done to a palette, it spares every weight two shifts."""
+    return exponents >> 1 | exponents << 7
 
 
-def _vector_join(size: int) -> Any:
+@routine
+def top_bits() -> Any:
+    return repeat_byte(opaque(0x80))
+
+
+@routine
+def bfloat16_bytes(turned: Any, raw: Any, top: Any) -> Any:
+    """The low and the high bytes of 64 bfloat16 values: the sign and the exponent's last bit change places."""
+    unlike = (turned ^ raw) & top
+    return raw ^ unlike, turned ^ unlike
+
+
+def _vector_join(size: int, turned: bool) -> Any:
     widen, repeat_word = v.resizer(v.UNSIGNED[size]), v.repeater(v.UNSIGNED[size], 64)
 
     @routine
+    def load_bfloat16(symbols: int, raw: int, top: Any) -> Any:
+        low, high = bfloat16_bytes(load_bytes(symbols) if turned else turn(load_bytes(symbols)), load_bytes(raw), top)
+        return interleave(low, high)
+
+    @routine
     def join(f: FieldMasks, symbols: int, raw: int, groups: int, words: int, ahead: int) -> None:
+        top = top_bits()
         if size == 2 and f.is_bfloat16 and ahead < 0 and words & 63 == 0:
             for g in range(groups):
-                low, high = bfloat16_bytes(load_bytes(symbols + 64 * g), load_bytes(raw + 64 * g))
-                v.store_past_cache(words + 128 * g, _interleave(low, high))
+                v.store_past_cache(words + 128 * g, load_bfloat16(symbols + 64 * g, raw + 64 * g, top))
             return
         if size == 2 and f.is_bfloat16:
             for g in range(groups):
-                prefetch(ahead + 96 * g)
-                prefetch(ahead + 96 * g + 64)
-                low, high = bfloat16_bytes(load_bytes(symbols + 64 * g), load_bytes(raw + 64 * g))
-                store(words + 128 * g, _interleave(low, high))
+                prefetch(ahead + PACE * g)
+                store(words + 128 * g, load_bfloat16(symbols + 64 * g, raw + 64 * g, top))
             return
         byte_planes = f.raw_bits >> 3
         for g in range(groups):

@@ -9,6 +9,10 @@ holds codes for those words only, and so on. What escapes the last tier is store
 The AND of a group's planes is the mask of its escapes. So a block stores no counts that could lie:
 the decoder derives them, and refuses a block whose size is not exactly what they add up to.
 The price of the fixed tree shape is about 0.1 bit a weight above the exponents' entropy.
+
+A block's bytes may change while it is read, so the counts of `_measure` may differ from those of the pass that
+follows. Only the former place a read in the blob. The latter move through scratch, by at most 64 bytes a group,
+and each buffer there holds a whole block's symbols.
 """
 
 from typing import Any
@@ -17,29 +21,30 @@ from numba import types
 
 from ptwm_hf.codec.jobs import TIER_BLOCK, TIER_ENTRY, TierStream
 from ptwm_hf.codec.kernels import fields
-from ptwm_hf.codec.kernels.fields import read_masks
+from ptwm_hf.codec.kernels.fields import PACE, read_masks, turn
+from ptwm_hf.codec.kernels.tier_pairs import resolve_pairs
 from ptwm_hf.codec.language import vector as v
 from ptwm_hf.codec.language.memory import (
-    fill,
     get8,
     get64,
     groups_of,
     move,
     popcount,
+    prefetch,
     put8,
     put64,
     record_reader,
     routine,
 )
-from ptwm_hf.codec.language.vector import bits, differs, equal, load_bytes, load_flags, repeat_byte, store, where
+from ptwm_hf.codec.language.vector import bits, load_bytes, load_flags, repeat_byte, store, where
 
 read_stream = record_reader(TierStream)
-_load_palette = v.loader(types.uint8, 16)
+_load_palette, _four_times = v.loader(types.uint8, 16), v.shuffler([*range(16)] * 4)
 
 # Scratch memory. Vector moves may touch 64 bytes past the last symbol, so each symbol buffer has slack.
 TILE = 2048  # words joined at a time, few enough to stay in the first-level cache
 SYMBOL_ROOM = TIER_BLOCK + 192
-STARTS, COUNTS = 0, 64
+STARTS, _COUNTS = 0, 64
 TILE_SYMBOLS = 128
 TILE_WORDS = TILE_SYMBOLS + TILE
 SYMBOLS = TILE_WORDS + 8 * TILE
@@ -62,7 +67,7 @@ def _count_escapes(planes: int, width: int, groups: int) -> int:
 
 
 @routine
-def count_escapes(planes: int, width: int, groups: int) -> int:
+def _escapes_in(planes: int, width: int, groups: int) -> int:
     # A constant width lets LLVM unroll the loop over planes.
     if width == 1:
         return _count_escapes(planes, 1, groups)
@@ -72,7 +77,7 @@ def count_escapes(planes: int, width: int, groups: int) -> int:
 
 
 @routine
-def measure(s: TierStream, origin: int, block: int, scratch: int) -> bool:
+def _measure(s: TierStream, origin: int, block: int, scratch: int) -> bool:
     """Note in scratch where each tier starts and how many codes it has. False if the block is malformed."""
     count = min(TIER_BLOCK, s.length - block * TIER_BLOCK)
     at = origin + get64(s.offsets, block) + groups_of(count) * 8 * read_masks(s.masks).raw_bits
@@ -82,109 +87,83 @@ def measure(s: TierStream, origin: int, block: int, scratch: int) -> bool:
         if at + 8 * width * groups > end:
             return False
         put64(scratch + STARTS, tier, at)
-        put64(scratch + COUNTS, tier, count)
-        count = count_escapes(at, width, groups)
+        put64(scratch + _COUNTS, tier, count)
+        count = _escapes_in(at, width, groups)
         at += 8 * width * groups
     literals = count if s.tiers else 0
     put64(scratch + STARTS, s.tiers, at)
-    put64(scratch + COUNTS, s.tiers, literals)
+    put64(scratch + _COUNTS, s.tiers, literals)
     return at + literals == end
 
 
 @routine
-def _resolve_groups(planes: int, width: int, groups: int, palette: int, deeper: int, out: int) -> int:
-    symbols = _load_palette(palette)
-    for g in range(groups):
-        escapes = load_flags(planes + 8 * g * width)
+def load_palette(entry: int, turned: int) -> Any:
+    """The palette of an entry in a `code` array, in each run of 16 lanes."""
+    palette = _four_times(_load_palette(entry), _load_palette(entry))
+    return turn(palette) if turned else palette
+
+
+@routine
+def resolve_group(planes: int, width: int, palette: Any, deeper: int) -> Any:
+    """A group's symbols, taking those of escapes from `deeper`; and how far that was read."""
+    escapes = load_flags(planes)
+    if width == 1:
+        symbols = _choice(palette, 0)
+    elif width == 2:
+        flags = load_flags(planes + 8)
+        symbols = where(flags, _choice(palette, 2), where(escapes, _choice(palette, 1), _choice(palette, 0)))
+        escapes = escapes & flags
+    else:
         codes = where(escapes, 1, repeat_byte(0))
         for plane in range(1, width):
-            flags = load_flags(planes + 8 * (g * width + plane))
+            flags = load_flags(planes + 8 * plane)
             codes, escapes = codes | where(flags, 1 << plane, repeat_byte(0)), escapes & flags
-        store(out + 64 * g, v.expand(escapes, deeper, v.lookup(symbols, codes)))
-        deeper += popcount(bits(escapes))
+        symbols = v.lookup_runs(palette, codes)
+    return v.expand(escapes, deeper, symbols), deeper + popcount(bits(escapes))
+
+
+@routine
+def _choice(palette: Any, code: int) -> Any:
+    return v.lookup_runs(palette, repeat_byte(code))
+
+
+@routine
+def _resolve_groups(planes: int, width: int, groups: int, palette: Any, deeper: int, out: int, ahead: int) -> int:
+    for g in range(groups):
+        prefetch(ahead + PACE * g)
+        symbols, deeper = resolve_group(planes + 8 * g * width, width, palette, deeper)
+        store(out + 64 * g, symbols)
     return deeper
 
 
 @routine
-def _vector_resolve(planes: int, width: int, groups: int, palette: int, deeper: int, out: int) -> int:
-    """Turn codes into symbols, taking those of escapes from `deeper`. Returns how far `deeper` was read."""
+def _vector_resolve(planes: int, entry: int, groups: int, turned: int, deeper: int, out: int, ahead: int) -> int:
+    """Turn a tier's codes into symbols. Returns how far `deeper` was read. Memory from `ahead` on is wanted soon."""
+    width, palette = width_of(entry, 0), load_palette(entry, turned)
+    if width <= 2 and not v.can_expand():
+        done = groups & -2
+        deeper = resolve_pairs(planes, width, done, palette, deeper, out, ahead)
+        planes, groups, out = planes + 8 * width * done, groups - done, out + 64 * done
     if width == 1:
-        return _resolve_groups(planes, 1, groups, palette, deeper, out)
+        return _resolve_groups(planes, 1, groups, palette, deeper, out, ahead)
     if width == 2:
-        return _resolve_groups(planes, 2, groups, palette, deeper, out)
+        return _resolve_groups(planes, 2, groups, palette, deeper, out, ahead)
     if width == 3:
-        return _resolve_groups(planes, 3, groups, palette, deeper, out)
-    return _resolve_groups(planes, 4, groups, palette, deeper, out)
+        return _resolve_groups(planes, 3, groups, palette, deeper, out, ahead)
+    return _resolve_groups(planes, 4, groups, palette, deeper, out, ahead)
 
 
 @routine
-def _scalar_resolve(planes: int, width: int, groups: int, palette: int, deeper: int, out: int) -> int:
+def _scalar_resolve(planes: int, entry: int, groups: int, turned: int, deeper: int, out: int, ahead: int) -> int:
+    width = width_of(entry, 0)
     for i in range(64 * groups):
         code = 0
         for plane in range(width):
             code |= (get64(planes, (i >> 6) * width + plane) >> (i & 63) & 1) << plane
         escaped = code == (1 << width) - 1
-        put8(out, i, get8(deeper if escaped else palette + code, 0))
+        put8(out, i, get8(deeper if escaped else entry + code, 0))
         deeper += escaped
     return deeper
-
-
-@routine
-def _put_plane(codes: Any, plane: int, width: int, planes: int) -> int:
-    if plane >= width:
-        return -1
-    mask = bits(differs(codes & 1 << plane, 0))
-    put64(planes, plane, mask)
-    return mask
-
-
-@routine
-def _pack_groups(symbols: int, groups: int, width: int, palette: int, planes: int, deeper: int) -> int:
-    escape, escaped, choices = (1 << width) - 1, 0, _load_palette(palette)
-    for g in range(groups):
-        group, codes, at = load_bytes(symbols + 64 * g), repeat_byte(escape), planes + 8 * g * width
-        for code in range(escape - 1, -1, -1):
-            codes = where(equal(group, v.lookup(choices, repeat_byte(code))), code, codes)
-        # Written out, because LLVM does not unroll this as a loop for AVX2.
-        escapes = _put_plane(codes, 0, width, at) & _put_plane(codes, 1, width, at)
-        escapes &= _put_plane(codes, 2, width, at) & _put_plane(codes, 3, width, at)
-        escaped += v.compress(escapes, deeper + escaped, group)
-    return escaped
-
-
-@routine
-def _vector_pack(symbols: int, count: int, width: int, palette: int, planes: int, deeper: int) -> int:
-    """Write one tier's codes, and the symbols that escape it to `deeper`. Returns their number."""
-    store(symbols + count, repeat_byte(get8(palette, 0)))  # the padding, as code 0
-    groups = groups_of(count)
-    if width == 1:
-        return _pack_groups(symbols, groups, 1, palette, planes, deeper)
-    if width == 2:
-        return _pack_groups(symbols, groups, 2, palette, planes, deeper)
-    if width == 3:
-        return _pack_groups(symbols, groups, 3, palette, planes, deeper)
-    return _pack_groups(symbols, groups, 4, palette, planes, deeper)
-
-
-@routine
-def _scalar_pack(symbols: int, count: int, width: int, palette: int, planes: int, deeper: int) -> int:
-    escape, escaped = (1 << width) - 1, 0
-    fill(planes, 0, 8 * width * groups_of(count))
-    for i in range(count):
-        symbol, code = get8(symbols, i), escape
-        for candidate in range(escape - 1, -1, -1):
-            if get8(palette, candidate) == symbol:
-                code = candidate
-        for plane in range(width):
-            at = (i >> 6) * width + plane
-            put64(planes, at, get64(planes, at) | (code >> plane & 1) << (i & 63))
-        put8(deeper, escaped, symbol)
-        escaped += code == escape
-    return escaped
-
-
-def packer(vectorised: bool) -> Any:
-    return _vector_pack if vectorised else _scalar_pack
 
 
 def resolver(vectorised: bool) -> Any:
@@ -192,19 +171,30 @@ def resolver(vectorised: bool) -> Any:
 
 
 def block_opener(vectorised: bool) -> Any:
-    """`open_block(stream, origin, block, scratch)`: the symbols that escape tier 0; 0 if malformed."""
+    """`open_block(stream, origin, block, first, ahead, scratch)`: the symbols that escape tier 0; 0 if malformed.
+
+    They are those from word `first` on, a multiple of 64. For vectors, bfloat16's symbols are turned.
+    `ahead` is where the next block starts. Its end is prefetched here, and the rest is left to the tiles.
+    """
     resolve = resolver(vectorised)
 
     @routine
-    def open_block(s: TierStream, origin: int, block: int, scratch: int) -> int:
-        if not measure(s, origin, block, scratch):
+    def open_block(s: TierStream, origin: int, block: int, first: int, ahead: int, scratch: int) -> int:
+        if not _measure(s, origin, block, scratch):
             return 0
         deeper, other = scratch + SYMBOLS, scratch + SYMBOLS + SYMBOL_ROOM
-        move(deeper, get64(scratch + STARTS, s.tiers), get64(scratch + COUNTS, s.tiers))
+        literals, turned = get64(scratch + _COUNTS, s.tiers), read_masks(s.masks).is_bfloat16
+        move(deeper, get64(scratch + STARTS, s.tiers), literals)
+        if vectorised and turned:
+            for g in range(groups_of(literals)):
+                store(deeper + 64 * g, turn(load_bytes(deeper + 64 * g)))
+        ahead += 2 * PACE * (TIER_BLOCK // 64)
         for tier in range(s.tiers - 1, 0, -1):
-            planes, groups = get64(scratch + STARTS, tier), groups_of(get64(scratch + COUNTS, tier))
-            resolve(planes, width_of(s.code, tier), groups, s.code + tier * TIER_ENTRY, deeper, other)
-            deeper, other = other, deeper
+            planes, groups = get64(scratch + STARTS, tier), groups_of(get64(scratch + _COUNTS, tier))
+            resolve(planes, s.code + tier * TIER_ENTRY, groups, turned, deeper, other, ahead)
+            deeper, other, ahead = other, deeper, ahead + PACE * groups
+        if first and s.tiers:
+            deeper += _escapes_in(get64(scratch + STARTS, 0), width_of(s.code, 0), first >> 6)
         return deeper
 
     return open_block
@@ -215,31 +205,31 @@ def span_decoder(size: int, vectorised: bool) -> Any:
 
     `ahead` is as for `fields.joiner`.
     """
-    open_block, resolve, join = block_opener(vectorised), resolver(vectorised), fields.joiner(size, vectorised)
+    open_block, resolve = block_opener(vectorised), resolver(vectorised)
+    join = fields.joiner(size, vectorised, turned=True)
 
     @routine
     def decode_span(
         s: TierStream, origin: int, block: int, start: int, stop: int, out: int, ahead: int, scratch: int
     ) -> bool:
-        deeper = open_block(s, origin, block, scratch)
+        f, raw = read_masks(s.masks), origin + get64(s.offsets, block)
+        wanted_next = raw if ahead < 0 else ahead
+        deeper = open_block(s, origin, block, start & -TILE, wanted_next, scratch)
         if not deeper:
             return False
-        f, raw = read_masks(s.masks), origin + get64(s.offsets, block)
         symbols, spare = scratch + TILE_SYMBOLS, scratch + TILE_WORDS
-        for first in range(0, stop, TILE):
+        for first in range(start & -TILE, stop, TILE):
             last = min(first + TILE, stop)
-            groups = groups_of(last - first)
+            groups, passed = groups_of(last - first), PACE * (first >> 5)
             if s.tiers:
-                width = width_of(s.code, 0)
-                planes = get64(scratch + STARTS, 0) + (first >> 3) * width
-                deeper = resolve(planes, width, groups, s.code, deeper, symbols)
-            if last > start:
-                direct = first >= start and last & 63 == 0
-                target = out + (first - start) * size if direct else spare
-                join(f, symbols, raw + (first >> 3) * f.raw_bits, groups, target, ahead + first + (first >> 1))
-                if not direct:
-                    wanted = max(first, start)
-                    move(out + (wanted - start) * size, spare + (wanted - first) * size, (last - wanted) * size)
+                planes = get64(scratch + STARTS, 0) + (first >> 3) * width_of(s.code, 0)
+                deeper = resolve(planes, s.code, groups, f.is_bfloat16, deeper, symbols, wanted_next + passed)
+            direct = first >= start and last & 63 == 0
+            target = out + (first - start) * size if direct else spare
+            join(f, symbols, raw + (first >> 3) * f.raw_bits, groups, target, ahead + passed + PACE * groups)
+            if not direct:
+                wanted = max(first, start)
+                move(out + (wanted - start) * size, spare + (wanted - first) * size, (last - wanted) * size)
         return True
 
     return decode_span

@@ -15,7 +15,7 @@ from ptwm_hf.codec.jobs import (
     TierStream,
     WholeBlob,
 )
-from ptwm_hf.codec.kernels import fields, tier_blocks
+from ptwm_hf.codec.kernels import fields, tier_blocks, tier_packing
 from ptwm_hf.codec.kernels.common import check_pages
 from ptwm_hf.codec.kernels.fields import read_masks
 from ptwm_hf.codec.kernels.survey import surveyor
@@ -59,7 +59,7 @@ def _open_whole(job: WholeBlob, first: int, last: int, scratch: int) -> int:
 
 def kernels(variant: str, vectorised: bool) -> dict[jobs.Kernel, Any]:
     size = int(variant)
-    split, pack = fields.splitter(size, vectorised), tier_blocks.packer(vectorised)
+    split, pack = fields.splitter(size, vectorised), tier_packing.packer(vectorised)
     decode_span = tier_blocks.span_decoder(size, vectorised)
 
     @routine

@@ -86,7 +86,7 @@ def prefetch(_: Any, address: Any) -> Any:
     """A hint that never faults, whatever the address."""
 
     def emit(c: Any, b: Any, s: Any, a: Any) -> None:
-        call(b, "llvm.prefetch.p0", ir.VoidType(), pointer(b, a[0], I8), I32(0), I32(2), I32(1))
+        call(b, "llvm.prefetch.p0", ir.VoidType(), pointer(b, a[0], I8), I32(0), I32(3), I32(1))
 
     return types.none(INT), emit
 
@@ -115,6 +115,19 @@ def pread(_: Any, function: Any, descriptor: Any, out: Any, size: Any, offset: A
     """Call the C library's `pread`, whose address is `function`."""
     kind = ir.FunctionType(I64, [I32, I64, I64, I64])
     return INT(*[INT] * 5), lambda c, b, s, a: b.call(pointer(b, a[0], kind), [b.trunc(a[1], I32), *a[2:]])
+
+
+def hide(builder: Any, value: Any) -> Any:
+    slot = cgutils.alloca_once_value(builder, value)
+    loaded = builder.load(slot)
+    loaded.descr = lambda text: text.append(f"load volatile {value.type}, {slot.type} {slot.get_reference()}\n")
+    return loaded
+
+
+@intrinsic
+def opaque(_: Any, value: Any) -> Any:
+    """An integer that LLVM knows nothing of. It would load a known one again in every round of a loop."""
+    return INT(INT), lambda c, b, s, a: hide(b, a[0])
 
 
 @intrinsic

@@ -27,6 +27,7 @@ def module_for(isa: str) -> ir.Module:
     _lookup_and_gather(module, isa)
     if isa == "avx512":
         _masked_moves(module)
+        _bfloat16_pairs(module)
     else:
         _shuffled_byte_moves(module, isa)
         _shuffled_word_moves(module, isa)
@@ -96,6 +97,10 @@ def _shuffle(b: Any, isa: str, table: Any, index: Any) -> Any:
 def _lookup_and_gather(module: ir.Module, isa: str) -> None:
     with _define(module, "lookup", BYTES, V(I8, 16), BYTES) as (b, table, x):
         b.ret(_shuffle(b, isa, _pick(b, table, [i % 16 for i in range(64)]), x))
+    with _define(module, "lookup_runs", BYTES, BYTES, BYTES) as (b, tables, x):
+        b.ret(_shuffle(b, isa, tables, x))
+    with _define(module, "can_expand", I64) as (b,):
+        b.ret(I64(int(isa == "avx512")))
     with _define(module, "gather", STATES, I64, I64) as (b, address, indices):
         # Single loads: NEON has no gather, and x86's is microcoded on AMD and on patched Intel CPUs.
         result = STATES(ir.Undefined)
@@ -128,6 +133,21 @@ def _masked_moves(module: ir.Module) -> None:
         packed = call(b, "llvm.x86.avx512.mask.compress.v16i32", STATES, x, x, lanes(b, mask, 16))
         _store(b, address, b.trunc(packed, words))
         b.ret(b.ctpop(mask))
+
+
+class _Bfloat(ir.Type):
+    def _to_string(self) -> str:
+        return "bfloat"
+
+
+def _bfloat16_pairs(module: ir.Module) -> None:
+    floats, halves = V(ir.FloatType(), 16), V(_Bfloat(), 32)
+    with _define(module, "add_pairs", floats, floats, ir.ArrayType(STATES, 16), I64) as (b, sums, columns, address):
+        for i in range(16):
+            factors = _pick(b, _load(b, b.add(address, I64(4 * i)), V(I32, 1)), [0] * 16)
+            operands = b.bitcast(b.extract_value(columns, i), halves), b.bitcast(factors, halves)
+            sums = call(b, "llvm.x86.avx512bf16.dpbf16ps.512", floats, sums, *operands)
+        b.ret(sums)
 
 
 def _set_lanes(mask: int) -> list[int]:

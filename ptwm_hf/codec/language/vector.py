@@ -13,7 +13,7 @@ from llvmlite import ir
 from numba import types
 from numba.extending import intrinsic, models, overload, register_model
 
-from ptwm_hf.codec.language.memory import I32, INT, call, pointer
+from ptwm_hf.codec.language.memory import I8, I32, INT, call, hide, pointer
 
 UNSIGNED = {1: types.uint8, 2: types.uint16, 4: types.uint32, 8: types.uint64}
 
@@ -80,6 +80,20 @@ def repeater(dtype: Any, lanes: int) -> Any:
         return vector(value), lambda c, b, s, a: _broadcast(c, b, a[0], value, vector)
 
     return repeat
+
+
+def constant(values: list[int]) -> Any:
+    """`make()`: these 16 bytes, four times over. Like `opaque`, so make it before a loop."""
+
+    @intrinsic
+    def make(_: Any) -> Any:
+        def emit(c: Any, b: Any, s: Any, a: Any) -> Any:
+            run = hide(b, ir.VectorType(I8, 16)(values))
+            return b.shuffle_vector(run, run, ir.VectorType(I32, 64)([*range(16)] * 4))
+
+        return Vector(types.uint8, 64)(), emit
+
+    return make
 
 
 def resizer(dtype: Any) -> Any:
@@ -182,19 +196,45 @@ def fma(_: Any, x: Any, y: Any, z: Any) -> Any:
     return x(x, y, z), lambda c, b, s, a: call(b, f"llvm.fma.v{x.lanes}f32", a[0].type, *a)
 
 
+def totaller(places: list[int]) -> Any:
+    """`total(x)`: the sum of the lanes, as a vector of one lane. Lane i counts as being at `places[i]`.
+
+    The upper half of the places is added to the lower half, again and again.
+    """
+
+    @intrinsic
+    def add_up(_: Any, x: Any) -> Any:
+        def emit(c: Any, b: Any, s: Any, a: Any) -> Any:
+            value, left = a[0], places
+            while (half := len(left) // 2) > 0:
+                low = [place for place in left if place < half]
+                sides = (ir.VectorType(I32, half)([left.index(place + at) for place in low]) for at in (0, half))
+                value, left = b.fadd(*(b.shuffle_vector(value, value, side) for side in sides)), low
+            return value
+
+        return Vector(x.dtype, 1)(x), emit
+
+    return add_up
+
+
 @intrinsic
-def total(_: Any, x: Any) -> Any:
-    """The pairwise sum of the lanes, as a vector of one lane."""
+def load_columns(_: Any, address: Any, stride: Any) -> Any:
+    """A tuple of the 16 columns of 16 rows of 32-bit integers. The rows lie `stride` bytes apart."""
+    line = Vector(types.uint32, 16)
+    result = types.UniTuple(line, 16)
 
     def emit(c: Any, b: Any, s: Any, a: Any) -> Any:
-        value, lanes = a[0], x.lanes
-        while lanes > 1:
-            lanes //= 2
-            halves = (ir.VectorType(I32, lanes)(list(range(at, at + lanes))) for at in (0, lanes))
-            value = b.fadd(*(b.shuffle_vector(value, value, half) for half in halves))
-        return value
+        starts = (b.add(a[0], b.mul(a[1], a[1].type(i))) for i in range(16))
+        rows = [b.load(pointer(b, start, c.get_value_type(line)), align=1) for start in starts]
+        for step in (1, 2, 4, 8):  # each step swaps one bit of the row's number with that of the column's
+            for i in (i for i in range(16) if not i & step):
+                sides = ([16 * bool(j & step) + (j & ~step) + at for j in range(16)] for at in (0, step))
+                rows[i], rows[i + step] = [
+                    b.shuffle_vector(rows[i], rows[i + step], ir.VectorType(I32, 16)(side)) for side in sides
+                ]
+        return c.make_tuple(b, result, rows)
 
-    return Vector(x.dtype, 1)(x), emit
+    return result(INT, INT), emit
 
 
 @intrinsic
@@ -220,14 +260,20 @@ def _primitive(name: str, signature: Any) -> Any:
         return call(b, f"ptwm_{name}", c.get_value_type(s.return_type), *a)
 
     typed = signature, emit
-    return intrinsic([lambda _, x: typed, lambda _, x, y: typed, lambda _, x, y, z: typed][len(signature.args) - 1])
+    typers = [lambda _: typed, lambda _, x: typed, lambda _, x, y: typed, lambda _, x, y, z: typed]
+    return intrinsic(typers[len(signature.args)])
 
 
 _BYTES, _FLAGS, _STATES = Vector(types.uint8, 64), Vector(types.boolean, 64), Vector(types.uint32, 16)
+_SUMS = Vector(types.float32, 16)
 load_bytes, repeat_byte, to_bytes = loader(types.uint8, 64), repeater(types.uint8, 64), resizer(types.uint8)
 
 # lookup(table, x): table[x] for lanes below 16.
 lookup = _primitive("lookup", _BYTES(Vector(types.uint8, 16), _BYTES))
+# lookup_runs(tables, x): a lookup within each run of 16 lanes. Lanes from 128 to 191 give 0.
+lookup_runs = _primitive("lookup_runs", _BYTES(_BYTES, _BYTES))
+# can_expand(): 1 if `expand` is one instruction, else 0. The other branch of a test on it is not compiled.
+can_expand = _primitive("can_expand", INT())
 # load_flags(address): a condition from 64 bits in memory; the inverse of `bits`.
 load_flags = _primitive("load_flags", _FLAGS(INT))
 # expand(condition, address, y): consecutive bytes from memory in the true lanes, y in the rest. Reads up to 64.
@@ -241,6 +287,9 @@ gather = _primitive("gather", _STATES(INT, INT))
 refill = _primitive("refill", INT(_STATES, INT, INT))
 # compress16(mask, address, x): as `compress` for the low 16 bits of each lane. Writes up to 32 bytes.
 compress16 = _primitive("compress16", INT(INT, INT, _STATES))
+# add_pairs(sums, columns, address): for each of `load_columns` in turn, adds the products of a lane's two bfloat16
+# values with the next two in memory. It is x86's vdpbf16ps, and exists only with AVX-512.
+add_pairs = _primitive("add_pairs", _SUMS(_SUMS, types.UniTuple(_STATES, 16), INT))
 # crc8(crc, byte) and crc64(crc, word): CRC-32C steps.
 crc8 = _primitive("crc8", INT(INT, INT))
 crc64 = _primitive("crc64", INT(INT, INT))

@@ -18,11 +18,12 @@ class Isa(NamedTuple):
 
 _X86, _ARM = ("x86_64", "amd64"), ("aarch64", "arm64")
 _AVX2 = ("avx2", "fma", "f16c", "bmi", "bmi2", "popcnt", "sse4.2", "crc32")
-_AVX512 = ("avx512f", "avx512bw", "avx512dq", "avx512vl", "avx512vbmi", "avx512vbmi2")
+_AVX512 = ("avx512f", "avx512bw", "avx512dq", "avx512vl", "avx512vbmi", "avx512vbmi2", "avx512vpopcntdq")
+_BFLOAT16 = "avx512bf16"  # LLVM uses it only when told to, and one kernel does: see `has_bfloat16`
 ISAS = {
     isa.name: isa
     for isa in [
-        Isa("avx512", _X86, _AVX2 + _AVX512),
+        Isa("avx512", _X86, (*_AVX2, *_AVX512, _BFLOAT16)),
         Isa("avx2", _X86, _AVX2),
         Isa("neon", _ARM, ("neon", "crc")),
         Isa("scalar", (), ()),
@@ -37,11 +38,17 @@ def supported() -> tuple[str, ...]:
     if machine in _ARM and platform.system() == "Darwin":
         return ("neon", "scalar")  # LLVM lists no features there; every such Mac has both
     try:
-        present = llvm.get_host_cpu_features()
+        present = {**llvm.get_host_cpu_features(), _BFLOAT16: True}
     except RuntimeError:
         return ("scalar",)
     vector = [i.name for i in ISAS.values() if machine in i.machines and all(map(present.get, i.features))]
     return (*vector, "scalar")
+
+
+@functools.cache
+def has_bfloat16(name: str) -> bool:
+    """Whether kernels of this supported instruction set may use `add_pairs`."""
+    return _BFLOAT16 in ISAS[name].features and bool(llvm.get_host_cpu_features().get(_BFLOAT16))
 
 
 @functools.cache

@@ -78,6 +78,12 @@ class Payload(ABC):
         """The fused `x @ matrix + bias` for a 2-D `x` of this dtype, or None if no kernel serves it."""
         return None
 
+    def ordered_product(
+        self, matrix: Matrix, x: torch.Tensor, bias: torch.Tensor | None, order: int
+    ) -> torch.Tensor | None:
+        """As `product`, summed in one of `backends.cpu.orders`; None unless that order settles every bit."""
+        return None
+
     def routed_product(self, first: Matrix, x: torch.Tensor, ends: torch.Tensor) -> torch.Tensor | None:
         """The fused product of rows sorted by expert, with experts that lie one after another from `first`.
 

@@ -60,6 +60,12 @@ class DeferredPayload(Payload):
         with self._where:
             return self._loaded.product(matrix, x, bias)
 
+    def ordered_product(
+        self, matrix: Matrix, x: torch.Tensor, bias: torch.Tensor | None, order: int
+    ) -> torch.Tensor | None:
+        with self._where:
+            return self._loaded.ordered_product(matrix, x, bias, order)
+
 
 class MappedPayload(DeferredPayload):
     """Its `parse` can be sent to another process, which then shares the file's pages, and verifies them itself."""

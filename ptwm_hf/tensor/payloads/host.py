@@ -58,6 +58,12 @@ class HostPayload(Payload):
         stream = self.verified_stream(matrix.start, matrix.start + matrix.inputs * matrix.outputs)
         return cpu.product(stream, matrix, x, bias) if stream else None
 
+    def ordered_product(
+        self, matrix: Matrix, x: torch.Tensor, bias: torch.Tensor | None, order: int
+    ) -> torch.Tensor | None:
+        stream = self.verified_stream(matrix.start, matrix.start + matrix.inputs * matrix.outputs)
+        return cpu.ordered_product(stream, matrix, x, bias, order) if stream else None
+
 
 def parse_copy(blob: torch.Tensor) -> Blob:
     """From a private copy of `blob`, so that it cannot change once it is verified."""

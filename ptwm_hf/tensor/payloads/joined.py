@@ -2,7 +2,7 @@
 
 import bisect
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -56,15 +56,28 @@ class JoinedPayload(Payload):
         return HostPayload.encode(self.read(0, self.numel).view(self.shape)).blob()
 
     def product(self, matrix: Matrix, x: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor | None:
+        return self._by_runs(matrix, bias, lambda payload, part, own: payload.product(part, x, own))
+
+    def ordered_product(
+        self, matrix: Matrix, x: torch.Tensor, bias: torch.Tensor | None, order: int
+    ) -> torch.Tensor | None:
+        return self._by_runs(matrix, bias, lambda payload, part, own: payload.ordered_product(part, x, own, order))
+
+    def _by_runs(
+        self,
+        matrix: Matrix,
+        bias: torch.Tensor | None,
+        multiply: Callable[[Payload, Matrix, torch.Tensor | None], torch.Tensor | None],
+    ) -> torch.Tensor | None:
         runs = list(self.between(matrix.start, matrix.start + matrix.inputs * matrix.outputs))
         if len(runs) == 1:
-            return runs[0].payload.product(matrix._replace(start=runs[0].start), x, bias)
+            return multiply(runs[0].payload, matrix._replace(start=runs[0].start), bias)
         if not matrix.transposed or any(run.length % matrix.inputs for run in runs):
             return None
         results, first = [], 0
         for run in runs:
             part = matrix._replace(start=run.start, outputs=run.length // matrix.inputs)
-            result = run.payload.product(part, x, None if bias is None else bias[first : first + part.outputs])
+            result = multiply(run.payload, part, None if bias is None else bias[first : first + part.outputs])
             if result is None:
                 return None
             results.append(result)

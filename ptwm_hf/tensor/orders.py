@@ -1,0 +1,75 @@
+"""Finds the order in which torch sums a small product, if it is one that our kernels have.
+
+The weight can then go from its blob to the sums without being stored, and the result is still torch's, bit for bit.
+The trial runs both kernels, in this process and on this very shape.
+"""
+
+import functools
+
+import numpy as np
+import torch
+
+from ptwm_hf.backends import cpu
+from ptwm_hf.backends.protocol import Matrix
+from ptwm_hf.codec.native.engine import Engine
+from ptwm_hf.tensor import trials
+from ptwm_hf.tensor.payloads.host import HostPayload
+
+_SMALLEST = 1 << 16  # weights; fewer decode in less time than a call takes
+_CANCELLING, _ORDINARY, _TINY = 23, 6, 3  # kinds of row in a trial
+_KINDS = _CANCELLING + _ORDINARY + _TINY
+_SCATTERED = 4 * _KINDS  # rows tried besides those at edges
+_MOST_ROUNDS, _BUDGET = 6, 1 << 25  # one row's rounding error may agree by chance; weights multiplied in all rounds
+
+
+def exact_order(x: torch.Tensor, matrix: Matrix, bias: torch.Tensor | None, lead: int = 0) -> int | None:
+    """The order for `Payload.ordered_product`, or None. The matrix begins `lead` elements past alignment."""
+    batch, (_, inputs, outputs, transposed) = x.shape[0], matrix
+    if not transposed or batch > trials.MAX_BATCH or inputs & 63 or outputs <= _KINDS or inputs * outputs < _SMALLEST:
+        return None
+    if (
+        not x.is_cpu
+        or not trials.ARE_POSSIBLE
+        or x.stride() != (inputs, 1)
+        or (bias is not None and bias.stride(0) != 1)
+    ):
+        return None
+    return _try(batch, lead, inputs, outputs, x.dtype, bias is not None, Engine.default(), trials.settings())
+
+
+@functools.lru_cache(4096)
+def _try(
+    batch: int, lead: int, inputs: int, outputs: int, dtype: torch.dtype, has_bias: bool, engine: Engine, _: object
+) -> int | None:
+    if not (candidates := cpu.orders(dtype, engine)):
+        return None
+    random = np.random.default_rng(0)
+    noise = functools.partial(trials.noise, random, dtype)
+    left, right = torch.from_numpy(random.permutation(inputs)).view(2, -1)
+    rows = noise(_KINDS, inputs)
+    rows[:_CANCELLING, right] = -rows[:_CANCELLING, left]
+    # Some instructions take denormals for zero, as operands or as partial sums.
+    rows[-_TINY:] = rows[-_TINY:].abs() * torch.from_numpy(torch.finfo(dtype).tiny / np.array([[2], [8], [32]]))
+
+    # Row r of the large matrix is row kinds[r] of the small one, which our kernel takes in its place.
+    edges, scattered = trials.edges(outputs, [(0, outputs)]), random.permutation(outputs - 1)[:_SCATTERED]
+    kinds = np.full(outputs, -1)
+    kinds[edges] = np.arange(len(edges)) % _CANCELLING
+    kinds[scattered] = np.arange(len(scattered)) % _KINDS
+    probed, kind = torch.from_numpy(np.flatnonzero(kinds >= 0)), torch.from_numpy(kinds[kinds >= 0])
+    large, small = trials.blank(Matrix(lead, inputs, outputs, True), dtype), HostPayload.encode(rows)
+    large.t()[probed] = rows[kind]
+
+    def cancelling() -> tuple[torch.Tensor, torch.Tensor | None]:
+        x, slight = noise(batch, inputs).abs(), noise(_KINDS).abs() * 2.0**-16  # a bias that hides no rounding error
+        x[:, right], slight[-_TINY:] = x[:, left], 0
+        return x, slight if has_bias else None
+
+    cases = [cancelling() for _ in range(min(_BUDGET // (inputs * outputs) + 1, _MOST_ROUNDS))]
+    if has_bias:
+        cases.append((noise(batch, inputs), noise(_KINDS) * 64))  # ordinary sums show how it is rounded
+    for vectors, bias in cases:
+        expected = trials.multiply(vectors, large, None if bias is None else bias[torch.from_numpy(kinds)])[:, probed]
+        found = {o: small.ordered_product(Matrix(0, inputs, _KINDS, True), vectors, bias, o) for o in candidates}
+        candidates = tuple(o for o, y in found.items() if y is not None and trials.same_bits(y[:, kind], expected))
+    return candidates[0] if candidates else None
