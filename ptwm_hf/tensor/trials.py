@@ -25,7 +25,7 @@ def settings() -> tuple[object, ...]:
         _C._get_mkldnn_enabled(),
         _C._get_mkldnn_deterministic(),
         _C._get_deterministic_algorithms(),
-        _C._get_cpu_allow_fp16_reduced_precision_reduction(),
+        _C._get_cpu_allow_fp16_reduced_precision_reduction(),  # type: ignore[attr-defined]
         _C._get_fp32_precision_getter("mkldnn", "matmul"),
     )
 

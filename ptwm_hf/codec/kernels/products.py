@@ -31,7 +31,7 @@ _SUMS = tier_blocks.TILE_WORDS  # of each vector, between the runs of a row
 # Interleaving within each 16 bytes is what x86 does in one instruction; the vectors are reordered to match.
 _pair_up = v.shuffler([i // 16 % 4 * 16 + i // 64 * 8 + i % 16 // 2 + 64 * (i % 2) for i in range(128)])
 _ORDER = [i // 4 % 4 * 16 + i // 16 % 2 * 8 + i % 4 * 2 + i // 32 for i in range(64)]
-_reorder, _reordered_total, _total = v.shuffler(_ORDER), v.totaller(_ORDER), v.totaller(list(range(64)))
+_reorder, _reordered_total = v.shuffler(_ORDER), v.totaller(_ORDER)
 
 
 def kernels(variant: str, vectorised: bool) -> dict[jobs.Kernel, Any]:
@@ -55,7 +55,7 @@ def kernels(variant: str, vectorised: bool) -> dict[jobs.Kernel, Any]:
             if whole < groups:
                 tail = load_tail(words + whole * 64 * size, job.columns & 63, scratch)
                 sums = fma(tail, _floats(x + 256 * whole), sums)
-            emit(job, vector, row, _total(sums))
+            emit(job, vector, row, v.total(sums))
 
     @routine
     def add_row(job: Product, row: int, words: int, sums: int, scratch: int) -> None:

@@ -196,8 +196,8 @@ def fma(_: Any, x: Any, y: Any, z: Any) -> Any:
     return x(x, y, z), lambda c, b, s, a: call(b, f"llvm.fma.v{x.lanes}f32", a[0].type, *a)
 
 
-def totaller(places: list[int]) -> Any:
-    """`total(x)`: the sum of the lanes, as a vector of one lane. Lane i counts as being at `places[i]`.
+def totaller(places: list[int] | None = None) -> Any:
+    """`total(x)`: the sum of the lanes, as a vector of one lane. Lane i counts as being at `places[i]`, or at i.
 
     The upper half of the places is added to the lower half, again and again.
     """
@@ -205,7 +205,7 @@ def totaller(places: list[int]) -> Any:
     @intrinsic
     def add_up(_: Any, x: Any) -> Any:
         def emit(c: Any, b: Any, s: Any, a: Any) -> Any:
-            value, left = a[0], places
+            value, left = a[0], places or list(range(x.lanes))
             while (half := len(left) // 2) > 0:
                 low = [place for place in left if place < half]
                 sides = (ir.VectorType(I32, half)([left.index(place + at) for place in low]) for at in (0, half))
@@ -215,6 +215,9 @@ def totaller(places: list[int]) -> Any:
         return Vector(x.dtype, 1)(x), emit
 
     return add_up
+
+
+total = totaller()
 
 
 @intrinsic
