@@ -76,7 +76,7 @@ def slots(model: torch.nn.Module) -> list[Slot]:
         offloaded = getattr(getattr(getattr(module, "_hf_hook", None), "weights_map", None), "dataset", None)
         for table, owner in ((module._parameters, module), (module._buffers, None)):
             found += [Slot(prefix + key, table, key, owner) for key in table if table[key] is not None]
-        held = getattr(offloaded, "state_dict", None) or {}
+        held = offloaded if isinstance(offloaded, dict) else getattr(offloaded, "state_dict", None) or {}
         found += [Slot(prefix + key, held, prefix + key, None) for key in module._parameters if prefix + key in held]
         found += [Slot(prefix + key, held, prefix + key, None) for key in module._buffers if prefix + key in held]
     return found

@@ -46,6 +46,8 @@ def _convert(
         return NotImplemented
     payload, casts = store.leaving_for(device)
     casts += (target.dtype,) * (target.dtype != x.dtype)
+    if len(casts) > 3 and casts[-4:-2] == casts[-2:] and casts[-1].itemsize != casts[-2].itemsize:
+        casts = casts[:-2]  # a second round trip changes nothing, and layerwise casting makes one for each step
     is_reordered = not same_order(x, target)
     # Autocast's copy lasts for one step, so encoding it would only cost time.
     if is_reordered or (target.itemsize < payload.dtype.itemsize and target.dtype != x.dtype and not is_autocasting()):

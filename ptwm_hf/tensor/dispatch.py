@@ -8,7 +8,6 @@ from typing import TypeVar
 import torch
 from torch._ops import OpOverload
 from torch.utils._python_dispatch import _disable_current_modes
-from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 
 from ptwm_hf.tensor.refusals import needs_plain
 from ptwm_hf.tensor.storage import settle_all
@@ -106,9 +105,27 @@ def _read(func: OpOverload, args: Sequence[object], kwargs: dict[str, object]) -
         # Autograd is off here, but a kernel may look at this to decide what backward will need.
         return plain.requires_grad_() if tensor.requires_grad and not tensor.store.is_traced else plain
 
-    args, kwargs = tree_map_only(KeptView, values, (args, kwargs))
-    values.cache_clear()
-    return func(*args, **kwargs)
+    return _call(func, args, kwargs, values)
+
+
+def _call(
+    func: OpOverload, args: Sequence[object], kwargs: dict[str, object], plain: Callable[[KeptView], torch.Tensor]
+) -> object:
+    def stand_in(value: object) -> object:
+        return plain(value) if is_kept(value) else value
+
+    return func(*[_map(stand_in, a) for a in args], **{name: _map(stand_in, a) for name, a in kwargs.items()})
+
+
+def _map(function: Callable[[object], object], value: object) -> object:
+    """Not by torch's pytrees, whose reference cycles would hold decoded weights until the next collection."""
+    return type(value)(_map(function, item) for item in value) if isinstance(value, list | tuple) else function(value)
+
+
+def _kept_in(value: object) -> list[KeptView]:
+    if isinstance(value, list | tuple):
+        return [tensor for item in value for tensor in _kept_in(item)]
+    return [value] if is_kept(value) else []
 
 
 def _view(func: OpOverload, args: Sequence[object], kwargs: dict[str, object]) -> object:
@@ -145,7 +162,7 @@ def _reshape_in_place(func: OpOverload, args: Sequence[object], kwargs: dict[str
 
 def _write(func: OpOverload, args: Sequence[object], kwargs: dict[str, object]) -> object:
     given = dict(zip((argument.name for argument in func._schema.arguments), args, strict=False)) | kwargs
-    stores = {tensor.store for tensor in tree_leaves([given.get(name) for name in _written(func)]) if is_kept(tensor)}
+    stores = {tensor.store for tensor in _kept_in([given.get(name) for name in _written(func)])}
     if any(store.is_traced for store in stores):
         raise needs_plain(f"{func} under torch.compile")
     settle_all()
@@ -157,13 +174,13 @@ def _write(func: OpOverload, args: Sequence[object], kwargs: dict[str, object]) 
         return stand_ins[tensor]
 
     try:
-        result = func(*tree_map_only(KeptView, stand_in, args), **tree_map_only(KeptView, stand_in, kwargs))
+        result = _call(func, args, kwargs, stand_in)
         if any(Geometry.of(plain) != Geometry.of(kept) for kept, plain in stand_ins.items() if kept.store in stores):
             for store in stores:
                 store.settle(discard=True)
             raise needs_plain(f"Resizing by {func}")  # as out= does to an argument of another shape
         originals = {id(plain): kept for kept, plain in stand_ins.items()}
-        result = tree_map(lambda item: originals.get(id(item), item), result)
+        result = _map(lambda item: originals.get(id(item), item), result)
         for store in stores:
             store.written()
         return result

@@ -74,10 +74,17 @@ def _join(func: OpOverload, tensors: list[KeptView], dim: int = 0) -> object:
 
 
 @shortcut(aten.clone.default)
-def _take_apart(func: OpOverload, x: KeptView, memory_format: torch.memory_format | None = None) -> object:
-    """`contiguous()` of some of the joined parts."""
-    if memory_format != torch.contiguous_format or not isinstance(x.store.payload, JoinedPayload):
+def _clone(func: OpOverload, x: KeptView, memory_format: torch.memory_format | None = None) -> object:
+    if memory_format == torch.contiguous_format and isinstance(x.store.payload, JoinedPayload):
+        return _take_apart(x)
+    if memory_format not in (None, torch.preserve_format) or x.dtype != x.store.dtype or not x.is_contiguous():
         return NotImplemented
+    start = int(x.storage_offset())  # the decoded values are a copy already
+    return x.store.read(start, start + x.numel()).as_strided(x.shape, x.stride()) if x.numel() else NotImplemented
+
+
+def _take_apart(x: KeptView) -> object:
+    """`contiguous()` of some of the joined parts."""
     if x.dtype != x.store.dtype or not x.numel():
         return NotImplemented
     axes, length = x.dim(), 1  # the last axes are contiguous, in runs of `length`

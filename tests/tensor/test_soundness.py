@@ -1,9 +1,11 @@
 """What bypasses torch's operators, or aliases a weight: the plain result, or an error that names decompress_model."""
 
 import copy
+import gc
 import io
 import multiprocessing
 import warnings
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -116,6 +118,17 @@ def test_numpy_and_dlpack_share_the_values(export):
     assert (weight[1] == 5).all() and (shared[1] == 7).all()
     del shared
     assert (weight[1] == 5).all() and not weight.store.is_lent
+
+
+def test_decoded_values_go_without_the_garbage_collector(monkeypatch):
+    weight, made, decoded = compress(weights(64, 96)), [], CompressedTensor.decoded
+    monkeypatch.setattr(CompressedTensor, "decoded", lambda w: (made.append(weakref.ref(x := decoded(w))), x)[1])
+    gc.disable()
+    try:
+        weight.add_(weight.sum())
+        assert not weight.store.is_lent and [alive() for alive in made] == [None]
+    finally:
+        gc.enable()
 
 
 def test_a_write_that_changes_nothing_keeps_the_payload():
