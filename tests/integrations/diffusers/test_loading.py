@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from types import SimpleNamespace
 
 import diffusers
 import pytest
@@ -178,6 +179,47 @@ def test_a_single_file_that_needs_converting(tmp_path, plain_bytes, save):
     assert same_weights(kind.from_single_file(str(tmp_path / "source.safetensors"), **options), plain)
     model = kind.from_single_file(str(tmp_path / "source.safetensors"), quantization_config=KEEP, **options)
     assert is_like_the_plain_model_compressed(model, plain) and plain_bytes[0] > 0 == plain_bytes[-1]
+
+
+@pytest.mark.parametrize("excluded", [None, "text_encoder"])
+def test_a_pipeline_from_a_single_file(pipelines, tmp_path, excluded):
+    folder, _, expected = pipelines("flux")
+    plain, config = load(folder), PtwmConfig(keep_compressed=True, modules_to_not_convert=excluded)
+    tensors = {
+        f"cond_stage_model.transformer.text_model.{name.removeprefix('text_model.')}": tensor
+        for name, tensor in plain.text_encoder.state_dict().items()
+    }
+    ptwm_hf.save_file(tensors, file := str(tmp_path / "flux.safetensors"))
+    given = {
+        name: getattr(plain, name) for name in ("vae", "transformer", "text_encoder_2", "tokenizer", "tokenizer_2")
+    }
+    options = {"config": str(folder), "quantization_config": config, **given, **BF16}
+    pipeline = diffusers.FluxPipeline.from_single_file(file, **options)
+    kept = {name for name, model in models(pipeline).items() if kept_names(model)}
+    assert kept == {"text_encoder"} - {excluded} and same(image(pipeline), expected)
+
+
+def test_a_model_with_another_quantization(pipelines, tmp_path, monkeypatch):
+    class Other(diffusers.quantizers.DiffusersQuantizer):
+        is_serializable = is_trainable = True
+        _process_model_before_weight_loading = _process_model_after_weight_loading = lambda *args, **kwargs: None
+
+    folder, own = shutil.copytree(pipelines("flux")[0] / "transformer", tmp_path / "own"), {"quant_method": "gguf"}
+    other = SimpleNamespace(quant_method=diffusers.GGUFQuantizationConfig().quant_method, to_dict=dict)
+    config = SimpleNamespace(from_dict=lambda fields: other)
+    monkeypatch.setitem(diffusers.quantizers.auto.AUTO_QUANTIZATION_CONFIG_MAPPING, "gguf", config)
+    monkeypatch.setitem(diffusers.quantizers.auto.AUTO_QUANTIZER_MAPPING, "gguf", Other)
+    (folder / "config.json").write_text(json.dumps(Flux.load_config(folder) | {"quantization_config": own}))
+    ptwm_hf.compress_checkpoint(folder, tmp_path / "small")
+    monkeypatch.setenv("PTWM_HF_RUN", "keep_compressed")
+    model = Flux.from_pretrained(tmp_path / "small")
+    assert (
+        type(model.hf_quantizer) is Other
+        and not kept_names(model)
+        and same_weights(model, Flux.from_pretrained(folder))
+    )
+    with pytest.raises(ValueError, match="quantized model"):
+        Flux.from_pretrained(tmp_path / "small", quantization_config=KEEP)
 
 
 @pytest.mark.parametrize("config", [None, KEEP], ids=["decoded", "kept"])

@@ -1,5 +1,6 @@
 """Kept pipelines under offloading, LoRAs and torch.compile. Each image is the plain pipeline's, bit for bit."""
 
+import accelerate
 import peft
 import pytest
 import torch
@@ -24,21 +25,27 @@ def in_groups(pipeline, **options):
     pipeline.enable_group_offload(CPU, CPU, **options)
 
 
+def in_sequence(pipeline):
+    """As `enable_sequential_cpu_offload`, which asks for "cpu:0", and so fails on the CPU for plain models too."""
+    for model in models(pipeline).values():
+        accelerate.cpu_offload(model, CPU, offload_buffers=bool(model._parameters))
+
+
 OFFLOADS = {
-    "model": lambda pipeline, folder: pipeline.enable_model_cpu_offload(device="cpu"),
-    "sequential": lambda pipeline, folder: pipeline.enable_sequential_cpu_offload(device="cpu"),
-    "blocks": lambda pipeline, folder: in_groups(pipeline, num_blocks_per_group=1),
-    "leaves": lambda pipeline, folder: in_groups(pipeline, offload_type="leaf_level"),
+    "model": lambda pipeline: pipeline.enable_model_cpu_offload(device="cpu"),
+    "sequential": in_sequence,
+    "blocks": lambda pipeline: in_groups(pipeline, num_blocks_per_group=1),
+    "leaves": lambda pipeline: in_groups(pipeline, offload_type="leaf_level"),
 }
 
 
 @pytest.mark.parametrize("how", OFFLOADS)
 @pytest.mark.parametrize("name", PIPELINES)
-def test_offloading(pipelines, tmp_path, name, how):
+def test_offloading(pipelines, name, how):
     _, small, expected = pipelines(name)
     pipeline = load(small, quantization_config=KEEP)
     held = ptwm_hf.memory_footprint(pipeline)
-    OFFLOADS[how](pipeline, tmp_path)
+    OFFLOADS[how](pipeline)
     assert same(image(pipeline), expected) and same(image(pipeline), expected)
     assert 0.9 * held < ptwm_hf.memory_footprint(pipeline) <= 1.01 * held
 
@@ -118,3 +125,12 @@ def test_compiling_repeated_blocks(pipelines, name):
         results.append((image(pipeline), len(graphs)))
     assert same(results[1][0], results[0][0]) and 0 < results[1][1] == results[0][1]
     assert all(map(kept, models(pipeline).values()))
+
+
+def test_layerwise_casting(pipelines):
+    plain, small, _ = pipelines("flux")
+    both = load(plain), load(small, quantization_config=KEEP)
+    for pipeline in both:
+        pipeline.transformer.enable_layerwise_casting(torch.float8_e4m3fn, torch.bfloat16)
+    assert same(*map(image, both)) and same(*map(image, both))
+    assert max(len(w.store.casts) for w in both[1].transformer.parameters() if is_compressed(w)) < 4
