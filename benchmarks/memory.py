@@ -117,7 +117,7 @@ def three_workers(folder: Path, how: str) -> int:
 
 
 def held(folder: str, how: str, task: str) -> dict[str, int]:
-    """Memory over the imports, after loading, `task` and generating: resident, private, and the peak."""
+    """Memory over the imports: the peak of loading and `task`, and what is resident and private after generating."""
     import peft
 
     import ptwm_hf
@@ -136,12 +136,13 @@ def held(folder: str, how: str, task: str) -> dict[str, int]:
     elif task == "save":
         with tempfile.TemporaryDirectory(dir=Path(folder).parent) as destination:
             model.save_pretrained(destination, compress=False)
+    peak = memory("VmHWM") - before
     generate(model)
     gc.collect()
     return {
         "resident": memory("VmRSS") - before,
         "private": memory("RssAnon") - private,
-        "peak": memory("VmHWM") - before,
+        "peak": peak,
     }
 
 
@@ -202,7 +203,11 @@ def serving(out: Path) -> None:
             for source in ("huffman", "rans", "plain")
         ),
         row("After a LoRA merge", plain, merging["resident"]),
-        row("Peak of that merge", plain, merging["peak"]),
+        row(
+            "Peak of that merge, beside the plain one",
+            child("held", out / "llama-plain", "plain", "merge")["peak"],
+            merging["peak"],
+        ),
         row("After `compress_model`", plain, compressing["resident"]),
         row("Peak of `compress_model`", plain, compressing["peak"]),
         row(

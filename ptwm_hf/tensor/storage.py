@@ -15,6 +15,7 @@ from collections.abc import Callable
 import torch
 from torch.utils._python_dispatch import _disable_current_modes
 
+from ptwm_hf.codec.native import heap
 from ptwm_hf.codec.views import extent
 from ptwm_hf.tensor.payloads import transfer
 from ptwm_hf.tensor.payloads.base import Payload, empty
@@ -22,6 +23,7 @@ from ptwm_hf.tensor.payloads.plain import PlainPayload, cast
 from ptwm_hf.tensor.refusals import AbsentMemory, needs_plain
 
 ALIGNMENT = 64  # bytes, of torch's own allocations. BLAS libraries order their sums by an address's remainder
+_WORTH_RETURNING = 1 << 17  # elements
 _tokens = itertools.count()
 _lent: "weakref.WeakValueDictionary[int, Storage]" = weakref.WeakValueDictionary()
 
@@ -156,6 +158,9 @@ class Storage(BaseStorage):
                 self.payload = transfer.moved(plain.encoded(), self.device)
             self._before, self.is_lent = None, False
             _lent.pop(self.token, None)
+            del plain, before
+            if self.numel >= _WORTH_RETURNING:
+                heap.trim()
 
     def has_peers(self) -> bool:
         return self.is_shared and bool(multiprocessing.parent_process() or multiprocessing.active_children())

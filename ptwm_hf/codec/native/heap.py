@@ -4,12 +4,13 @@ malloc would put each blob among short-lived buffers of much the same size, and 
 leave. So a blob that is to last gets pages of its own, and glibc is asked now and then to return what is free.
 """
 
-import contextlib
 import ctypes
 import mmap
 import platform
 
 import numpy as np
+
+from ptwm_hf.codec.native import huge_pages
 
 _OWN_PAGES = 64 << 10  # bytes; below this the unused part of the last page would count
 _TRIM_EVERY = 32 << 20  # bytes of blobs
@@ -25,9 +26,8 @@ def lasting_copy(data: np.ndarray) -> np.ndarray:
     if len(data) < _OWN_PAGES:
         return data.copy()
     pages = mmap.mmap(-1, len(data), access=mmap.ACCESS_COPY)
-    with contextlib.suppress(AttributeError, OSError):
-        pages.madvise(mmap.MADV_HUGEPAGE)
     copy = np.frombuffer(pages, np.uint8)
+    huge_pages.after_allocating(copy.ctypes.data, len(copy))
     copy[:] = data
     return copy
 

@@ -3,10 +3,13 @@
 A large buffer is advised where it lies. A smaller one cannot hold a huge page of its own, but malloc
 carves consecutive ones from the same heap. So now and then we advise a stretch of that heap and hand it
 straight back, untouched. The memory stays torch's own, which FSDP needs in order to resize it.
+
+The advice outlives our buffers, and so affects the whole process. PTWM_HF_HUGE_PAGES=0 turns it off.
 """
 
 import ctypes
 import mmap
+import os
 import sys
 
 _LARGE, _STRETCH = 8 << 20, 24 << 20  # glibc serves at most 32 MiB at a time from its heap
@@ -15,7 +18,7 @@ _MADV_HUGEPAGE = 14
 _heap_end = 0  # when a stretch was last advised; races between threads only make this inexact
 _allocated = 0  # bytes since then
 
-_libc = ctypes.CDLL(None) if sys.platform == "linux" else None
+_libc = ctypes.CDLL(None) if sys.platform == "linux" and os.environ.get("PTWM_HF_HUGE_PAGES") != "0" else None
 if _libc:
     _libc.madvise.argtypes = [ctypes.c_size_t, ctypes.c_size_t, ctypes.c_int]
     _libc.malloc.argtypes, _libc.malloc.restype = [ctypes.c_size_t], ctypes.c_size_t
