@@ -49,7 +49,8 @@ class Encoder:
         if sample.found.zeros * 8 * element.word > sample.count // (64 if self._thorough else 2):
             rivals.append(partial(Sparse.write, words=words, element=element, write_child=self.write))
         if base is not None:
-            rivals.append(partial(delta.write, words=words, element=element, base=base, write_plane=self._plane))
+            difference = partial(delta.write, write_plane=self._plane, with_contexts=self._thorough)
+            rivals.append(partial(difference, words=words, element=element, base=base))
         if recipe.lossy in lossy.MODES and lossy.applies(element, shape):
             rows, mode = words.reshape(-1, shape[-1]), lossy.MODES[recipe.lossy]
             if rounded := mode.prepare(rows, element, int(recipe.lossy_bits), recipe.already_rounded, self.write):
@@ -127,7 +128,7 @@ class Encoder:
         else:
             Zstd.write(sink, scales)
 
-    def _plane(self, sink: Sink, digits: np.ndarray, contexts: np.ndarray) -> None:
+    def _plane(self, sink: Sink, digits: np.ndarray, contexts: np.ndarray | None) -> None:
         def with_contexts(sink: Sink) -> None:
             Rans.write(sink, digits, fitting.WHOLE_BYTE, contexts, self.write, self._engine)
 

@@ -25,8 +25,8 @@ _TOP_EXPONENT = struct.Struct("<H")
 _STEP = 4 * RANS_BLOCK
 _CLASSES = 16
 
-# Writes some node that holds a plane of digits, given a context for each.
-PlaneWriter = Callable[[Sink, np.ndarray, np.ndarray], None]
+# Writes some node that holds a plane of digits, given a context for each if those were asked for.
+PlaneWriter = Callable[[Sink, np.ndarray, np.ndarray | None], None]
 
 
 def fingerprint(base: BaseWeight) -> bytes:
@@ -90,26 +90,33 @@ class Delta(Unchanged):
             memory_at(out + low * word - start, wanted.nbytes)[:] = wanted.view(np.uint8)
 
 
-def write(sink: Sink, words: np.ndarray, element: ElementType, base: BaseWeight, write_plane: PlaneWriter) -> None:
+def write(
+    sink: Sink, words: np.ndarray, element: ElementType, base: BaseWeight, write_plane: PlaneWriter, with_contexts: bool
+) -> None:
     original = base.read_bytes(0, base.size).view(words.dtype)
     pin = xxhash.xxh3_128_digest(original.data)
     steps = [slice(*window) for window in windows(0, len(words), _STEP)]
-    if all(np.array_equal(words[step], original[step]) for step in steps):
+    changed = [np.count_nonzero(words[step] != original[step]) for step in steps]
+    if not any(changed):
         with sink.node(Unchanged.KIND):
             sink.write(pin)
         return
     # Outliers aside, the commonest exponents lie just under this one.
     sample = _exponents(original[:: len(words) // 4096 | 1], element)
     top = int(np.sort(sample)[len(sample) * 99 // 100]) + 1
-    contexts, planes = np.empty(len(words), np.uint8), np.empty((element.word, len(words)), np.uint8)
-    for step in steps:
-        contexts[step] = _classes(original[step], element, top)
-        planes[:, step] = _subtract(words[step], original[step], element).view(np.uint8).reshape(-1, element.word).T
+    contexts = np.empty(len(words), np.uint8) if with_contexts else None
+    planes = np.full((element.word, len(words)), 128, np.uint8)  # the digits of no change
+    for step, count in zip(steps, changed, strict=True):
+        if contexts is not None:
+            contexts[step] = _classes(original[step], element, top)
+        at = step if count > _STEP // 8 else step.start + np.flatnonzero(words[step] != original[step])
+        planes[:, at] = _subtract(words[at], original[at], element).view(np.uint8).reshape(-1, element.word).T
     with sink.node(Delta.KIND):
         sink.write(pin + _TOP_EXPONENT.pack(top))
         for plane in planes[::-1]:
             write_plane(sink, plane, contexts)
-            _mark_noise(contexts, plane)
+            if contexts is not None:
+                _mark_noise(contexts, plane)
 
 
 def _exponents(words: np.ndarray, element: ElementType) -> np.ndarray:
