@@ -157,7 +157,7 @@ class Conversion:
             raise PtwmError(f"{folder}: it was downloaded, so it cannot be stored as a difference in place")
         base = bases.ChosenBase(self._location.base_model, self._location.opener, folder)
         base.require_any(names.family(model.entry) for model in models)
-        if rotated := bases.trainer_checkpoints(map(os.path.dirname, base.files)):
+        if rotated := bases.checkpoint_folders(base.files):
             raise PtwmError(f"{folder}: its only copy cannot depend on {rotated[0]}, which Trainer may delete")
         return Target(self._recipe, base)
 

@@ -5,8 +5,8 @@ So every rename stays in one folder, on one mount. The name of the area's journa
 
 - none: the files are being written to `new`. The old checkpoint is untouched.
 - `journal`: each config.json becomes one that refuses to load, and what the new files displace moves to `old`.
-- `undoing`: the file system refused one of those steps, and all of them are taken back.
 - `cleared`: the new files move in, to names that are now known to be free: shards, indexes, then configs.
+- `undoing`: the file system refused one of those steps, and all of them are taken back.
 
 Every step may be repeated, so `finish` carries on from wherever a killed save had got to.
 """
@@ -84,7 +84,7 @@ def begin(area: Path, displaced_by: Callable[[Path, list[str]], list[str]]) -> N
 
 
 def finish(area: Path, abandoned: bool = False) -> None:
-    """Carry out a committed save. An error means that the old checkpoint is back, unless it `is_committed` still."""
+    """Carry out a committed save. After an OSError the old checkpoint is back, unless the save `is_committed` still."""
     parts = [part for part in parts_of(area) if not (abandoned and _is_overtaken(part, area))]
     if (area / _JOURNAL).exists():
         try:
@@ -98,10 +98,15 @@ def finish(area: Path, abandoned: bool = False) -> None:
         _undo(parts)
         (area / _UNDOING).unlink()
     if (area / _CLEARED).exists():
-        _move_out(parts, NEW)
+        moves = _moves(parts, NEW)
+        try:
+            _move_out(parts, NEW)
+        except OSError:
+            if not abandoned:  # or some may have moved in before the kill
+                _take_back(area, moves)
+            raise
         for part in parts:
-            with contextlib.suppress(OSError):  # the save is done
-                disk.flush(part.parent)
+            disk.flush(part.parent)
         (area / _CLEARED).unlink()
 
 
@@ -143,6 +148,14 @@ def _clear(parts: list[Path]) -> None:
             disk.replace(path, aside)
 
 
+def _take_back(area: Path, moves: list[tuple[Path, Path]]) -> None:
+    for source, target in reversed(moves):
+        if not source.exists():
+            disk.replace(target, source)
+    os.replace(area / _CLEARED, area / _UNDOING)
+    finish(area)
+
+
 def _undo(parts: list[Path]) -> None:
     blocked = [part for part in parts if not (part / _BLOCKERS / names.CONFIG).exists()]
     for part in set(parts).difference(blocked):
@@ -154,11 +167,15 @@ def _undo(parts: list[Path]) -> None:
 
 
 def _move_out(parts: list[Path], kind: str) -> None:
+    for source, target in _moves(parts, kind):
+        disk.replace(source, target)
+
+
+def _moves(parts: list[Path], kind: str) -> list[tuple[Path, Path]]:
     moves = [
         (_inside(part, f"{kind}/{name}"), _inside(part.parent, name)) for part in parts for name in _files(part / kind)
     ]
-    for source, target in sorted(moves, key=lambda move: (move[1].name == names.CONFIG, names.is_index(move[1].name))):
-        disk.replace(source, target)
+    return sorted(moves, key=lambda move: (move[1].name == names.CONFIG, names.is_index(move[1].name)))
 
 
 def _is_overtaken(part: Path, area: Path) -> bool:

@@ -114,6 +114,7 @@ def convert_folder(
                     set_guard(area / folder, destination / folder, target.recipe is not None, source.path / folder)
                 before_commit()
                 stack.close()
+                warn_of_old_adapter(destination, written)
 
         team.together(complete)
     return written
@@ -154,6 +155,14 @@ def set_guard(new: Path, destination: Path, compressed: bool, origin: Path) -> N
             text = guard.add(text) if guarded else guard.remove(text)
         disk.set_mode(config, disk.mode_of(config) | 0o200)
         config.write_bytes(text)
+
+
+def warn_of_old_adapter(destination: Path, written: list[str]) -> None:
+    """It is the user's file, so it stays."""
+    adapter = "adapter_config.json"
+    if adapter not in written and (destination / adapter).exists() and any(map(names.is_main, written)):
+        message = f"{destination} still holds an older adapter, which from_pretrained applies to the new weights"
+        warnings.warn(printable(f"{message}; remove {adapter} unless you want that"), stacklevel=2)
 
 
 def compressed_files(folder: Path) -> list[str]:

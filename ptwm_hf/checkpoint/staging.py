@@ -101,8 +101,10 @@ def _commit(area: Path, files: list[str], check: Check, supersedes: bool) -> Non
         try:
             commit.begin(area, _superseded if supersedes else lambda folder, new: [])
             commit.finish(area)
-        except BaseException:
-            commit.finish(area)
+        except BaseException as error:
+            if commit.is_committed(area):
+                error.add_note(f"The save to {area.parent} was under way; a load completes it, or takes it back.")
+                commit.finish(area, abandoned=True)
             raise
 
 

@@ -5,7 +5,7 @@ import math
 import os
 import posixpath
 import threading
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field, replace
 
 from ptwm_hf import limits
@@ -37,7 +37,6 @@ class Opener:
     moved_base: str | None = None
     allow_pickles: bool = False
     chain: tuple[object, ...] = ()
-    checksums: Mapping[str, str | None] | None = None  # by path, for a reader that comes back to its files
     _bases: dict[object, list["WeightSet"]] = field(default_factory=dict, init=False, compare=False)
     _lock: threading.Lock = field(default_factory=threading.Lock, init=False, compare=False)
 
@@ -56,8 +55,6 @@ class Opener:
     def lone_shard(self, source: Source) -> Shard:
         """As `shard`, but checked against the index beside it, for loaders that open shards one by one."""
         opened = self.shard(source)
-        if (self.checksums or {}).get(str(source.path), opened.checksum) != opened.checksum:
-            raise PtwmError(f"{source.name}: a save has replaced it since the model was loaded; load the model again")
         if opened.manifest and opened.manifest.index and source.path:
             folder, file = os.path.split(source.path)
             path = os.path.join(folder, opened.manifest.index)

@@ -45,11 +45,10 @@ def opener(
     moved_base: str | os.PathLike[str] | None = None,
     threads: int | None = None,
     arguments: Mapping[str, Any] | None = None,
-    checksums: Mapping[str, str | None] | None = None,
 ) -> Opener:
     """`arguments` are those of `from_pretrained`, whose cache and token serve the base model too."""
     locate = partial(_locate, Access.of(arguments or {}))
-    return Opener(Engine.default(threads), locate, (moved_base and os.fspath(moved_base)) or None, checksums=checksums)
+    return Opener(Engine.default(threads), locate, (moved_base and os.fspath(moved_base)) or None)
 
 
 def settle(name: str | os.PathLike[str]) -> str:
@@ -79,7 +78,7 @@ class ChosenBase:
             raise PtwmError(f"{self._name}: the base model is missing, or has no safetensors weights to match")
 
     def warn_of_rotation(self) -> None:
-        for folder in trainer_checkpoints(map(os.path.dirname, self.files)):
+        for folder in filter(is_trainers, checkpoint_folders(self.files)):
             message = f"{self._destination} cannot be read without {folder}, which Trainer deletes if its run goes on"
             warnings.warn(printable(f"{message} with save_total_limit"), stacklevel=2)
 
@@ -109,12 +108,15 @@ def refuse_overwrite(base_files: Iterable[str], destination: Path, subfolder: st
             raise PtwmError(f"{destination}: saving there would overwrite the base model ({path})")
 
 
-def trainer_checkpoints(folders: Iterable[str]) -> list[Path]:
-    """Those of `folders` that Trainer deletes as its run goes on, or has deleted."""
-    real = {Path(os.path.realpath(folder)) for folder in folders if os.path.isabs(folder)}
-    named = (folder for folder in sorted(real) if re.fullmatch(r"checkpoint-\d+", folder.name))
-    marks = ("trainer_state.json", "training_args.bin")
-    return [folder for folder in named if not folder.exists() or any((folder / mark).exists() for mark in marks)]
+def checkpoint_folders(paths: Iterable[str]) -> list[Path]:
+    """The folders on the way to `paths`, through links or not, that are named as those which Trainer rotates."""
+    forms = {Path(form) for path in paths if os.path.isabs(path) for form in (path, os.path.realpath(path))}
+    folders = {folder for form in forms for folder in (form, *form.parents)}
+    return sorted(folder for folder in folders if re.fullmatch(r"checkpoint-\d+", folder.name))
+
+
+def is_trainers(folder: Path) -> bool:
+    return any((folder / name).exists() for name in ("trainer_state.json", "training_args.bin"))
 
 
 def _locate(access: Access, base: BaseReference, source: Source, moved: str | None) -> list[tuple[Tree, str]]:
@@ -132,10 +134,9 @@ def _locate(access: Access, base: BaseReference, source: Source, moved: str | No
             found = [_in_tree(repos.CachedRepo(base.repo, base.revision, access), base.weights)]
         else:
             found = [_in_path(str(base.path), base.weights), *_beside(str(source.path), base)]
-    except repos.HubUnreachableError as error:
-        raise PtwmError(f"it needs the base model {base} ({error})") from error
     except PtwmError as error:
-        raise PtwmError(f"it needs the base model {base} ({error}); {_HOW_TO_MOVE}") from error
+        advice = f"; {_HOW_TO_MOVE}" if repos.is_absence(error) else ""
+        raise PtwmError(f"it needs the base model {base} ({error}){advice}") from error
     if not any(entry for _, entry in found):
         raise PtwmError(f"it needs the base model {base}, which is not at {found[0][0].label}; {_HOW_TO_MOVE}")
     return [(tree, entry) for tree, entry in found if entry]

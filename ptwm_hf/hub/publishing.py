@@ -2,6 +2,7 @@
 
 import json
 import os
+import posixpath
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
@@ -9,11 +10,12 @@ from typing import Any
 from huggingface_hub import CommitInfo, CommitOperationAdd, CommitOperationDelete, HfApi
 from huggingface_hub.errors import HfHubHTTPError
 
-from ptwm_hf.checkpoint import discovery, names
+from ptwm_hf.checkpoint import discovery, guard, names
 from ptwm_hf.checkpoint.tree import Folder
 from ptwm_hf.checkpoint.watch import Watch
+from ptwm_hf.container.marks import has_mark
 from ptwm_hf.errors import PtwmError
-from ptwm_hf.hub import bases, card
+from ptwm_hf.hub import bases, card, repos
 
 CARD = "README.md"
 
@@ -54,7 +56,7 @@ class Push:
     def upload(self, folder: Path, files: Sequence[str], first_card: Callable[[], str] = str) -> CommitInfo:
         """Upload `files`, remove the weight files that they supersede, and update the model card.
 
-        `first_card` gives the card to start from, if neither the repo nor the folder has one.
+        `first_card` gives the card to start from, if neither the repo nor `files` has one.
         """
         watch = Watch.of_files(folder, list(files))
         models = discovery.open_all(Folder(folder), list(files), bases.opener()).models
@@ -69,12 +71,15 @@ class Push:
         # The repo is read only now, so that what has landed during the upload counts.
         now = self._api.model_info(self.repo, revision=self._revision, token=self.token)
         existing = [file.rfilename for file in now.siblings or []]
-        own = folder / CARD
         if CARD in existing:
-            own = Path(self._api.hf_hub_download(self.repo, CARD, revision=now.sha, token=self.token))
-        text = own.read_bytes().decode("utf-8-sig", "replace") if own.is_file() else first_card()
+            text = self._read(CARD, now.sha).decode("utf-8-sig", "replace")
+        else:
+            text = (folder / CARD).read_bytes().decode("utf-8-sig", "replace") if CARD in files else first_card()
         self.card = card.updated(text, self.repo, models, self._tags, _auto_class(folder))
-        removed = [CommitOperationDelete(name, is_folder=False) for name in names.superseded(existing, files)]
+        superseded = names.superseded(existing, files)
+        staying = set(existing).difference(files, superseded)
+        added = [self._as_config_needs(operation, folder, staying, now.sha) for operation in added]
+        removed = [CommitOperationDelete(name, is_folder=False) for name in superseded]
         return self._api.create_commit(
             self.repo,
             [*added, CommitOperationAdd(CARD, self.card.encode()), *removed],
@@ -82,6 +87,23 @@ class Push:
             commit_description=self._description,
             **target,
         )
+
+    def _as_config_needs(
+        self, operation: CommitOperationAdd, folder: Path, staying: set[str], commit: str | None
+    ) -> CommitOperationAdd:
+        """A config keeps the guard while the repo has compressed weights of another variant beside it."""
+        name = operation.path_in_repo
+        beside = [file for file in staying if posixpath.dirname(file) == posixpath.dirname(name)]
+        weights = [file for file in beside if names.is_main(file) and not names.is_index(file)]
+        if posixpath.basename(name) != names.CONFIG or not weights:
+            return operation
+        firsts = {names.family(file): file for file in weights}.values()
+        if not any(has_mark(repos.head_of(self.repo, file, commit, self.token)) for file in firsts):
+            return operation
+        return CommitOperationAdd(name, guard.add((folder / name).read_bytes()))
+
+    def _read(self, name: str, commit: str | None) -> bytes:
+        return Path(self._api.hf_hub_download(self.repo, name, revision=commit, token=self.token)).read_bytes()
 
     def _create_branch(self) -> None:
         if self._revision is None or self._revision.startswith("refs/pr"):

@@ -92,6 +92,12 @@ def errors_of(repo: str, failure: str = "not a local path, and the Hub request f
         raise PtwmError(f"{repo}: {failure} ({_detail(error)})") from error
 
 
+def is_absence(error: PtwmError) -> bool:
+    """Whether the Hub has answered that there is no such repo or commit."""
+    cause = error.__cause__
+    return isinstance(cause, RepositoryNotFoundError | RevisionNotFoundError) and not isinstance(cause, GatedRepoError)
+
+
 def _detail(error: BaseException) -> str:
     return getattr(error, "server_message", None) or str(error).strip().partition("\n")[0] or type(error).__name__
 
@@ -107,6 +113,8 @@ def download(repo: str, revision: str | None, weights_only: bool = False) -> tup
             try:  # no pattern, or it would miss the files that we skip
                 folder = Folder(snapshot_download(repo, revision=revision, local_files_only=True, allow_patterns=[]))
             except LocalEntryNotFoundError as missing:
+                if isinstance(error, HfHubHTTPError) and error.response.status_code < 500:  # it has answered
+                    raise error from None
                 raise missing from error
             return folder, _needed(folder.names(), weights_only)
         files = _needed([file.rfilename for file in info.siblings or []], weights_only)
@@ -187,11 +195,20 @@ class RemoteRepo(Tree):
         return _RemoteFile(self.label, name, self._commit, self._sizes[name])
 
 
+def head_of(repo: str, name: str, commit: str | None, token: bool | str | None) -> bytes:
+    """The start of a file, where a header has our keys."""
+    file = _RemoteFile(repo, name, commit, None, token)
+    return file.read(0, min(file.size, 4096)).tobytes()
+
+
 class _RemoteFile(Source):
-    def __init__(self, repo: str, name: str, commit: str | None, size: int | None) -> None:
+    def __init__(
+        self, repo: str, name: str, commit: str | None, size: int | None, token: bool | str | None = None
+    ) -> None:
+        self._token = token
         self.name, self._url = f"{repo}/{name}", hf_hub_url(repo, name, revision=commit)
         with errors_of(self.name):
-            self.size = (get_hf_file_metadata(self._url).size or 0) if size is None else size
+            self.size = (get_hf_file_metadata(self._url, token=token).size or 0) if size is None else size
 
     def read_into(self, start: int, out: np.ndarray, engine: Engine | None = None) -> None:
         if not len(out):
@@ -208,7 +225,10 @@ class _RemoteFile(Source):
                             raise
 
     def _request(self, start: int, size: int) -> contextlib.AbstractContextManager[Any]:
-        headers = build_hf_headers() | {"Range": f"bytes={start}-{start + size - 1}", "Accept-Encoding": "identity"}
+        headers = build_hf_headers(token=self._token) | {
+            "Range": f"bytes={start}-{start + size - 1}",
+            "Accept-Encoding": "identity",
+        }
         return http_stream_backoff("GET", self._url, headers=headers, timeout=60)
 
 

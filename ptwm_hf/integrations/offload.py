@@ -1,11 +1,13 @@
 """Weights that stay in their checkpoint's files, and are read from there long after the load."""
 
+import os
 from collections.abc import Callable, Iterator
 from typing import Any, Self
 
 import torch
 
 from ptwm_hf.checkpoint.weight_sets import Opener
+from ptwm_hf.errors import PtwmError
 
 FILE = "safetensors_file"
 
@@ -18,12 +20,17 @@ class BoundPath(str):
     """
 
     opener: Callable[[], Opener]
+    _stamp: tuple[int, int]
 
     @classmethod
     def of(cls, path: str, opener: Callable[[], Opener]) -> Self:
         bound = cls(path)
-        bound.opener = opener
+        bound.opener, bound._stamp = opener, _stamp(path)
         return bound
+
+    def refuse_if_replaced(self) -> None:
+        if _stamp(self) != self._stamp:
+            raise PtwmError(f"{self}: a save has replaced it since the model was loaded; load the model again")
 
 
 def entries(model: torch.nn.Module) -> Iterator[dict[str, Any]]:
@@ -38,3 +45,7 @@ def bind(model: torch.nn.Module, opener: Callable[[], Opener]) -> None:
     """Have the model open the files of its offloaded weights with `opener()`."""
     for entry in entries(model):
         entry[FILE] = BoundPath.of(entry[FILE], opener)
+
+
+def _stamp(path: str) -> tuple[int, int]:
+    return (status := os.stat(path)).st_size, status.st_mtime_ns

@@ -24,6 +24,8 @@ if TYPE_CHECKING:
 
 @patch("safetensors", "safe_open", READING, everywhere=True)
 def safe_open(original: Callable[..., object], filename: str | os.PathLike[str], *args: Any, **kwargs: Any) -> object:
+    if check := getattr(filename, "refuse_if_replaced", None):  # an offloaded model's BoundPath
+        check()
     load = LOAD.get()
     if (load and load.shard_at(filename)) or marks.is_marked(filename):
         from ptwm_hf.integrations import reading

@@ -20,6 +20,7 @@ from ptwm_hf.api.kept import is_compressed
 from ptwm_hf.api.settings import Settings, recipe_of
 from ptwm_hf.checkpoint import conversion, disk, index, names, places, staging
 from ptwm_hf.checkpoint.tree import Folder
+from ptwm_hf.checkpoint.weight_sets import Opener
 from ptwm_hf.codec.recipe import Recipe
 from ptwm_hf.container import streaming
 from ptwm_hf.container.rounding import recipe_after
@@ -38,21 +39,22 @@ if TYPE_CHECKING:
 def remember(model: torch.nn.Module, config: PtwmConfig | None, shards: Iterable[Shard], access: Access) -> None:
     """Note on a loaded model how it saves: as the caller asked, or else as its checkpoint was saved."""
     shards = list(shards)
+    base = bases.settle(config.base_model) if config and config.base_model else None
+    offload.bind(model, _way_to_open(base, access))
     if not config and all(shard.format == "safetensors" for shard in shards):
         return
     earlier = next((shard.manifest.recipe for shard in shards if shard.manifest), None)
     asked = recipe_of(config) if config else Recipe(earlier.method if earlier else "huffman")
-    base = bases.settle(config.base_model) if config and config.base_model else None
     needed = [path for weights in bases.opener(base, arguments=access).ancestors(shards) for path in weights.paths]
     # Compressing one's cache must not change what programs write, or publish.
     if config or not all(names.is_twin(shard.source.name) for shard in shards if shard.format != "safetensors"):
         Settings(recipe_after(asked, shards), base, needed, access).attach(model)
-    offload.bind(model, _way_to_open(shards, base, access))
 
 
-def needs_staging(destination: Path) -> bool:
-    """Whether even a plain save has to be ours, so that it leaves no compressed weights that could win or mix."""
-    return bool(conversion.compressed_files(destination)) or staging.is_pending(destination)
+def needs_staging(destination: Path, model: torch.nn.Module | None = None) -> bool:
+    """Whether even a plain save has to be ours: compressed weights there could win or mix, or `model` reads there."""
+    is_in_use = model is not None and bool(_offloaded_to(model, destination))
+    return is_in_use or bool(conversion.compressed_files(destination)) or staging.is_pending(destination)
 
 
 def save(
@@ -76,13 +78,13 @@ def save(
         written = Folder(area).names()
         _set_modes(area, destination, written)
     _follow_offloaded_weights(model, destination, written, settings.access)
+    conversion.warn_of_old_adapter(destination, written)
     return written
 
 
-def _way_to_open(shards: list[Shard], base: str | None, access: Access) -> functools.partial[Any]:
+def _way_to_open(base: str | None, access: Access) -> Callable[[], Opener]:
     """It outlives the load in an offloaded model, and can be pickled."""
-    checksums = {str(shard.source.path): shard.checksum for shard in shards}
-    return functools.partial(bases.opener, base, arguments=access, checksums=checksums)
+    return functools.partial(bases.opener, base, arguments=access)
 
 
 def _choose_base(settings: Settings, destination: Path, family: str) -> bases.ChosenBase | None:
@@ -95,15 +97,17 @@ def _choose_base(settings: Settings, destination: Path, family: str) -> bases.Ch
         return None
     base = bases.ChosenBase(name, bases.opener(arguments=settings.access), destination, settings.access)
     base.require_any([family])
-    if _is_rotated(map(os.path.dirname, base.files), destination):
+    if _is_rotated(base.files, destination):
         return None
     base.warn_of_rotation()
     return base
 
 
-def _is_rotated(folders: Iterable[str], destination: Path) -> bool:
-    for folder in bases.trainer_checkpoints(folders):
-        if not folder.exists() or places.is_within(destination, folder.parent):
+def _is_rotated(paths: Iterable[str], destination: Path) -> bool:
+    for folder in bases.checkpoint_folders(paths):
+        is_sibling = destination.name.startswith("checkpoint-") and places.is_same(destination.parent, folder.parent)
+        is_in_run = bases.is_trainers(folder) and places.is_within(destination, folder.parent)
+        if (is_sibling or is_in_run or not folder.exists()) and not places.is_within(destination, folder):
             message = f"Saving whole, not as a difference from {folder}: Trainer's save_total_limit deletes checkpoints"
             warnings.warn(printable(f"{message}. PtwmCallback(differences=True) keeps a base safe"), stacklevel=2)
             return True
@@ -155,13 +159,16 @@ def _set_modes(area: Path, destination: Path, written: list[str]) -> None:
             disk.set_mode(area / name, usual)
 
 
+def _offloaded_to(model: torch.nn.Module, folder: Path) -> list[dict[str, Any]]:
+    return [entry for entry in offload.entries(model) if places.is_same(Path(entry[offload.FILE]).parent, folder)]
+
+
 def _follow_offloaded_weights(model: torch.nn.Module, destination: Path, written: list[str], access: Access) -> None:
     """A model that reads offloaded weights from the folder just replaced must find them in the new shards."""
-    stale = [entry for entry in offload.entries(model) if places.is_same(Path(entry[offload.FILE]).parent, destination)]
-    if stale:
+    if stale := _offloaded_to(model, destination):
         shards = [files.open_shard(destination / name) for name in written if name.endswith(names.SUFFIX)]
         homes = {name: str(shard.source.path) for shard in shards for name in shard.specs}
-        opener = _way_to_open(shards, None, access)
+        opener = _way_to_open(None, access)
         for entry in stale:
             if home := homes.get(entry.get("weight_name", "")):
                 entry[offload.FILE] = offload.BoundPath.of(home, opener)

@@ -51,7 +51,7 @@ def test_a_file_that_cannot_be_replaced_leaves_the_old_checkpoint(nested, monkey
     """As a file is that is bind-mounted, immutable, another user's, or open elsewhere on Windows."""
     source, live = nested
     before = contents(live)
-    for stuck in before:
+    for stuck in {*before, *contents(source)}:
         with monkeypatch.context() as patch, pytest.raises(OSError, match="busy"):
             patch.setattr(os, "replace", refusing(errno.EBUSY, lambda *p, s=stuck: live / s not in p, os.replace))
             ptwm_hf.compress_checkpoint(source, live)
@@ -196,10 +196,14 @@ def test_a_reader_never_gets_a_mix(saved, tmp_path, monkeypatch, moment):
     assert not (tmp_path / "out").exists()
 
 
-def test_an_offloaded_model_never_reads_a_later_save(saved, tmp_path):
-    folder = shutil.copytree(saved(), tmp_path / "model")
+@pytest.mark.parametrize("compress", [True, False])
+def test_an_offloaded_model_follows_its_own_save_and_never_reads_another(saved, tmp_path, compress):
+    folder = shutil.copytree(saved(compress=compress), tmp_path / "model")
     model = Auto.from_pretrained(folder, device_map=HALF_ON_DISK, offload_folder=tmp_path / "o")
-    build(seed=1).save_pretrained(folder, compress=True)
+    before = run(model)
+    model.save_pretrained(folder)
+    assert run(model).equal(before)
+    build(seed=1).save_pretrained(folder, compress=compress)
     with pytest.raises(PtwmError, match="a save has replaced it"):
         run(model)
 
@@ -222,6 +226,12 @@ def test_no_other_name_of_a_source_or_base_is_overwritten(nested, tmp_path, monk
         with pytest.raises(PtwmError, match="overwrite the"):
             ptwm_hf.compress_checkpoint(*arguments)
     assert contents(source) == before
+
+
+def test_an_old_adapter_is_pointed_out(tmp_path):
+    (tmp_path / "adapter_config.json").touch()
+    with pytest.warns(UserWarning, match="older adapter"):
+        build().save_pretrained(tmp_path, compress=True)
 
 
 def test_files_keep_their_modes(saved, tmp_path):

@@ -66,6 +66,22 @@ def test_save_pretrained(hub, tmp_path, options):
     assert contents(tmp_path / "ours").keys() == contents(tmp_path / "stock").keys()
 
 
+def test_the_folders_own_card_stays_private(hub, tmp_path):
+    (tmp_path / "README.md").write_text("my notes")
+    build().save_pretrained(tmp_path, push_to_hub=True, repo_id="me/model", compress=True)
+    assert b"my notes" not in hub.files("me/model")["README.md"]
+
+
+@pytest.mark.parametrize("compress", [None, False])
+def test_a_plain_push_to_a_compressed_repo(hub, saved, tmp_path, compress):
+    hub.commit("me/model", contents(saved()))
+    build(seed=1).save_pretrained(tmp_path, variant="v", push_to_hub=True, repo_id="me/model", compress=compress)
+    assert b"compressed with ptwm" in hub.files("me/model")["config.json"]
+    build(seed=2).push_to_hub("me/model", compress=compress, **SHARDS)
+    assert same_weights(Auto.from_pretrained("me/model"), build(seed=2))
+    assert b"ptwm" not in hub.files("me/model")["config.json"]
+
+
 def test_a_bad_argument_fails_before_the_save(hub, tmp_path):
     with pytest.raises(TypeError, match="privat"):
         build().save_pretrained(tmp_path / "model", push_to_hub=True, compress=True, privat=True)

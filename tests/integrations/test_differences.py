@@ -3,6 +3,7 @@
 import json
 import os
 import resource
+import shutil
 import weakref
 
 import psutil
@@ -84,6 +85,16 @@ def test_rotation_leaves_readable_checkpoints(saved, tmp_path):
     assert all(
         same_weights(Auto.from_pretrained(tmp_path / name), trainer.model) for name in ("run/checkpoint-3", "final")
     )
+
+
+@pytest.mark.parametrize("base", ["run/checkpoint-0/model", "links", "difference"])
+def test_a_base_that_leads_into_the_run(saved, tmp_path, base):
+    inside = shutil.copytree(saved(), tmp_path / "run/checkpoint-0/model")
+    shutil.copytree(inside, tmp_path / "links", copy_function=os.symlink)
+    ptwm_hf.compress_checkpoint(saved(), tmp_path / "difference", PtwmConfig(base_model=inside))
+    with pytest.warns(UserWarning, match="Saving whole"):
+        build().save_pretrained(tmp_path / "run/checkpoint-1", compress=PtwmConfig(base_model=tmp_path / base))
+    assert manifest(tmp_path / "run/checkpoint-1").base is None
 
 
 def test_compress_takes_a_config(hub, saved, tmp_path):

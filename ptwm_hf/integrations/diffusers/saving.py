@@ -38,7 +38,7 @@ def save_pretrained(
     given, destination = call.arguments, Path(call.arguments["save_directory"]).expanduser()
     compress = COMPRESS.get() if compress is None else compress
     settings = Settings.of(model, compress, kwargs.get("token"))
-    is_ours = compress is not None or hasattr(model, SETTINGS) or writing.needs_staging(destination)
+    is_ours = compress is not None or hasattr(model, SETTINGS) or writing.needs_staging(destination, model)
     if not uses_safetensors(given, compress) or not is_ours:
         return original(model, *args, **kwargs)
     if settings.recipe:

@@ -46,7 +46,7 @@ def upload(
 
     path = Path(working_dir, names.CONFIG)
     local = path.read_bytes()
-    remote = _config_of(repo_id, kwargs.get("revision"), kwargs.get("token"))
+    remote = config_of(repo_id, kwargs.get("revision"), kwargs.get("token"))
     if remote is None:
         return original(config, working_dir, repo_id, *args, **kwargs)
     try:
@@ -56,7 +56,7 @@ def upload(
         path.write_bytes(local)
 
 
-def _config_of(repo: str, revision: str | None, token: str | bool | None) -> bytes | None:
+def config_of(repo: str, revision: str | None, token: str | bool | None) -> bytes | None:
     for branch in dict.fromkeys([revision, None]):  # a new branch starts from the main one
         with contextlib.suppress(RevisionNotFoundError):
             try:

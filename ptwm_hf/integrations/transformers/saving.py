@@ -13,11 +13,12 @@ import torch.distributed
 
 from ptwm_hf.api.kept import SETTINGS
 from ptwm_hf.api.settings import Settings
+from ptwm_hf.checkpoint import guard, names
 from ptwm_hf.checkpoint.tree import Folder
 from ptwm_hf.integrations import writing
 from ptwm_hf.integrations.mechanism import patch
 from ptwm_hf.integrations.state import COMPRESS
-from ptwm_hf.integrations.transformers import MODELING, PUSHING, SAVING
+from ptwm_hf.integrations.transformers import GUARDING, MODELING, PUSHING, SAVING, configs
 
 if TYPE_CHECKING:
     from huggingface_hub import CommitInfo
@@ -45,7 +46,7 @@ def save_pretrained(
     compress = COMPRESS.get() if compress is None else compress
     settings = Settings.of(model, compress, given.get("token"))
     is_ours = compress is not None or hasattr(model, SETTINGS)
-    if not is_ours and not writing.needs_staging(destination):
+    if not is_ours and not writing.needs_staging(destination, model):
         return original(model, *args, **kwargs)
     if settings.recipe:
         SAVING.require()
@@ -88,6 +89,27 @@ def push_to_hub(
         model.save_pretrained(folder, compress=compress, **saving)
         written = Folder(folder).names()
         return _upload(push, Path(folder), written) if written else None
+
+
+@patch(MODELING, "PreTrainedModel._upload_modified_files", GUARDING, uses=("files_timestamps",))
+def upload_plain(
+    original: Callable[..., object], model: PreTrainedModel, working_dir: str, repo_id: str, *args: Any, **kwargs: Any
+) -> object:
+    """transformers' own push, unless the repo has compressed weights: they would stay, unguarded, and could win."""
+    options = dict(
+        list(inspect.signature(original).bind(model, working_dir, repo_id, *args, **kwargs).arguments.items())[2:]
+    )
+    folder, before = Path(working_dir), options.pop("files_timestamps")
+    written = [name for name in os.listdir(folder) if os.path.getmtime(folder / name) > before.get(name, 0)]
+    config = (
+        configs.config_of(repo_id, options.get("revision"), options.get("token"))
+        if any(map(names.is_main, written))
+        else None
+    )
+    if guard.OPENING.encode() not in (config or b""):
+        return original(model, working_dir, repo_id, *args, **kwargs)
+    files = [name for name in Folder(folder).names() if name.partition("/")[0] in written]
+    return _upload(_begin_push(model, Settings(None), options), folder, files)
 
 
 def _begin_push(model: PreTrainedModel, settings: Settings, options: dict[str, Any]) -> Push:
