@@ -73,12 +73,12 @@ def slots(model: torch.nn.Module) -> list[Slot]:
     found = []
     for path, module in model.named_modules(remove_duplicate=False):
         prefix = f"{path}." if path else ""
-        offloaded = getattr(getattr(getattr(module, "_hf_hook", None), "weights_map", None), "dataset", None)
         for table, owner in ((module._parameters, module), (module._buffers, None)):
             found += [Slot(prefix + key, table, key, owner) for key in table if table[key] is not None]
-        held = offloaded if isinstance(offloaded, dict) else getattr(offloaded, "state_dict", None) or {}
-        found += [Slot(prefix + key, held, prefix + key, None) for key in module._parameters if prefix + key in held]
-        found += [Slot(prefix + key, held, prefix + key, None) for key in module._buffers if prefix + key in held]
+        if (offloaded := getattr(getattr(module, "_hf_hook", None), "weights_map", None)) is not None:
+            held = getattr(dataset := getattr(offloaded, "dataset", None), "state_dict", dataset) or {}
+            keys = {key: getattr(offloaded, "prefix", "") + key for key in (*module._parameters, *module._buffers)}
+            found += [Slot(prefix + key, held, full, None) for key, full in keys.items() if full in held]
     return found
 
 

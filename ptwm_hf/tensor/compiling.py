@@ -130,7 +130,7 @@ def _fake_call(
 _library = torch.library.Library("ptwm_hf", "FRAGMENT")
 _library.define("call" + torch.library.infer_schema(_call, mutates_args=()), tags=(torch.Tag.needs_exact_strides,))
 _library.impl("call", _call, "CompositeExplicitAutograd")
-torch.library.register_fake("ptwm_hf::call", _fake_call, lib=_library)
+_library.impl("call", _fake_call, "Meta")  # register_fake would look up its source, which takes 30 ms
 
 
 def _defer(func: OpOverload, weight: object, *others: object) -> object:
