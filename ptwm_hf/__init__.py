@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from ptwm_hf.api.checkpoints import compress_checkpoint, decompress_checkpoint
     from ptwm_hf.api.files import load_file, safe_open, save_file
     from ptwm_hf.api.models import compress_model, decompress_model, memory_footprint
+    from ptwm_hf.api.quantization import quantize_model, quantize_tensor
     from ptwm_hf.api.tensors import decode, encode
     from ptwm_hf.config import PtwmConfig
     from ptwm_hf.integrations.transformers.callback import PtwmCallback
@@ -36,6 +37,8 @@ __all__ = [
     "install",
     "load_file",
     "memory_footprint",
+    "quantize_model",
+    "quantize_tensor",
     "safe_open",
     "save_file",
     "uninstall",
@@ -54,6 +57,8 @@ _HOMES = {
     "compress_model": "api.models",
     "decompress_model": "api.models",
     "memory_footprint": "api.models",
+    "quantize_model": "api.quantization",
+    "quantize_tensor": "api.quantization",
 }
 
 if not TYPE_CHECKING:

@@ -117,7 +117,7 @@ def release_weights(places: Iterable[Slot]) -> None:
         if is_kept(slot.tensor):
             by_storage.setdefault(slot.tensor.store.token, []).append(slot)
     for tied in by_storage.values():
-        _replace(tied, lambda old: old.borrowed())  # type: ignore[attr-defined]
+        replace(tied, lambda old: old.borrowed())  # type: ignore[attr-defined]
     heap.trim()
 
 
@@ -176,13 +176,13 @@ def _keep(tied: list[Slot], fused: bool) -> None:
     store = storage_of(in_memory_order(first), fused)
     store.skew = start % ALIGNMENT // first.itemsize
     if store.payload.nbytes < stop - start:
-        _replace(
+        replace(
             tied,
             lambda old: CompressedTensor.over(store, old.shape, old.stride(), (old.data_ptr() - start) // old.itemsize),
         )
 
 
-def _replace(tied: list[Slot], convert: Callable[[torch.Tensor], torch.Tensor]) -> None:
+def replace(tied: list[Slot], convert: Callable[[torch.Tensor], torch.Tensor]) -> None:
     for old, places in _by_identity(tied):
         new = convert(old)
         if isinstance(old, torch.nn.Parameter):

@@ -21,6 +21,7 @@ from ptwm_hf.errors import PtwmError
 from ptwm_hf.hub import bases, repos
 
 if TYPE_CHECKING:
+    from ptwm_hf.api.quantization import Data
     from ptwm_hf.config import PtwmConfig
 
 PathLike = str | os.PathLike[str]
@@ -91,14 +92,17 @@ def compress_checkpoint(
     *,
     revision: str | None = None,
     threads: int | None = None,
+    data: "Data" = None,
 ) -> None:
     """Compress a file to a file, or a folder or Hub repo to a folder, one tensor at a time.
 
     `config` gives the method, and any base model or lossy mode. Files that are not weights are copied.
     A checkpoint already at `dst` is replaced once the new one is whole; other files there are kept.
+    With `lossy="calibrated"` the whole model is loaded, and `data` is as for `quantize_model`.
     """
     recipe = Recipe(config.method, config.lossy, config.lossy_bits) if config else Recipe()
-    run(Location(os.fspath(src), revision, config.base_model if config else None, threads), dst, recipe)
+    location = Location(os.fspath(src), revision, config.base_model if config else None, threads)
+    run(location, dst, recipe, data=data, excluded=config and config.modules_to_not_convert)
 
 
 def decompress_checkpoint(
@@ -116,10 +120,22 @@ def decompress_checkpoint(
     run(Location(os.fspath(src), revision, os.fspath(base_model) if base_model else None, threads), dst, None)
 
 
-def run(location: Location, dst: PathLike, recipe: Recipe | None, team: Team | None = None) -> Converted:
-    """Convert to `recipe`, or with none to plain files."""
+def run(
+    location: Location,
+    dst: PathLike,
+    recipe: Recipe | None,
+    team: Team | None = None,
+    data: "Data" = None,
+    excluded: list[str] | None = None,
+) -> Converted:
+    """Convert to `recipe`, or with none to plain files. `data` and `excluded` are for calibration."""
     team, destination = team or Team(), Path(dst).expanduser()
     checkpoint = _open_source(location, destination, recipe)
+    earlier = next((shard.manifest.recipe for shard in checkpoint.shards if shard.manifest), None)
+    if recipe and recipe.after(earlier).needs_calibration:
+        return _calibrate(location, checkpoint, destination, recipe, team, data, excluded)
+    if data is not None and not (recipe and recipe.needs_calibration):
+        raise ValueError("calibration data is only for the lossy mode 'calibrated'")
     if checkpoint.is_single_file and (destination.is_dir() or os.fspath(dst).endswith(("/", os.sep))):
         destination /= names.as_safetensors(checkpoint.files[0])
     target = _target(location, checkpoint, destination, recipe)
@@ -137,9 +153,43 @@ def run(location: Location, dst: PathLike, recipe: Recipe | None, team: Team | N
             files = conversion.convert_folder(
                 source, checkpoint.files, checkpoint.models, destination, target, bar.update, team, check
             )
+    return Converted(folder, files, _size_on_disk(checkpoint), places.bytes_on_disk(folder / name for name in files))
+
+
+def _size_on_disk(checkpoint: Checkpoint) -> int:
+    source = checkpoint.tree
+    assert isinstance(source, Folder)
     read = {*checkpoint.files, *(name for model in checkpoint.models for name in model.files)}
-    before = places.bytes_on_disk(source.path / name for name in read if os.path.isfile(source.path / name))
-    return Converted(folder, files, before, places.bytes_on_disk(folder / name for name in files))
+    return places.bytes_on_disk(source.path / name for name in read if os.path.isfile(source.path / name))
+
+
+def _calibrate(
+    location: Location,
+    checkpoint: Checkpoint,
+    destination: Path,
+    recipe: Recipe,
+    team: Team,
+    data: "Data",
+    excluded: list[str] | None,
+) -> Converted:
+    """All that can be refused is refused first, since calibration takes minutes."""
+    from ptwm_hf.api.lossy_checkpoints import calibrated_copy
+
+    source = checkpoint.tree
+    assert isinstance(source, Folder)
+    if checkpoint.is_single_file or team.size > 1:
+        raise PtwmError(f"{location.name}: calibration runs the model, so it needs its whole folder and one process")
+    if location.base_model and not any(shard.manifest and shard.manifest.base for shard in checkpoint.shards):
+        raise ValueError("calibrated weights cannot be stored as differences from a base model")
+    if destination.is_file() or places.is_same(source.path, destination):
+        raise PtwmError(f"{destination}: it is the source, or not a folder; choose another destination")
+    _target(location, checkpoint, destination, None)
+    with calibrated_copy(
+        source.path, checkpoint.files, location.name, recipe, location.base_model, data, excluded
+    ) as copy:
+        checkpoint.watch.check()
+        done = run(Location(str(copy), threads=location.threads), destination, Recipe(recipe.method))
+    return done._replace(size_before=_size_on_disk(checkpoint))
 
 
 def _open_source(location: Location, destination: Path, recipe: Recipe | None) -> Checkpoint:

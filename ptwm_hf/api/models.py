@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, TypeVar
 import torch
 
 from ptwm_hf import nn
+from ptwm_hf.codec.recipe import CALIBRATED
 
 if TYPE_CHECKING:
     from ptwm_hf.config import PtwmConfig
@@ -16,10 +17,16 @@ def compress_model(model: Model, config: "PtwmConfig | None" = None) -> Model:
     """Keep the weights of `model` compressed in memory, in place, and return the model. Its results do not change.
 
     `config` adds `fused` and `modules_to_not_convert`, and says how a transformers or diffusers model saves.
+    With `lossy="calibrated"` this is `quantize_model`, and the results do change.
     """
     if config is not None and getattr(config, "quant_method", None) != "ptwm":
         raise TypeError(f"config must be a PtwmConfig or None, not {type(config).__name__}")
     whole = _as_module(model)
+    if config and config.lossy == CALIBRATED:
+        from ptwm_hf.api.quantization import quantize_model
+
+        quantize_model(whole, config=config)
+        return model
     nn.keep_weights(whole, bool(config and config.fused), config and config.modules_to_not_convert)
     for module in whole.modules():
         if hasattr(type(module), "save_pretrained"):

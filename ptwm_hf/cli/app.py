@@ -67,6 +67,7 @@ def _root(
         "compress openai-community/gpt2 gpt2-small",
         "compress ~/.cache/huggingface/hub --in-place",
         "compress tuned tuned-diff --method rans --base-model HuggingFaceTB/SmolLM2-135M",
+        "compress openai-community/gpt2 gpt2-4bit --lossy calibrated --lossy-bits 4.0",
         "compress my-model my-model-ptwm --push-to-hub my-name/my-model",
     )
 )
@@ -78,8 +79,15 @@ def compress(
     base_model: Annotated[
         str | None, typer.Option(help="Store only the difference from this folder or Hub id.")
     ] = None,
-    lossy: Annotated[str | None, typer.Option(help="Round matrices: rowwise or fixed_point. Off by default.")] = None,
-    lossy_bits: Annotated[int | None, typer.Option(help="Bits for --lossy. Default: 8.")] = None,
+    lossy: Annotated[
+        str | None, typer.Option(help="Round matrices: calibrated, rowwise or fixed_point. Off by default.")
+    ] = None,
+    lossy_bits: Annotated[
+        float | None, typer.Option(help="Bits for --lossy. Default: 4.0 a parameter for calibrated, and otherwise 8.")
+    ] = None,
+    calibration_text: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Calibrate on this. Default: text that the model writes.")
+    ] = None,
     push_to_hub: Annotated[str | None, typer.Option(metavar="REPO", help="Then push DST to this repo.")] = None,
     private: Annotated[bool, typer.Option("--private", help="Make that repo private, if it is new.")] = False,
     revision: Revision = None,
@@ -93,14 +101,17 @@ def compress(
 
     if lossy_bits is not None and not lossy:
         raise ValueError("--lossy-bits needs --lossy")
-    recipe = Recipe(method, lossy, 8 if lossy_bits is None else lossy_bits)
+    whole_bits = int(lossy_bits) if lossy_bits is not None and lossy_bits.is_integer() else lossy_bits
+    recipe = Recipe(method, lossy, whole_bits)  # type: ignore[arg-type]
+    if calibration_text and not recipe.needs_calibration:
+        raise ValueError("--calibration-text needs --lossy calibrated")
     if private and not push_to_hub:
         raise ValueError("--private needs --push-to-hub")
     if in_place and push_to_hub:
         raise ValueError("--push-to-hub needs a DST")
     location = _locate(src, revision, base_model, threads, quiet)
     if _has_destination(dst, in_place):
-        convert.run(location, dst, recipe, force, quiet, push_to_hub, private)
+        convert.run(location, dst, recipe, force, quiet, push_to_hub, private, calibration_text)
     elif not convert.run_in_place(location, recipe, quiet):
         raise typer.Exit(1)
 
@@ -144,6 +155,27 @@ def verify(
     if as_json or not (quiet and report["ok"]):
         output.show(report, verify.render, as_json)
     raise typer.Exit(0 if report["ok"] else 1)
+
+
+@app.command(epilog=_examples("quality gpt2-4bit --against openai-community/gpt2 --text mine.txt"))
+def quality(
+    src: Source,
+    against: Annotated[str, typer.Option(metavar="PLAIN", help="The model that SRC was made from.")],
+    text: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Judge on this. Default: new text that PLAIN writes.")
+    ] = None,
+    tokens: Annotated[int, typer.Option(min=2, max=1 << 20, help="How much of the text to use.")] = 4096,
+    base_model: MovedBase = None,
+    revision: Revision = None,
+    threads: Threads = None,
+    as_json: Json = False,
+    quiet: Quiet = False,
+) -> None:
+    """Measure what a lossy language model has lost."""
+    from ptwm_hf.cli import output, quality
+
+    ours, plain = _locate(src, revision, base_model, threads, quiet), _locate(against, None, None, threads, quiet)
+    output.show(quality.report(ours, plain, text, tokens), quality.render, as_json)
 
 
 @app.command(epilog=_examples("info gpt2-small", "info openai/whisper-tiny --json", "info ~/.cache/huggingface/hub"))

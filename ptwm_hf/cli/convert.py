@@ -25,7 +25,14 @@ def run(
     quiet: bool,
     repo: str | None = None,
     private: bool = False,
+    calibration_text: Path | None = None,
 ) -> None:
+    data = None
+    if recipe and recipe.needs_calibration:
+        from ptwm_hf.cli import quality
+
+        data = quality.read_text(calibration_text) if calibration_text else None
+        quality.prepare(location.threads)
     if repo:
         if not repos.is_repo_id(repo):
             raise PtwmError(f"{repo}: --push-to-hub needs a repo id such as my-name/my-model")
@@ -34,7 +41,7 @@ def run(
     with launched_team() as team, output.plain_warnings():
         if not force:
             team.together(lambda: _refuse_existing(Path(location.name).expanduser(), Path(dst).expanduser()))
-        done = checkpoints.run(location, dst, recipe, team)
+        done = checkpoints.run(location, dst, recipe, team, data)
     if team.rank:
         return
     if not quiet:

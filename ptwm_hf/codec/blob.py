@@ -20,6 +20,7 @@ from ptwm_hf.codec.nodes.delta import Unchanged
 from ptwm_hf.codec.nodes.node import UNSIGNED, BaseWeight, Cursor, Root
 from ptwm_hf.codec.recipe import METHODS, Recipe
 from ptwm_hf.codec.sink import NODE_HEADER, Sink
+from ptwm_hf.codec.step_book import StepBook
 from ptwm_hf.dtypes import BY_CODE, BY_NAME, ElementType
 from ptwm_hf.errors import UPGRADE, CorruptCheckpointError, UnsupportedFormatError
 
@@ -84,6 +85,10 @@ class Blob:
     def levels(self, engine: Engine) -> Levels | None:
         """The integers and steps of a calibrated or fixed-point tensor."""
         return self.root.levels(engine) if isinstance(self.root, Calibrated | lossy.FixedPoint) else None
+
+    def remember_steps(self, steps: StepBook, engine: Engine) -> None:
+        if isinstance(self.root, Calibrated):
+            self.root.remember_steps(steps, engine)
 
     def read(self, start: int, stop: int, out: int, engine: Engine) -> None:
         """Decode bytes `start` to `stop` of the tensor to the address `out`."""

@@ -71,12 +71,13 @@ class Encoder:
         Calibrated.write(sink, levels, self.write, self._integers)
 
     def _integers(self, sink: Sink, integers: np.ndarray) -> None:
-        words, fields = integers.reshape(-1).view(np.uint32), fitting.level_fields(integers)
+        words, grid = integers.reshape(-1).view(np.uint32), fitting.level_grid(integers)
+        fields = fitting.level_fields(integers, grid)
 
         def coded(grid: Grid | None, sink: Sink) -> None:
             Rans.write(sink, words, fields, grid, self.write, self._engine)
 
-        writers: list[Writer] = [partial(coded, fitting.level_grid(integers))] if len(words) >= _SMALLEST_RANS else []
+        writers: list[Writer] = [partial(coded, grid)] if len(words) >= _SMALLEST_RANS else []
         if len(words) < _SURELY_GRIDDED:
             writers += [partial(coded, None), partial(self.write, words=words, element=BY_NAME["int32"])]
         if not sink.write_smallest(writers, below=NODE_HEADER.size + words.nbytes):

@@ -137,15 +137,17 @@ def _scales(sums: np.ndarray, length: int) -> np.ndarray:
     return (steps + 128).astype(np.uint8)
 
 
-def level_fields(integers: np.ndarray) -> Fields:
+def level_fields(integers: np.ndarray, grid: Grid) -> Fields:
     """For levels: raw low bits, as many as keep nearly all the rest within a symbol. The coder patches the others."""
-    seen = integers.reshape(-1)[:: (integers.size >> 15) | 1]
+    rows, columns = np.divmod(np.arange(0, integers.size, (integers.size >> 15) | 1), integers.shape[1])
+    seen, tables = integers[rows, columns], (grid.rows[rows] + grid.columns[columns]).astype(np.int64) % grid.tables
 
     def cost(raw: int) -> float:
-        counts = np.bincount(np.clip(seen >> raw, -129, 128) + 129, minlength=258)
-        patched, used = counts[0] + counts[-1], counts[counts > 0]
-        coded = 64 * patched - (used * np.log2(used / len(seen))).sum()
-        return raw + coded / len(seen) + 64 * len(used) / integers.size  # the last is for the tables
+        symbols = np.clip(seen >> raw, -129, 128) + 129
+        counts = np.bincount(258 * tables + symbols, minlength=258 * grid.tables).reshape(-1, 258)
+        shares = (counts / counts.sum(1, keepdims=True).clip(1))[counts > 0]
+        coded = 64 * counts[:, [0, -1]].sum() - (counts[counts > 0] * np.log2(shares)).sum()
+        return raw + coded / len(seen) + 8 * len(shares) / integers.size  # the last is for the tables
 
     raw = min(range(max(int(np.abs(seen, dtype=np.int64).max()).bit_length() - 4, 1))[:24], key=cost)
     return Fields(4, 0, raw, raw, 8, 0, 0, (-128 << raw) % (1 << 32))

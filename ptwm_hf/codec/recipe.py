@@ -7,7 +7,7 @@ from ptwm_hf.codec.nodes.lossy import MODES
 from ptwm_hf.codec.step_book import StepBook
 
 METHODS = ("huffman", "rans")  # a blob records its method as an index into this
-CALIBRATED = "calibrated"
+CALIBRATED, DEFAULT_BITS = "calibrated", 4.0
 CALIBRATION_SOURCES = {
     "generated": "tokens that the model wrote",
     "text": "tokens of the user's text",
@@ -31,7 +31,7 @@ class Recipe:
         if self.lossy is not None:
             object.__setattr__(self, "lossy", _choice("lossy", self.lossy, (*MODES, CALIBRATED)))
         if self.lossy_bits is None:
-            object.__setattr__(self, "lossy_bits", 4.0 if self.lossy == CALIBRATED else 8)
+            object.__setattr__(self, "lossy_bits", DEFAULT_BITS if self.lossy == CALIBRATED else 8)
         if self.lossy == CALIBRATED:
             object.__setattr__(self, "lossy_bits", checked_bits(self.lossy_bits, "lossy_bits"))
         elif self.lossy and (type(self.lossy_bits) is not int or self.lossy_bits not in MODES[self.lossy].BITS):

@@ -3,10 +3,8 @@
 from collections.abc import Iterable
 from dataclasses import replace
 
-from ptwm_hf.codec.nodes.calibrated import Calibrated
 from ptwm_hf.codec.recipe import CALIBRATED, Recipe
-from ptwm_hf.codec.step_book import CORNER, StepBook
-from ptwm_hf.codec.tensors import dtype_of
+from ptwm_hf.codec.step_book import StepBook
 from ptwm_hf.container.shard import Shard
 from ptwm_hf.container.stored import CodedTensor
 
@@ -20,10 +18,8 @@ def recipe_after(asked: Recipe, shards: Iterable[Shard]) -> Recipe:
     steps = StepBook()
     for shard, manifest in ours.items():
         for name in manifest.blobs:
-            stored = shard.open(name)
-            if isinstance(stored, CodedTensor) and isinstance(root := stored.load_blob().root, Calibrated):
+            if isinstance(stored := shard.open(name), CodedTensor):
+                blob = stored.load_blob()
                 with stored.located:
-                    for number in range(len(root)):
-                        corner = root.band(number, shard.engine, 0, CORNER).values(dtype_of(stored.spec.element))
-                        steps.add(corner, root.factors(number, shard.engine))
+                    blob.remember_steps(steps, shard.engine)
     return replace(recipe, steps=steps)

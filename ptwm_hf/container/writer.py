@@ -25,7 +25,6 @@ from ptwm_hf.errors import CorruptCheckpointError, PtwmError, UnsupportedFormatE
 Advance = Callable[[int], object]  # told of each tensor's plain size once it is done
 
 _LISTING_COST = 48  # bytes that listing a blob adds to the header, besides its name
-_LONGEST_BITS = 7.99  # to print
 
 
 class Item(NamedTuple):
@@ -59,7 +58,7 @@ def write_compressed(
     # Calibrated weights make a file lossy even if its writer never heard of them; their size is known at the end.
     is_unannounced = not how.recipe.lossy and any(map(_own_levels, items.values()))
     if is_unannounced:
-        how = replace(how, recipe=Recipe(how.recipe.method, CALIBRATED, _LONGEST_BITS, already_rounded=True))
+        how = replace(how, recipe=unannounced(how.recipe))
     metadata = dict(sorted((metadata or {}).items()))
     record = Manifest(how.recipe, how.base and how.base[0], how.index)
     record.original_header = bounded_json.pack(how.original_header) if how.original_header else None
@@ -92,6 +91,11 @@ def write_compressed(
         file.seek(0)
         file.write(room.to_bytes(8, "little") + raw)
     return parsed.metadata[manifest.CHECKSUM]
+
+
+def unannounced(recipe: Recipe) -> Recipe:
+    """For calibrated weights of unknown origin. The bits are as long in print as the measured ones will be."""
+    return Recipe(recipe.method, CALIBRATED, 7.99, already_rounded=True)
 
 
 def header_room(specs: Mapping[str, Spec], record: Manifest, metadata: dict[str, str]) -> int:

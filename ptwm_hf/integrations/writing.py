@@ -46,9 +46,14 @@ def remember(model: torch.nn.Module, config: PtwmConfig | None, shards: Iterable
     earlier = next((shard.manifest.recipe for shard in shards if shard.manifest), None)
     asked = recipe_of(config) if config else Recipe(earlier.method if earlier else "huffman")
     needed = [path for weights in bases.opener(base, arguments=access).ancestors(shards) for path in weights.paths]
+    recipe = recipe_after(asked, shards)
     # Compressing one's cache must not change what programs write, or publish.
     if config or not all(names.is_twin(shard.source.name) for shard in shards if shard.format != "safetensors"):
-        Settings(recipe_after(asked, shards), base, needed, access).attach(model)
+        Settings(recipe, base, needed, access).attach(model)
+    if config and config.lossy:
+        from ptwm_hf.api.quantization import round_as_loaded
+
+        round_as_loaded(model, config, recipe, earlier)
 
 
 def needs_staging(destination: Path, model: torch.nn.Module | None = None) -> bool:

@@ -13,6 +13,7 @@ from ptwm_hf.codec.native.engine import Engine, memory_at
 from ptwm_hf.codec.nodes.lossy import FLOATS
 from ptwm_hf.codec.nodes.node import ChildWriter, Cursor, Node, windows
 from ptwm_hf.codec.sink import Sink
+from ptwm_hf.codec.step_book import CORNER, StepBook
 from ptwm_hf.dtypes import BY_NAME
 from ptwm_hf.errors import CorruptCheckpointError
 
@@ -53,18 +54,18 @@ class Calibrated(Node):
             number = band_start // width // self.band_rows
             origin = number * self.band_rows * width
             for low, high in windows(band_start - origin, band_stop - origin, max(_WINDOW // width, 1) * width):
-                values = self.band(number, engine, low // width, -(-high // width)).values(self._dtype).view(-1)
+                values = self._band(number, engine, low // width, -(-high // width)).values(self._dtype).view(-1)
                 wanted = values[low % width :][: high - low].view(torch.uint8).numpy()
                 memory_at(out + (origin + low) * unit - start, len(wanted))[:] = wanted
 
-    def band(self, number: int, engine: Engine, first: int = 0, last: int | None = None) -> Band:
+    def _band(self, number: int, engine: Engine, first: int = 0, last: int | None = None) -> Band:
         """A band, or only its rows `first` to `last`."""
         stored = self._bands[number]
         last = stored.rows if last is None else min(last, stored.rows)
         integers = stored.integers.words(first * self.columns, last * self.columns, engine).view(np.int32)
-        return Band(torch.from_numpy(integers).view(-1, self.columns), *self.factors(number, engine, first, last))
+        return Band(torch.from_numpy(integers).view(-1, self.columns), *self._factors(number, engine, first, last))
 
-    def factors(self, number: int, engine: Engine, first: int = 0, last: int | None = None) -> list[torch.Tensor]:
+    def _factors(self, number: int, engine: Engine, first: int = 0, last: int | None = None) -> list[torch.Tensor]:
         """A band's steps and any centres."""
         stored = self._bands[number]
         spans = [(first, stored.rows if last is None else last), (0, self.columns)] * 2
@@ -75,12 +76,13 @@ class Calibrated(Node):
             raise CorruptCheckpointError("a step or a centre is out of range")
         return vectors
 
-    def __len__(self) -> int:
-        return len(self._bands)
+    def remember_steps(self, steps: StepBook, engine: Engine) -> None:
+        for number in range(len(self._bands)):
+            steps.add(self._band(number, engine, 0, CORNER).values(self._dtype), self._factors(number, engine))
 
     def levels(self, engine: Engine) -> Levels:
         def bands() -> Iterator[Band]:
-            return (self.band(number, engine) for number in range(len(self)))
+            return (self._band(number, engine) for number in range(len(self._bands)))
 
         return Levels(self._dtype, self._shape, self.columns, self.band_rows, bands)
 

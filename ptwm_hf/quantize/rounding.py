@@ -1,0 +1,120 @@
+"""Rounds one matrix to uniform steps, with no clipping: the entropy coder pays for the levels that are used.
+
+A weight's step is `dial / sqrt(row importance * column importance)`, which gives every weight of a model the same
+share of the damage. The inputs are rounded in turn, and those still to come make up for the errors so far; a
+column's importance is then only the part of its input that they cannot stand in for.
+"""
+
+import math
+from typing import NamedTuple
+
+import torch
+
+from ptwm_hf.codec.levels import CENTRE_LIMIT, LARGEST_LEVEL, STEP_LIMIT, Band
+from ptwm_hf.quantize.statistics import Importance
+
+_KEPT_BITS = 3  # of a factor's mantissa: finer ones cost more to store than they gain
+_AT_ONCE = 32  # columns, between two matrix products
+_CENTRE_BITS = 8  # about what a centre takes in a file
+_SAMPLED_ROWS = 1024
+
+
+class Feedback(NamedTuple):
+    """How to go through the inputs. They are padded to equal blocks, which do not affect one another."""
+
+    column_steps: torch.Tensor  # [inputs]; steps here are about 1, so `unit` goes to the rows
+    unit: float
+    order: torch.Tensor | None = None  # [blocks * size]
+    shares: torch.Tensor | None = None  # [blocks, size, size]: of the error in level j, what level k > j takes on
+
+
+def feedback_of(importance: Importance) -> Feedback:
+    columns, moments = importance.columns, importance.moments
+    if moments is None:
+        return Feedback(*_column_steps(columns.rsqrt()))
+    count, size, _ = moments.shape
+    diagonal = torch.nn.functional.pad(columns, (0, count * size - len(columns)), value=1).view(count, size)
+    # The least important come last, so a factorisation in the opposite order has the variances that remain.
+    backwards = diagonal.argsort(stable=True)
+    ordered = moments.gather(1, backwards[..., None].expand_as(moments)).gather(
+        2, backwards[:, None].expand_as(moments)
+    )
+    ordered.diagonal(0, 1, 2).copy_(diagonal.gather(1, backwards))
+    factor, failed = torch.linalg.cholesky_ex(ordered)
+    if failed.any():
+        return feedback_of(importance._replace(moments=None))
+    factor = factor.flip(1, 2)
+    remaining = factor.diagonal(0, 1, 2)
+    order = (backwards.flip(1) + size * torch.arange(count, device=factor.device)[:, None]).flatten()
+    steps, unit = _column_steps(1 / remaining.flatten()[order.argsort()])
+    in_order = steps[order].view(count, size)
+    return Feedback(steps[: len(columns)], unit, order, factor * in_order[..., None] / (remaining * in_order)[:, None])
+
+
+def rounded(values: torch.Tensor, rows: torch.Tensor, feedback: Feedback, dial: float) -> Band:
+    """The band of `values`, [outputs, inputs], whose outputs have the importance `rows`. It is on their device."""
+    exact = values.float() / feedback.column_steps
+    wanted = (dial * feedback.unit * rows.rsqrt()).maximum(exact.abs().amax(1) * (16 / LARGEST_LEVEL))
+    # Rows move to the next step one after another as the dial turns, so that the size has no jumps.
+    thresholds = (torch.arange(len(rows), device=rows.device) + 0.5) / len(rows)
+    row_steps = _shortened(wanted, thresholds).clamp(1 / STEP_LIMIT, STEP_LIMIT)
+    exact /= row_steps[:, None]
+    if centres := _centres(exact):
+        exact.addcmul_(centres[0][:, None], centres[1], value=-1)
+    levels = exact.round_() if feedback.order is None else _with_feedback(exact, feedback)
+    integers = levels.clamp_(-LARGEST_LEVEL, LARGEST_LEVEL).int()
+    return Band(integers, row_steps, feedback.column_steps, *centres)
+
+
+def expected_bits(spreads: torch.Tensor) -> torch.Tensor:
+    """About the entropy of normal values with these deviations, rounded to integers."""
+    return (1 + 2 * math.pi * math.e * spreads.square()).log2() / 2
+
+
+def _with_feedback(exact: torch.Tensor, feedback: Feedback) -> torch.Tensor:
+    assert feedback.order is not None and feedback.shares is not None
+    (count, size, _), (outputs, inputs) = feedback.shares.shape, exact.shape
+    places, takes = feedback.order.argsort()[:inputs], feedback.shares.mT.contiguous()
+    errors = exact.new_zeros((count * size, outputs))  # a column holds its exact levels until it is rounded
+    errors[places] = exact.t()
+    errors = errors.view(count, size, outputs)
+    levels = torch.empty_like(errors)
+    for first in range(0, size, _AT_ONCE):
+        last = min(first + _AT_ONCE, size)
+        levels[:, first:last] = torch.baddbmm(errors[:, first:last], takes[:, first:last, :first], errors[:, :first])
+        for j in range(first, last):
+            aim = torch.baddbmm(levels[:, j : j + 1], takes[:, j : j + 1, first:j], errors[:, first:j])
+            errors[:, j : j + 1] -= torch.round(aim, out=levels[:, j : j + 1])
+    return exact.copy_(levels.view(-1, outputs)[places].t())
+
+
+def _centres(exact: torch.Tensor) -> tuple[torch.Tensor, ...]:
+    """The rank-one part of the levels, if it saves more than it costs. An embedding's rows lean one way."""
+    sample = exact[:: -(-len(exact) // _SAMPLED_ROWS)]
+    widths = sample.square().mean(0).sqrt() + 0.1
+    even = sample / widths
+    even /= even.square().mean(1, keepdim=True).sqrt() + 1e-3
+    direction = even[: len(even) // 2 + 1].mean(0)
+    for _ in range(4):
+        direction = torch.nn.functional.normalize(even.t() @ (even @ direction), dim=0)
+    columns = direction * widths
+    left = torch.addr(sample, sample @ (direction / widths), columns, alpha=-1)
+    saved = (expected_bits(sample.square().mean(0).sqrt()) - expected_bits(left.square().mean(0).sqrt())).mean()
+    if not saved > 0.02 + _CENTRE_BITS * sum(exact.shape) / exact.numel():
+        return ()
+    rows = exact @ (direction / widths)
+    balance = (columns.square().mean() / rows.square().mean()) ** 0.25
+    centres = (_shortened(part).clamp(-CENTRE_LIMIT, CENTRE_LIMIT) for part in (rows * balance, columns / balance))
+    return tuple(part.where(part.abs() >= 1 / 64, 0) for part in centres)
+
+
+def _column_steps(wanted: torch.Tensor) -> tuple[torch.Tensor, float]:
+    unit = float(wanted.median())
+    return _shortened(wanted / unit).clamp(1 / STEP_LIMIT, STEP_LIMIT), unit
+
+
+def _shortened(factors: torch.Tensor, thresholds: torch.Tensor | float = 0.5) -> torch.Tensor:
+    """With a mantissa of `_KEPT_BITS`: rounded away from zero if within `thresholds` of a unit of the last place."""
+    place = 1 << 23 - _KEPT_BITS
+    raised = factors.contiguous().view(torch.int32) + (torch.as_tensor(thresholds) * (place - 1)).int()
+    return (raised & -place).view(torch.float32)

@@ -1,0 +1,208 @@
+"""A calibrated transformers model: its size, and the same bits in memory, in its file and after every reload."""
+
+import json
+import shutil
+
+import peft
+import pytest
+import tokenizers
+import torch
+import transformers
+from transformers import AutoModelForCausalLM
+
+import ptwm_hf
+from ptwm_hf import PtwmConfig, PtwmError
+from ptwm_hf.api import texts
+from ptwm_hf.tensor.payloads.levels import PackedPayload
+from tests.cli.test_commands import cli  # noqa: F401
+from tests.support import reference
+from tests.support import tensors as t
+from tests.support.files import contents, split
+from tests.support.models import PIXELS, TOKENS, build, run, same_weights
+
+TEXT = "A model that is rounded on text should do well on such text. " * 40
+KEPT, FUSED = PtwmConfig(keep_compressed=True), PtwmConfig(keep_compressed=True, fused=True)
+BATCHES = list(torch.randint(3, 256, (4, 4, 32), generator=torch.Generator().manual_seed(0)))
+DATA = {
+    "t5": [{"input_ids": tokens, "decoder_input_ids": tokens} for tokens in BATCHES],
+    "vit": [PIXELS, torch.rand(30, 3, 16, 16, generator=torch.Generator().manual_seed(0))],
+    "mamba": BATCHES,
+}
+
+
+@pytest.fixture(autouse=True)
+def little_text(monkeypatch):
+    monkeypatch.setattr(texts, "ROW", 32)
+    monkeypatch.setattr(texts, "OWN_TOKENS", 1024)
+
+
+@pytest.fixture
+def plain(saved, tmp_path):
+    """A plain checkpoint with a tokenizer of bytes."""
+    folder = shutil.copytree(saved(compress=False), tmp_path / "plain")
+    alphabet = sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet())
+    inner = tokenizers.Tokenizer(tokenizers.models.BPE({letter: i for i, letter in enumerate(alphabet)}, []))
+    inner.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
+    transformers.PreTrainedTokenizerFast(tokenizer_object=inner).save_pretrained(folder)
+    (tmp_path / "text").write_text(TEXT)
+    return folder
+
+
+def bits_of(folder, model):
+    return 8 * sum(path.stat().st_size for path in folder.glob("*.safetensors")) / model.num_parameters()
+
+
+def manifest_of(folder):
+    return json.loads(split((folder / "model.safetensors").read_bytes())[0]["__metadata__"]["ptwm_hf_manifest"])
+
+
+@pytest.mark.parametrize(
+    ("name", "bits"), [("llama", 2), ("llama", 8), ("gpt2", 3.3), ("moe", 4), ("t5", 4), ("vit", 5), ("mamba", 4)]
+)
+def test_the_size_is_met_and_nothing_changes_afterwards(name, bits, tmp_path):
+    model = ptwm_hf.quantize_model(build(name), bits, DATA.get(name))
+    model.save_pretrained(tmp_path)
+    assert bits - 0.05 <= bits_of(tmp_path, model) <= bits
+    assert 8 * ptwm_hf.memory_footprint(model) / model.num_parameters() < bits + 1.5  # rows this short cost more
+    stored = reference.decode_shard((tmp_path / "model.safetensors").read_bytes())
+    assert stored == {key: t.raw(x) for key, x in ptwm_hf.load_file(tmp_path / "model.safetensors").items()}
+    decoded, kept = (type(model).from_pretrained(tmp_path, quantization_config=config) for config in (None, KEPT))
+    assert same_weights(decoded, model) and same_weights(kept, model) and t.same(run(kept), run(decoded))
+    assert ptwm_hf.memory_footprint(kept) <= 1.01 * ptwm_hf.memory_footprint(model)
+    for number, again in enumerate([decoded, kept, ptwm_hf.decompress_model(model)]):
+        again.save_pretrained(folder := tmp_path / str(number))
+        assert same_weights(type(model).from_pretrained(folder), decoded)
+        assert bits_of(folder, model) < bits_of(tmp_path, model) + 0.03 and manifest_of(folder)["calibration"]
+
+
+def test_its_own_text_is_seeded_and_not_that_of_the_generation_config():
+    model, random = build(), torch.get_rng_state()
+    first = texts.written(model, 256, 0, lambda: None)
+    model.generation_config.update(eos_token_id=list(range(200)), repetition_penalty=5.0, num_beams=2)
+    assert first.shape == (8, 32) and len(first.unique()) > 100
+    assert torch.equal(texts.written(model, 256, 0, lambda: None), first) and model.generation_config.num_beams == 2
+    assert not torch.equal(texts.written(model, 256, 1, lambda: None), first)
+    assert torch.equal(torch.get_rng_state(), random)
+
+
+def test_every_way_to_ask_gives_the_same_model(plain, tmp_path, cli):  # noqa: F811
+    config = PtwmConfig(lossy="calibrated", lossy_bits=4.25)
+    model = ptwm_hf.quantize_model(AutoModelForCausalLM.from_pretrained(plain), 4.25)
+    loaded = AutoModelForCausalLM.from_pretrained(plain, quantization_config=config)
+    assert same_weights(loaded, model) and ptwm_hf.memory_footprint(loaded) == ptwm_hf.memory_footprint(model)
+    assert same_weights(ptwm_hf.compress_model(AutoModelForCausalLM.from_pretrained(plain), config), model)
+    ptwm_hf.compress_checkpoint(plain, tmp_path / "a", config)
+    cli("compress", plain, tmp_path / "b", "--lossy", "calibrated", "--lossy-bits", "4.25")
+    assert (
+        contents(tmp_path / "a") == contents(tmp_path / "b")
+        and contents(plain).keys() == contents(tmp_path / "a").keys()
+    )
+    assert 4.2 <= bits_of(tmp_path / "a", model) <= 4.25
+    # Asked for again, or converted, it is not rounded again.
+    cli("compress", tmp_path / "a", tmp_path / "c", "--method", "rans")
+    assert same_weights(AutoModelForCausalLM.from_pretrained(tmp_path / "c", quantization_config=config), model)
+    assert bits_of(tmp_path / "c", model) <= 4.25
+    assert "calibrated on 1,024 tokens that the model wrote, 4.25 bits" in cli("info", tmp_path / "c")
+    assert "ptwm-hf quality" in cli("verify", tmp_path / "c", "--against", plain, status=1)
+
+
+def test_quality_follows_the_bits_and_the_text(plain, tmp_path, cli):  # noqa: F811
+    text, found = tmp_path / "text", {}
+    for name, options in {"3": [], "5": [], "own": ["--calibration-text", text]}.items():
+        cli(
+            "compress",
+            plain,
+            tmp_path / name,
+            "--lossy",
+            "calibrated",
+            "--lossy-bits",
+            5 if name == "5" else 3,
+            *options,
+        )
+        found[name] = cli("quality", tmp_path / name, "--against", plain, "--text", text, "--tokens", 256, "--json")
+    assert 0 < 4 * found["5"]["kl"] < found["3"]["kl"] > 1.5 * found["own"]["kl"] and 4.95 <= found["5"]["bits"] <= 5
+    assert manifest_of(tmp_path / "own")["calibration"] == {"source": "text", "count": len(TEXT)}
+
+    tokens = torch.tensor(transformers.AutoTokenizer.from_pretrained(plain)(TEXT).input_ids[:256]).view(8, 32)
+    ours, theirs = (
+        AutoModelForCausalLM.from_pretrained(f).float()(tokens, labels=tokens) for f in (tmp_path / "3", plain)
+    )
+    divergence = torch.distributions.kl_divergence(
+        *(torch.distributions.Categorical(logits=x.logits) for x in (theirs, ours))
+    )
+    assert found["3"]["kl"] == pytest.approx(divergence.mean().item(), rel=1e-2)
+    assert found["3"]["perplexity"] == pytest.approx(ours.loss.exp().item(), rel=1e-4)
+    assert found["3"]["top1"] == pytest.approx(
+        (ours.logits.argmax(-1) == theirs.logits.argmax(-1)).float().mean().item(), abs=0.01
+    )
+    report = cli("quality", plain, "--against", plain, "--tokens", 64)
+    assert "0.0000 nats" in report and "100.0%" in report and "the plain model wrote" in report
+
+
+def test_what_cannot_be_calibrated_is_refused_and_nothing_is_written(plain, saved, tmp_path, cli):  # noqa: F811
+    out, lossy, before = tmp_path / "out", ["--lossy", "calibrated"], contents(plain)
+    (tmp_path / "binary").write_bytes(b"\xff\xfe\0")
+    for arguments, cause in [
+        ([plain / "model.safetensors", out, *lossy], "whole folder"),
+        ([plain, plain, "--force", *lossy], "it is the source"),
+        ([plain, out, *lossy, "--base-model", plain], "differences"),
+        ([plain, out, *lossy, "--lossy-bits", "1.5"], "from 2 to 8"),
+        ([plain, out, "--lossy", "rowwise", "--lossy-bits", "4.5"], "from 2 to 8"),
+        ([plain, out, "--calibration-text", tmp_path / "text"], "needs --lossy calibrated"),
+        ([plain, out, *lossy, "--calibration-text", tmp_path / "binary"], "not UTF-8"),
+        ([saved(compress=False), out, *lossy, "--calibration-text", tmp_path / "text"], "tokenizer"),
+        ([saved("vit", compress=False), out, *lossy], "not a causal language model"),
+    ]:
+        assert cause in cli("compress", *arguments, status=1)
+    assert "causal language models" in cli("quality", saved("vit"), "--against", plain, status=1)
+    with pytest.raises(PtwmError, match="quantize_model"):
+        build().save_pretrained(out, compress=PtwmConfig(lossy="calibrated"))
+    assert contents(plain) == before and not (out.exists() and contents(out))
+
+
+def test_texts_calibrate_other_models_too(plain):
+    model = build("t5")
+    model.config.update({"decoder_start_token_id": 0})
+    model.name_or_path = str(plain)
+    before = run(model)
+    assert 0 < (run(ptwm_hf.quantize_model(model, 6, [TEXT, "Short."])) - before).norm() < 0.15 * before.norm()
+
+
+@pytest.mark.parametrize("name", ["llama", "gpt2", "moe"])
+def test_fused_products_read_the_levels(name, tmp_path, monkeypatch):
+    ptwm_hf.quantize_model(build(name), 4).save_pretrained(tmp_path)
+    decoded, fused = (AutoModelForCausalLM.from_pretrained(tmp_path, quantization_config=c) for c in (None, FUSED))
+    read, sizes = PackedPayload.read_into, []
+    monkeypatch.setattr(PackedPayload, "read_into", lambda p, a, b, out: (sizes.append(b - a), read(p, a, b, out)))
+    with torch.no_grad():
+        assert torch.allclose(fused(TOKENS[:1]).logits, decoded(TOKENS[:1]).logits, atol=0.02)
+    assert max(sizes) <= 6 * 64
+
+
+def test_lora_trains_on_it_and_a_merge_is_saved_exactly(tmp_path):
+    model = peft.get_peft_model(ptwm_hf.quantize_model(build(dtype=torch.float32), 4), peft.LoraConfig())
+    held, losses = ptwm_hf.memory_footprint(model), []
+    optimizer = torch.optim.Adam([weight for weight in model.parameters() if weight.requires_grad], 0.02)
+    for _ in range(8):
+        losses.append(model(TOKENS, labels=TOKENS).loss)
+        losses[-1].backward()
+        optimizer.step()
+        optimizer.zero_grad()
+    assert losses[-1] < losses[0] - 0.1 and ptwm_hf.memory_footprint(model) == held
+    (merged := model.merge_and_unload()).save_pretrained(tmp_path)
+    assert same_weights(AutoModelForCausalLM.from_pretrained(tmp_path), merged)
+
+
+@pytest.mark.parametrize("options", [{"lossy": "rowwise", "lossy_bits": 4}, {"lossy": "fixed_point", "lossy_bits": 7}])
+@pytest.mark.filterwarnings("error:lossy")
+def test_the_older_modes_save_memory_once_they_are_saved(options, plain, tmp_path):
+    config = PtwmConfig(keep_compressed=True, **options)
+    with pytest.warns(UserWarning, match="runs exact"):
+        model = AutoModelForCausalLM.from_pretrained(plain, quantization_config=config)
+    model.save_pretrained(tmp_path / "lossy")
+    decoded, kept = (
+        AutoModelForCausalLM.from_pretrained(tmp_path / "lossy", quantization_config=c) for c in (None, config)
+    )
+    assert t.same(run(kept), run(decoded)) and ptwm_hf.memory_footprint(kept) < 0.6 * ptwm_hf.memory_footprint(model)
+    kept.save_pretrained(tmp_path / "again")
+    assert contents(tmp_path / "again") == contents(tmp_path / "lossy")
