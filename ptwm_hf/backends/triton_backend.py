@@ -67,7 +67,7 @@ def _rows(
     span = tiles_spanned(start, 0 if indices is None else width, width)
     units = span if indices is None else span * len(indices)
     wrap_triton(rows_kernel)[(triton.cdiv(units, _WARPS),)](
-        *_arguments(parts, band_rows), start // group, width // group, height, span, units, int(in_place), indices, out,
+        *_arguments(parts, band_rows), start, width, height, span, units, int(in_place), indices, out,
         *planes, group, **_OPTIONS,
     )  # fmt: skip
 
@@ -80,7 +80,7 @@ def _dot(
     (batch, inputs), out = x.shape, x.new_empty(len(x), outputs)
     block = 1 if experts is not None else triton.next_power_of_2(batch)
     wrap_triton(dot_kernel)[(triton.cdiv(outputs, _WARPS), triton.cdiv(batch, block))](
-        *_arguments(parts, band_rows), start // group, inputs // group, outputs, tiles_spanned(start, inputs, inputs),
+        *_arguments(parts, band_rows), start, inputs, outputs, tiles_spanned(start, inputs, inputs),
         batch, experts, x, bias, out, *planes, group, block, **_OPTIONS,
     )  # fmt: skip
     return out
@@ -96,7 +96,7 @@ def _weighted_rows(
     block = 1 if experts is not None or batch == 1 else 4  # each vector takes 32 registers
     partial = x.new_empty(batch, phases, outputs, dtype=torch.float32)
     wrap_triton(weighted_rows_kernel)[(triton.cdiv(phases * span, _WARPS), triton.cdiv(batch, block))](
-        *_arguments(parts, band_rows), start // group, outputs // group, inputs, span, batch, phases, experts, x,
+        *_arguments(parts, band_rows), start, outputs, inputs, span, batch, phases, experts, x,
         partial, *planes, group, block, **_OPTIONS,
     )  # fmt: skip
     return (partial.sum(1) if bias is None else partial.sum(1) + bias).to(x.dtype)

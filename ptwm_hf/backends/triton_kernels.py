@@ -1,13 +1,23 @@
 """The Triton kernels. Each starts with the parts of a stream, and ends with its layout.
 
 Integers are never specialised on, so one binary serves every tensor of a layout, and it is the one that was checked.
-What alignment there is comes as GROUP, 8 or 1: `start` and `width` count groups of that many weights.
+What alignment there is comes as GROUP, 8 or 1, which divides `start` and `width`.
 """
 
 import triton
 import triton.language as tl
 
-from ptwm_hf.backends.triton_tiles import LANES, TILE, WARPS, places, values_of, words_of
+from ptwm_hf.backends.triton_tiles import (
+    LANES,
+    TILE,
+    WARPS,
+    gathered,
+    in_lines,
+    neighbours,
+    places,
+    values_of,
+    words_of,
+)
 
 _INTEGERS = ["count", "last_literal", "rows", "columns", "bands", "band_rows", "start", "width", "height", "span"]
 _INTEGERS += ["units", "in_place", "batch", "phases"]
@@ -24,16 +34,10 @@ def rows_kernel(
 ) -> None:  # fmt: skip
     """Decodes the rows that `indices` name, of a table of `height`, or without them its first. A warp takes one of
     the `span` tiles of a row."""
-    stream = (
-        records,
-        headers,
-        literals,
-        count,
-        last_literal,
-        (row_factors, column_factors, rows, columns, bands, band_rows),
-    )
+    grid = row_factors, column_factors, rows, columns, bands, band_rows
+    stream = records, headers, literals, count, last_literal, grid
     unit = tl.program_id(0) * WARPS + tl.arange(0, WARPS)
-    start, width = tl.cast(start, tl.int64) * GROUP, tl.cast(width, tl.int64) * GROUP
+    start, width = tl.cast(start, tl.int64), tl.cast(width, tl.int64)
     if indices is None:
         step, first, target = unit, start, 0
     else:
@@ -48,8 +52,8 @@ def rows_kernel(
     begin, end = tl.maximum(-column, 0).to(tl.int32), tl.minimum(width - column, TILE).to(tl.int32)
     end = tl.where(unit < units, end, 0)
     inside = (places(GROUP) >= begin[None, :, None, None]) & (places(GROUP) < end[None, :, None, None])
-    at = (out + (target + column))[None, :, None, None] + places(1)
-    tl.store(at, words.to(out.dtype.element_ty, bitcast=True), inside)
+    at = neighbours((out + (target + column))[None, :, None, None] + places(8), 8, GROUP)
+    tl.store(at, in_lines(words).to(out.dtype.element_ty, bitcast=True), in_lines(inside))
 
 
 @_kernel
@@ -61,25 +65,21 @@ def dot_kernel(
     BYTES: tl.constexpr, BITS: tl.constexpr, FACTORS: tl.constexpr, GROUP: tl.constexpr, BATCH: tl.constexpr,
 ) -> None:  # fmt: skip
     """out[vector, row] = x[vector] . matrix[row] + bias[row]. A warp takes one row, and BATCH vectors."""
-    stream = (
-        records,
-        headers,
-        literals,
-        count,
-        last_literal,
-        (row_factors, column_factors, rows, columns, bands, band_rows),
-    )
-    row, width = tl.program_id(0) * WARPS + tl.arange(0, WARPS), width * GROUP
+    grid = row_factors, column_factors, rows, columns, bands, band_rows
+    stream = records, headers, literals, count, last_literal, grid
+    row = tl.program_id(0) * WARPS + tl.arange(0, WARPS)
     vector = tl.program_id(1) * BATCH + tl.arange(0, BATCH)
-    first = _matrix_start(start, width, height, experts, GROUP) + row.to(tl.int64) * width
-    tiles, skipped = (first >> 10).to(tl.int32), _skipped(first, GROUP)
+    first = _matrix_start(start, width, height, experts) + row.to(tl.int64) * width
+    tiles, skipped = (first >> 10).to(tl.int32), (first & (TILE - 1)).to(tl.int32)
     vectors = (x + tl.minimum(vector, batch - 1).to(tl.int64) * width)[:, None, None, None, None]
     sums = tl.zeros([BATCH, WARPS, LANES], tl.float32)
     for step in range(span):
         words = words_of(stream, tiles + step, x.dtype.element_ty, BYTES, BITS, FACTORS, GROUP)
         column = -(skipped - step * TILE)[None, :, None, None]
         inside = ((column + places(GROUP)).to(tl.uint32) < width.to(tl.uint32))[None]
-        terms = tl.load(vectors + column[None] + places(1)[None], inside).to(tl.float32)
+        inside = tl.broadcast_to(inside, BATCH, 4, WARPS, LANES, 8 // GROUP)
+        terms = tl.load(neighbours(vectors + (column + places(8))[None], 8, GROUP), in_lines(inside))
+        terms = tl.reshape(terms, BATCH, 4, WARPS, LANES, 8).to(tl.float32)
         terms *= values_of(words, x.dtype.element_ty)[None]
         if GROUP == 8:
             terms = tl.sum(terms, 4, keep_dims=True)
@@ -105,18 +105,12 @@ def weighted_rows_kernel(
     Those rows begin at the same place in their tiles, so a warp, which takes one tile of each, keeps its columns.
     GROUP is 8.
     """
-    stream = (
-        records,
-        headers,
-        literals,
-        count,
-        last_literal,
-        (row_factors, column_factors, rows, columns, bands, band_rows),
-    )
-    unit, width = tl.program_id(0) * WARPS + tl.arange(0, WARPS), width * GROUP
+    grid = row_factors, column_factors, rows, columns, bands, band_rows
+    stream = records, headers, literals, count, last_literal, grid
+    unit = tl.program_id(0) * WARPS + tl.arange(0, WARPS)
     vector = tl.program_id(1) * BATCH + tl.arange(0, BATCH)
     phase, step = unit // span, unit % span
-    first = _matrix_start(start, width, height, experts, GROUP) + phase.to(tl.int64) * width
+    first = _matrix_start(start, width, height, experts) + phase.to(tl.int64) * width
     tiles, stride = (first >> 10).to(tl.int32) + step, (tl.cast(phases, tl.int64) * width >> 10).to(tl.int32)
     vectors = (x + tl.minimum(vector, batch - 1).to(tl.int64) * height)[:, None, None, None, None]
     sums = tl.zeros([BATCH, 4, 8, WARPS, LANES], tl.float32)  # lanes last, so that each stays with its thread
@@ -124,29 +118,21 @@ def weighted_rows_kernel(
         words = words_of(stream, tiles + turn * stride, x.dtype.element_ty, BYTES, BITS, FACTORS, GROUP)
         row = (phase + turn * phases)[None, None, None, :, None] + tl.zeros([1, 1, 1, 1, LANES], tl.int32)
         values = values_of(tl.where(row < height, tl.permute(words, 0, 3, 1, 2)[None], 0), x.dtype.element_ty)
-        sums += tl.load(vectors + row, row < height, 0.0).to(tl.float32) * values
-    column = ((step * TILE - _skipped(first, GROUP))[None, :, None, None] + places(8))[None]
+        sums += tl.where(row < height, gathered(vectors + tl.minimum(row, height - 1)).to(tl.float32), 0.0) * values
+    column = ((step * TILE - (first & (TILE - 1)).to(tl.int32))[None, :, None, None] + places(8))[None]
     vector, phase = vector[:, None, None, None, None], phase[None, None, :, None, None]
     inside = (column.to(tl.uint32) < width.to(tl.uint32)) & (phase < phases) & (vector < batch)
-    at = out + (vector.to(tl.int64) * phases + phase) * width + column + tl.arange(0, 4)[None, None, None, None, :]
+    at = neighbours(out + (vector.to(tl.int64) * phases + phase) * width + column, 4, GROUP)
     # Four at a time, as a thread can store them; all eight would be dealt to two threads, through shared memory.
     left, right = tl.split(tl.permute(tl.reshape(sums, BATCH, 4, 2, 4, WARPS, LANES), 0, 1, 4, 5, 3, 2))
-    tl.store(at, left, inside)
-    tl.store(at + 4, right, inside)
+    tl.store(at, in_lines(left), in_lines(inside))
+    tl.store(at + 4, in_lines(right), in_lines(inside))
 
 
 @triton.jit
-def _skipped(first: tl.tensor, GROUP: tl.constexpr) -> tl.tensor:
-    """The weights of its tile before `first`, in a form that shows the compiler a multiple of GROUP."""
-    return (first & (TILE - 1)).to(tl.int32) // GROUP * GROUP
-
-
-@triton.jit
-def _matrix_start(
-    start: tl.tensor, width: tl.tensor, height: tl.tensor, experts: tl.tensor, GROUP: tl.constexpr
-) -> tl.tensor:
+def _matrix_start(start: tl.tensor, width: tl.tensor, height: tl.tensor, experts: tl.tensor) -> tl.tensor:
     """With `experts`, a program has one vector, and the matrix of that vector's expert."""
-    first = tl.cast(start, tl.int64) * GROUP
+    first = tl.cast(start, tl.int64)
     if experts is not None:
         first += tl.load(experts + tl.program_id(1)) * height * width
     return first

@@ -28,7 +28,8 @@ LAYOUTS += [Layout(torch.float16, 0, 3, 2, is_wide=True)]
 
 @contextlib.contextmanager
 def bounds_checked():
-    """Makes the interpreter refuse any load or store that is outside the tensors of its launch."""
+    """Makes the interpreter refuse any load or store that is outside the tensors of its launch, and a pointer that
+    is less aligned than a kernel says: on a GPU, both are faults."""
     spans, builder = [], interpreter.InterpreterBuilder
 
     def note(kernel, *arguments, **options):
@@ -39,11 +40,15 @@ def bounds_checked():
         # All of one access is within one tensor, so a stray one cannot pass for an access to its neighbour.
         assert not at.size or any(start <= at.min() and at.max() < stop for start, stop in spans), "out of bounds"
 
+    def check_hint(handle, name, value):
+        assert name != "tt.divisibility" or not (handle.data % np.uint64(value[0])).any(), "misaligned"
+
     def before(owner, name, hook):
         original = getattr(owner, name)
         return mock.patch.object(owner, name, lambda *a, **k: (hook(*a, **k), original(*a, **k))[1])
 
     with (
+        before(interpreter.TensorHandle, "set_attr", check_hint),
         before(interpreter.GridExecutor, "__call__", note),
         before(builder, "create_masked_load", lambda _, pointers, mask, *a, **k: check(pointers, mask)),
         before(builder, "create_masked_store", lambda _, pointers, value, mask, *a, **k: check(pointers, mask)),
