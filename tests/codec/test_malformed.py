@@ -1,11 +1,8 @@
 """Streams that are malformed but have valid checksums never make a kernel leave its buffers."""
 
 import contextlib
-import ctypes
-import mmap
 import sys
 
-import numpy as np
 import pytest
 import torch
 from hypothesis import given, settings
@@ -23,18 +20,10 @@ from ptwm_hf.codec.nodes.tiered import Tiered
 from ptwm_hf.tensor.payloads import transfer
 from ptwm_hf.tensor.payloads.host import HostPayload
 from tests.support import tensors as t
+from tests.support.guards import guarded
 
 pytestmark = pytest.mark.skipif(sys.platform == "win32", reason="needs mprotect")
 LARGEST = 1 << 24
-
-
-def guarded(size, flush_with_end=True):
-    """`size` bytes between two pages that may not be touched, hard against one of them."""
-    room = -size % mmap.PAGESIZE + size
-    memory = np.frombuffer(mmap.mmap(-1, room + 2 * mmap.PAGESIZE), np.uint8)
-    for at in (0, room + mmap.PAGESIZE):
-        assert ctypes.CDLL(None).mprotect(ctypes.c_void_p(memory.ctypes.data + at), mmap.PAGESIZE, 0) == 0
-    return memory[mmap.PAGESIZE + (room - size if flush_with_end else 0) :][:size]
 
 
 @pytest.fixture
@@ -84,7 +73,8 @@ def exercise(data, base, engine, flush_with_end):
 
 @pytest.mark.parametrize("name", t.specimens())
 @pytest.mark.parametrize("instructions", isa.supported())
-def test_mutations(name, instructions, guarded_scratch):
+def test_mutations(name, instructions, guarded_scratch, monkeypatch):
+    monkeypatch.setattr(isa, "default", lambda: instructions)  # products take the default engine
     tensor, recipe, base = t.specimens(129, 256)[name]
     original, engine = t.encode(tensor, recipe, base), Engine(instructions, 1)
     assert exercise(original, base, engine, True) == t.raw(t.decode(original, base))

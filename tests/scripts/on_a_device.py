@@ -95,6 +95,20 @@ def test_a_kept_load_crosses_once_and_is_exact(saved, name, compress, tmp_path):
     assert contents(tmp_path) == contents(saved(name))
 
 
+@pytest.mark.parametrize("lossy", ["fixed_point"])
+def test_levels_stay_levels_on_a_device_and_in_its_saves(tmp_path, lossy):
+    source = tmp_path / "source"
+    build("moe").save_pretrained(source, compress=PtwmConfig(lossy=lossy, lossy_bits=8))
+    for name, device in [("cpu", "cpu"), ("device", DEVICE)]:
+        model = Auto.from_pretrained(source, quantization_config=KEEP, device_map={"": device}, use_kernels=False)
+        model.save_pretrained(tmp_path / name)
+    assert contents(tmp_path / "device") == contents(tmp_path / "cpu")
+    plain = Auto.from_pretrained(source).to(DEVICE)
+    assert model.model.layers[0].mlp.experts.gate_up_proj.store.payload.stream.layout.is_levels
+    assert ptwm_hf.memory_footprint(model) < 0.4 * ptwm_hf.memory_footprint(plain)
+    assert same(model(TOKENS.to(DEVICE)).logits, plain(TOKENS.to(DEVICE)).logits)
+
+
 @pytest.mark.parametrize("experts", ["grouped_mm", "batched_mm"])
 @pytest.mark.parametrize("mode", ["torch", "cast", "exact", "fused"])
 def test_a_token_reads_nothing_on_the_host(request, mode, experts):

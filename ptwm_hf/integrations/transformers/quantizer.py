@@ -48,8 +48,9 @@ class PtwmQuantizer(HfQuantizer):
         return self._kept
 
     def param_element_size(self, model: PreTrainedModel, param_name: str, param: torch.Tensor) -> float:
-        # While planning, `model` may be a part of the model.
-        return (self._kept or self._of(model)).plan.element_size(param_name, param)
+        if not isinstance(param, torch.nn.Parameter):  # a buffer, and `model` may be just its module
+            return param.itemsize
+        return self._of(model).plan.element_size(param_name, param)
 
     def adjust_max_memory(self, max_memory: dict[int | str, int]) -> dict[int | str, int]:
         return self._kept.plan.less_scratch(max_memory) if self._kept else max_memory

@@ -69,6 +69,11 @@ class ParkedPayload(Payload):
     def product(self, matrix: Matrix, x: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor | None:
         return self._for_cpu().product(matrix, x, bias)
 
+    def ordered_product(
+        self, matrix: Matrix, x: torch.Tensor, bias: torch.Tensor | None, order: int
+    ) -> torch.Tensor | None:
+        return self._for_cpu().ordered_product(matrix, x, bias, order)
+
     def routed_product(self, first: Matrix, x: torch.Tensor, ends: torch.Tensor) -> torch.Tensor | None:
         return self._for_cpu().routed_product(first, x, ends)
 
