@@ -95,10 +95,14 @@ def test_a_kept_load_crosses_once_and_is_exact(saved, name, compress, tmp_path):
     assert contents(tmp_path) == contents(saved(name))
 
 
-@pytest.mark.parametrize("lossy", ["fixed_point"])
+@pytest.mark.parametrize("lossy", ["calibrated", "fixed_point"])
 def test_levels_stay_levels_on_a_device_and_in_its_saves(tmp_path, lossy):
     source = tmp_path / "source"
-    build("moe").save_pretrained(source, compress=PtwmConfig(lossy=lossy, lossy_bits=8))
+    if lossy == "calibrated":
+        ptwm_hf.quantize_model(build("moe").to(DEVICE), 4.0, data=[TOKENS]).save_pretrained(source)
+        assert 8 * (source / "model.safetensors").stat().st_size <= 4.0 * build("moe").num_parameters()
+    else:
+        build("moe").save_pretrained(source, compress=PtwmConfig(lossy=lossy, lossy_bits=8))
     for name, device in [("cpu", "cpu"), ("device", DEVICE)]:
         model = Auto.from_pretrained(source, quantization_config=KEEP, device_map={"": device}, use_kernels=False)
         model.save_pretrained(tmp_path / name)

@@ -29,8 +29,13 @@ class Copy(NamedTuple):
     non_blocking: bool
 
 
+class _Module(_DummyBackendModule):
+    def get_amp_supported_dtype(self):
+        return [torch.bfloat16, torch.float16]
+
+
 bus: list[Copy] = []
-_setup_privateuseone_for_python_backend("pretend", _DummyBackendModule())
+_setup_privateuseone_for_python_backend("pretend", _Module())
 DEVICE = torch.device("pretend", 0)
 
 
