@@ -10,7 +10,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from ptwm_hf.checkpoint import disk, guard, index, names, places, staging
+from ptwm_hf.checkpoint import discovery, disk, guard, index, names, places, staging
 from ptwm_hf.checkpoint.staging import replacing, staged
 from ptwm_hf.checkpoint.tree import Folder
 from ptwm_hf.checkpoint.weight_sets import WeightSet
@@ -22,7 +22,7 @@ from ptwm_hf.container.rounding import recipe_after
 from ptwm_hf.container.shard import BaseLookup, Shard
 from ptwm_hf.container.source import FileSource
 from ptwm_hf.container.writer import Advance, Compression, Item
-from ptwm_hf.errors import PtwmError, located, printable
+from ptwm_hf.errors import CorruptCheckpointError, PtwmError, located, printable
 
 # For a family of weights, the base model to take differences from.
 ChooseBase = Callable[[str], tuple[BaseReference, BaseLookup] | None]
@@ -110,8 +110,7 @@ def convert_folder(
                     if (source.path / name).is_symlink():  # as in a cache, which makes what it shares read-only
                         disk.set_mode(area / name, _mode_from(source.path / name))
                 write_indexes(models, area, checksums if target.recipe else None)
-                for folder in {weights.folder for weights in models}:
-                    set_guard(area / folder, destination / folder, target.recipe is not None, source.path / folder)
+                _set_guards(source, models, area, destination, target.recipe is not None)
                 before_commit()
                 stack.close()
                 warn_of_old_adapter(destination, written)
@@ -155,6 +154,17 @@ def set_guard(new: Path, destination: Path, compressed: bool, origin: Path) -> N
             text = guard.add(text) if guarded else guard.remove(text)
         disk.set_mode(config, disk.mode_of(config) | 0o200)
         config.write_bytes(text)
+
+
+def _set_guards(source: Folder, models: Sequence[WeightSet], area: Path, destination: Path, compressed: bool) -> None:
+    named = discovery.named_by_config(source)  # it may lie in a subfolder
+    for folder in {weights.folder for weights in models} | {"" for weights in models if weights.entry == named}:
+        try:
+            set_guard(area / folder, destination / folder, compressed, source.path / folder)
+        except CorruptCheckpointError as error:
+            if not folder:
+                raise
+            warnings.warn(f"Copied as it is: {error}", stacklevel=2)
 
 
 def warn_of_old_adapter(destination: Path, written: list[str]) -> None:

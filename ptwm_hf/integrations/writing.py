@@ -98,17 +98,22 @@ def _choose_base(settings: Settings, destination: Path, family: str) -> bases.Ch
         return None
     if places.is_same(destination, name):
         raise PtwmError(f"{destination}: saving there would overwrite the base model")
-    if not settings.recipe or _is_rotated([name], destination):
+    if not settings.recipe or _is_at_risk([name], destination):
         return None
     base = bases.ChosenBase(name, bases.opener(arguments=settings.access), destination, settings.access)
     base.require_any([family])
-    if _is_rotated(base.files, destination):
+    if _is_at_risk([*base.files, *map(os.path.dirname, base.files)], destination):
         return None
     base.warn_of_rotation()
     return base
 
 
-def _is_rotated(paths: Iterable[str], destination: Path) -> bool:
+def _is_at_risk(paths: list[str], destination: Path) -> bool:
+    """Whether Trainer would delete or replace the base at `paths` while `destination` needs it."""
+    if destination.name.startswith("checkpoint-") and any(places.is_same(path, destination.parent) for path in paths):
+        message = f"Saving whole, not as a difference from {destination.parent}: Trainer writes its final model there"
+        warnings.warn(printable(message), stacklevel=2)
+        return True
     for folder in bases.checkpoint_folders(paths):
         is_sibling = destination.name.startswith("checkpoint-") and places.is_same(destination.parent, folder.parent)
         is_in_run = bases.is_trainers(folder) and places.is_within(destination, folder.parent)

@@ -47,6 +47,12 @@ SINGLE = {
     "an older pickle": lambda folder, _: torch.save(build(seed=1).state_dict(), folder / "pytorch_model.bin"),
     "a pickle among strays": as_pickle,
     "an empty variant": lambda folder, _: (folder / "model.fp16.safetensors").touch(),
+    "a config below that is not one": lambda folder, other: (
+        shutil.copytree(other, folder / "x") / "config.json"
+    ).write_text("[]"),
+    "a config with infinity": lambda folder, _: (path := folder / "config.json").write_text(
+        path.read_text().replace("{", '{"limit": [Infinity, NaN],', 1)
+    ),
     "a broken link and a pipe": lambda folder, _: ((folder / "a").symlink_to("gone"), os.mkfifo(folder / "b")),
     "a broken model below": lambda folder, other: next(shutil.copytree(other, folder / "x").glob("model-*")).unlink(),
 }
@@ -62,7 +68,7 @@ SHARDED = {
 }
 
 
-@pytest.mark.filterwarnings("ignore:.*(left out|Not converted)")
+@pytest.mark.filterwarnings("ignore:.*(left out|Not converted|Copied)")
 @pytest.mark.parametrize("case", SINGLE | SHARDED)
 def test_folders_that_stock_loads(saved, tmp_path, case):
     folder = shutil.copytree(saved(compress=False, **SHARDS if case in SHARDED else {}), tmp_path / "source")
@@ -86,6 +92,16 @@ def test_damage_that_matters_is_an_error_and_the_rest_a_warning(saved, tmp_path)
         (folder / f"{name}.safetensors").write_bytes(content)
         with pytest.raises(CorruptCheckpointError, match=f"{name}.safetensors"):
             ptwm_hf.decompress_checkpoint(folder, tmp_path / "plain")
+
+
+def test_a_config_that_names_weights_in_a_subfolder_is_guarded(saved, tmp_path):
+    folder = shutil.copytree(saved(compress=False), tmp_path / "source")
+    os.renames(folder / "model.safetensors", folder / "w/x.safetensors")
+    config = json.loads((folder / "config.json").read_text()) | {"transformers_weights": "w/x.safetensors"}
+    (folder / "config.json").write_text(json.dumps(config))
+    ptwm_hf.compress_checkpoint(folder, tmp_path / "small")
+    assert "compressed with ptwm" in (tmp_path / "small/config.json").read_text()
+    assert same_weights(Auto.from_pretrained(tmp_path / "small"), build())
 
 
 def test_a_save_removes_shards_that_only_the_old_index_lists(saved, tmp_path):

@@ -87,7 +87,7 @@ def test_rotation_leaves_readable_checkpoints(saved, tmp_path):
     )
 
 
-@pytest.mark.parametrize("base", ["run/checkpoint-0/model", "links", "difference"])
+@pytest.mark.parametrize("base", ["run/checkpoint-0/model", "links", "difference", "run"])
 def test_a_base_that_leads_into_the_run(saved, tmp_path, base):
     inside = shutil.copytree(saved(), tmp_path / "run/checkpoint-0/model")
     shutil.copytree(inside, tmp_path / "links", copy_function=os.symlink)
