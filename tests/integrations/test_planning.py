@@ -13,6 +13,7 @@ from ptwm_hf.integrations.transformers.planning import Plan
 from ptwm_hf.integrations.transformers.quantizer import PtwmQuantizer
 from ptwm_hf.tensor.payloads import transfer
 from ptwm_hf.tensor.payloads.host import HostPayload
+from tests.support.models import build
 from tests.support.tensors import scaled, weights
 
 KEEP = PtwmConfig(keep_compressed=True)
@@ -51,6 +52,25 @@ def test_sizes_come_from_the_headers(monkeypatch, tmp_path):
         held = transfer.sent(HostPayload.encode(tensor), torch.device("cpu")).nbytes
         assert 1 <= plan.element_size(name, tensor) * tensor.numel() / held < 1.05, name
     assert plan.element_size("not kept", tensors["normal"]) == 2
+
+
+@pytest.mark.parametrize(
+    ("stored", "config", "loaded", "bits"),
+    [
+        (torch.bfloat16, False, torch.float32, 11.4),
+        (torch.bfloat16, True, torch.float32, 11.4),
+        (torch.float16, True, torch.float32, 14.4),
+        (torch.float32, True, torch.bfloat16, 11.4),
+        (torch.bfloat16, PtwmConfig(lossy="rowwise", lossy_bits=4), torch.bfloat16, 11.4),
+    ],
+)
+def test_sizes_follow_the_file_into_another_dtype(monkeypatch, tmp_path, stored, config, loaded, bits):
+    monkeypatch.setattr(torch.accelerator, "is_available", lambda: True)
+    build("llama", stored).save_pretrained(tmp_path, compress=config)
+    names = ["model.embed_tokens.weight", "a name that the file lacks"]
+    plan = Plan(torch.nn.Module(), names, [ptwm_hf.safe_open(tmp_path / "model.safetensors")._shard])
+    for name in names:
+        assert bits <= round(8 * plan.element_size(name, torch.empty(0, dtype=loaded)), 3) < 1.03 * bits
 
 
 def test_a_load_plans_with_its_own_files(saved, tmp_path):

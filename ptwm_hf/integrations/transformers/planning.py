@@ -1,9 +1,10 @@
 """What `device_map` planning is told about kept weights: their sizes, and the room that decoding them needs."""
 
-import collections
 import math
 from collections.abc import Collection, Iterable
+from typing import NamedTuple
 
+import numpy as np
 import torch
 
 from ptwm_hf.backends import torch_backend
@@ -17,6 +18,13 @@ _LAYOUT_COST, _LEVELS_COST, _RANS_COST = 0.7, 1.5, 0.3  # bits that a weight tak
 _FEWEST_BITS = 10.0  # that dense weights take in a file. Pruned ones take fewer there, and are held plain on a device
 
 
+class Size(NamedTuple):
+    """Bits a weight, of a tensor in its file's dtype."""
+
+    held: float
+    plain: float
+
+
 class Plan:
     """For the parameters `kept` of an empty model that is to be loaded from `shards`.
 
@@ -25,30 +33,25 @@ class Plan:
 
     def __init__(self, model: torch.nn.Module, kept: Collection[str], shards: Iterable[Shard] = ()) -> None:
         self._model, self._kept = model, kept
-        self._bits: dict[tuple[str, str], float] = {}
-        counts: dict[str, dict[str, int]] = collections.defaultdict(dict)
-        held = _device_bits if torch.accelerator.is_available() else _cpu_bits
-        for shard in shards:
-            if not shard.manifest or shard.manifest.base:
-                continue  # the size of a plain tensor, or of a difference, says nothing
-            for name, spec in shard.specs.items():
-                if len(spec.shape) > 1 and spec.size and (dtype := spec.element.name) in _LAYOUT_BITS:
-                    counts[dtype][name] = count = math.prod(spec.shape)
-                    stored = 8 * shard.stored_size(name) / count
-                    self._bits[dtype, name] = min(
-                        held(dtype, stored, shard.manifest.recipe.lossy), 8 * spec.element.size
-                    )
-        # For parameters that the file names otherwise, or holds in pieces.
-        self._usual = {dtype: bits[-1] for dtype, bits in _LAYOUT_BITS.items()} | {
-            dtype: sum(self._bits[dtype, name] * count for name, count in named.items()) / sum(named.values())
-            for dtype, named in counts.items()
+        found = {
+            name: (_size(shard, name), math.prod(spec.shape))
+            for shard in shards
+            for name, spec in shard.specs.items()
+            if len(spec.shape) > 1 and spec.size and spec.element.name in _LAYOUT_BITS
         }
+        self._sizes = {name: size for name, (size, _) in found.items()}
+        # For parameters that the file names otherwise, or holds in pieces.
+        counts = [count for _, count in found.values()]
+        self._mean = Size(*np.average(list(self._sizes.values()), 0, counts).tolist()) if found else None
 
     def element_size(self, name: str, parameter: torch.Tensor) -> float:
-        dtype = str(parameter.dtype).removeprefix("torch.")
-        if name not in self._kept or dtype not in _LAYOUT_BITS:
+        layouts, plain = _LAYOUT_BITS.get(str(parameter.dtype).removeprefix("torch.")), 8 * parameter.itemsize
+        if name not in self._kept or not layouts:
             return parameter.itemsize
-        return self._bits.get((dtype, name), self._usual[dtype]) / 8
+        size = self._sizes.get(name, self._mean) or Size(layouts[-1], plain)
+        if plain >= size.plain:  # a wider dtype is a cast of the same bytes
+            return size.held / 8
+        return (plain if size.held >= size.plain else min(size.held, layouts[-1])) / 8
 
     def less_scratch(self, limits: Limits) -> Limits:
         """`limits`, less each device's room for a decoded weight. The CPU decodes large weights in bands."""
@@ -66,17 +69,19 @@ class Plan:
         }
 
 
-def _cpu_bits(dtype: str, stored: float, lossy: str | None) -> float:
-    return stored + (_LEVELS_COST if lossy else _RANS_COST)
-
-
-def _device_bits(dtype: str, stored: float, lossy: str | None) -> float:
-    layouts = _LAYOUT_BITS[dtype]
-    if lossy and lossy != "rowwise":  # which a device holds as floats, many of them zero
-        return stored + _LEVELS_COST
-    if stored < _FEWEST_BITS:
-        return math.inf
-    usual = next((bits for bits in layouts if stored < bits + 1), layouts[-1])
-    return usual + 2 * max(
-        stored + _LAYOUT_COST - usual, 0
-    )  # a wide spread costs the layout twice what it costs a file
+def _size(shard: Shard, name: str) -> Size:
+    spec, manifest = shard.specs[name], shard.manifest
+    layouts, plain = _LAYOUT_BITS[spec.element.name], 8 * spec.element.size
+    stored, lossy = 8 * shard.stored_size(name) / math.prod(spec.shape), manifest and manifest.recipe.lossy
+    if not manifest or manifest.base:  # the size of a plain tensor, or of a difference, says nothing
+        held = layouts[-1]
+    elif not torch.accelerator.is_available():
+        held = stored + (_LEVELS_COST if lossy else _RANS_COST)
+    elif lossy:
+        held = layouts[-1] if lossy == "rowwise" else stored + _LEVELS_COST  # a device holds rowwise as floats
+    elif stored < _FEWEST_BITS:
+        held = plain
+    else:
+        usual = next((bits for bits in layouts if stored < bits + 1), layouts[-1])
+        held = usual + 2 * max(stored + _LAYOUT_COST - usual, 0)  # a wide spread costs it twice what it costs a file
+    return Size(min(held, plain), plain)
