@@ -1,6 +1,5 @@
 """Compressed weights as the parameters of a torch module: which are kept, and the way in and out."""
 
-import contextlib
 from collections.abc import Callable, Collection, Iterable, Iterator
 from typing import NamedTuple
 
@@ -8,6 +7,7 @@ import torch
 
 from ptwm_hf.codec.native import heap
 from ptwm_hf.codec.views import extent
+from ptwm_hf.errors import PtwmError
 from ptwm_hf.tensor.conversions import storage_of
 from ptwm_hf.tensor.payloads.base import Payload
 from ptwm_hf.tensor.payloads.joined import join, runs_of
@@ -22,7 +22,7 @@ class Slot(NamedTuple):
     name: str
     table: dict[str, torch.Tensor]
     key: str
-    module: torch.nn.Module | None  # if it is a parameter
+    module: torch.nn.Module | None  # if it is a parameter that can be replaced
 
     @property
     def tensor(self) -> torch.Tensor:
@@ -73,8 +73,9 @@ def slots(model: torch.nn.Module) -> list[Slot]:
     found = []
     for path, module in model.named_modules(remove_duplicate=False):
         prefix = f"{path}." if path else ""
-        for table, owner in ((module._parameters, module), (module._buffers, None)):
-            found += [Slot(prefix + key, table, key, owner) for key in table if table[key] is not None]
+        owner = None if isinstance(module, torch.jit.ScriptModule) else module
+        for table, holder in ((module._parameters, owner), (module._buffers, None)):
+            found += [Slot(prefix + key, table, key, holder) for key, tensor in table.items() if tensor is not None]
         if (offloaded := getattr(getattr(module, "_hf_hook", None), "weights_map", None)) is not None:
             held = getattr(dataset := getattr(offloaded, "dataset", None), "state_dict", dataset) or {}
             keys = {key: getattr(offloaded, "prefix", "") + key for key in (*module._parameters, *module._buffers)}
@@ -183,14 +184,13 @@ def _keep(tied: list[Slot], fused: bool) -> None:
 
 
 def replace(tied: list[Slot], convert: Callable[[torch.Tensor], torch.Tensor]) -> None:
+    torch.clear_autocast_cache()  # it refers to parameters in a way that forbids swapping them
     for old, places in _by_identity(tied):
         new = convert(old)
         if isinstance(old, torch.nn.Parameter):
             new = _succeed(old, torch.nn.Parameter(new, old.requires_grad))
         for slot in places:
             slot.table[slot.key] = new
-            if slot.module is not None:
-                setattr(slot.module, slot.key, new)  # an RNN keeps a list of its own
 
 
 def _by_identity(places: list[Slot]) -> Iterator[tuple[torch.Tensor, list[Slot]]]:
@@ -201,17 +201,25 @@ def _by_identity(places: list[Slot]) -> Iterator[tuple[torch.Tensor, list[Slot]]
 
 
 def _succeed(old: torch.Tensor, new: torch.Tensor) -> torch.Tensor:
-    """`new` with all that belongs to `old`; and as that very object, which optimizers hold, where torch allows it."""
+    """The very object `old`, which optimizers hold, with its gradient and hooks but the contents of `new`."""
     notes = old.attributes() if isinstance(old, CompressedTensor) else dict(vars(old))
     notes.pop("_is_param", None)
     vars(new).update(notes)
     grad, hooks, late_hooks = old.grad, old._backward_hooks, old._post_accumulate_grad_hooks
-    with contextlib.suppress(RuntimeError):  # something refers to it weakly, or a graph has saved it
-        torch.utils.swap_tensors(old, new)
-        new = old
-    new.grad = grad
+    if old.requires_grad and old._use_count() > 1:
+        with torch.enable_grad():
+            torch.autograd.graph.get_gradient_edge(old).node.register_prehook(_refuse_backward)
+    # As torch.utils.swap_tensors does. But that gives up at any view, graph or weak reference.
+    torch._C._swap_tensor_impl(old, new)
+    old.__class__, new.__class__ = new.__class__, old.__class__
+    old.__dict__, new.__dict__ = new.__dict__, old.__dict__
+    old.grad = grad
     if hooks:
-        new._backward_hooks = hooks
+        old._backward_hooks = hooks
     if late_hooks:
-        new._post_accumulate_grad_hooks = late_hooks
-    return new
+        old._post_accumulate_grad_hooks = late_hooks
+    return old
+
+
+def _refuse_backward(gradients: object) -> None:
+    raise PtwmError("this graph is from before compress_model or decompress_model, so its gradients would be lost")

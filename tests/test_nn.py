@@ -89,10 +89,15 @@ def test_optimizers_hooks_and_gradients_carry_on():
         model.weight.register_hook(lambda gradient: gradient * 2)
         model.weight.register_post_accumulate_grad_hook(calls.append)
         for convert in [id, *converts]:
+            view = model.weight.t()
             convert(model)
             model(X).sum().backward()
             optimizer.step()
     assert same_weights(*models) and len(calls) == 6
+    view = models[0].weight.t()
+    compress_model(models[0])
+    with pytest.raises(ptwm_hf.PtwmError, match="gradients would be lost"):
+        view.sum().backward()
 
 
 def test_adapters_stay_plain_and_merge():
@@ -108,7 +113,10 @@ def test_adapters_stay_plain_and_merge():
         assert same_weights(model, plain) and memory_footprint(model) < 0.75 * memory_footprint(plain)
 
 
-def test_meta_and_lazy_parameters_are_left_alone():
+def test_scripted_meta_and_lazy_parameters_are_left_alone():
+    assert kept_names(compress_model(nn.Sequential(torch.jit.script(nn.Linear(64, 64)), nn.Linear(64, 64)))) == {
+        "1.weight"
+    }
     model = nn.Sequential(nn.Linear(64, 64, device="meta"), nn.LazyLinear(64))
     assert not kept_names(compress_model(model)) and memory_footprint(model) == 0
 

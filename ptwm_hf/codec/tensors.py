@@ -79,6 +79,8 @@ def allocate(shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
         tensor = torch.empty(shape, dtype=dtype, device=CPU)
     except RuntimeError as error:
         raise PtwmError(f"not enough memory for a {dtype} tensor of shape {list(shape)}") from error
+    if type(tensor) is not torch.Tensor or torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.PROXY):
+        raise PtwmError("weights cannot be decoded under a fake or tracing mode; decode or decompress_model before it")
     huge_pages.after_allocating(tensor.data_ptr(), size)
     return tensor
 

@@ -6,11 +6,12 @@ Their kernels are registered at the first dispatch key that a subclass has, so o
 import functools
 
 import torch
-from torch._ops import OpOverload
+from torch._ops import HigherOrderOperator, OpOverload
+from torch.utils._pytree import tree_map_only
 
 from ptwm_hf.tensor.dispatch import aten
 from ptwm_hf.tensor.refusals import needs_plain
-from ptwm_hf.tensor.view import is_kept
+from ptwm_hf.tensor.view import KeptView, is_kept
 
 _FIRST_KEY = torch._C.DispatchKey.PythonTLSSnapshot
 _MAY_ASSIGN = aten._has_compatible_shallow_copy_type.default
@@ -21,9 +22,11 @@ _BY_KIND_OF_TENSOR = (
 
 
 def _may_assign(keys: torch._C.DispatchKeySet, tensor: torch.Tensor, values: torch.Tensor) -> bool:
-    """torch asks this before `tensor.data = values`, which would leave an ordinary tensor with no memory."""
+    """torch asks this before `tensor.data = values`, which takes the memory of `values`. So it is given some."""
     if is_kept(values) and not is_kept(tensor):
-        raise needs_plain("Sharing a weight's memory with an ordinary tensor (assign its .clone() instead)")
+        if values.store.is_traced or values.store.has_peers():
+            raise needs_plain("Sharing a weight's memory with an ordinary tensor (assign its .clone() instead)")
+        torch._functionalize_unsafe_set(values, values.borrowed())
     return _MAY_ASSIGN.redispatch(keys.remove(_FIRST_KEY), tensor, values)
 
 
@@ -33,6 +36,18 @@ def _on_plain(
     if is_kept(x):
         return func(x.clone(), *args, **kwargs)
     return func.redispatch(keys.remove(_FIRST_KEY), x, *args, **kwargs)
+
+
+def _on_copies(operator: HigherOrderOperator, *args: object, **kwargs: object) -> object:
+    args, kwargs = tree_map_only(KeptView, KeptView.clone, (args, kwargs))
+    return operator(*args, **kwargs)
+
+
+def serve_control_flow(kind: type[KeptView]) -> None:
+    """torch.cond and its like need a rule for each subclass."""
+    for name in ("cond", "while_loop", "scan", "map_impl", "flex_attention"):
+        if operator := getattr(torch.ops.higher_order, name, None):
+            operator.py_impl(kind)(functools.partial(_on_copies, operator))
 
 
 _library = torch.library.Library("aten", "IMPL")

@@ -56,7 +56,9 @@ def _convert(
             payload, casts = encoded, ()
     payload = transfer.moved(payload, device, non_blocking)
     payload = transfer.pinned(payload) if pin_memory and device.type == "cpu" else payload
-    return x.over(Storage(payload, casts, store.fused), target.shape, target.stride())
+    converted = Storage(payload, casts, store.fused)
+    converted.is_part = store.is_part
+    return x.over(converted, target.shape, target.stride())
 
 
 @shortcut(aten._pin_memory.default)

@@ -22,6 +22,7 @@ _AsCalled = torch._C._RestorePythonTLSSnapshot  # type: ignore[attr-defined]
 _TRANSPOSE, _TRACER = aten.t.default, torch._C._dispatch_key_parse("Tracer")
 _UNDECLARED_WRITES = ("running_mean", "running_var")  # the schemas of batch norm do not say so
 _UNDECLARED_VIEWS = (aten._unsafe_view, aten.unsafe_split, aten.unsafe_split_with_sizes)
+_RESTRIDING = (aten.t_, aten.transpose_, aten.squeeze_, aten.unsqueeze_, aten.as_strided_)
 _READ_THE_STORAGE = (aten.as_strided_copy, aten.as_strided_scatter, aten._reshape_alias_copy)
 
 # Called as handler(func, *args, **kwargs), before the rule. A handler may return NotImplemented.
@@ -52,11 +53,28 @@ def run(func: OpOverload, args: Sequence[object], kwargs: dict[str, object]) -> 
         with _AsCalled():  # the tracer is suspended by the time that we are called
             if torch._C._dispatch_tls_is_dispatch_key_included(_TRACER):
                 raise needs_plain("Tracing for TorchScript or ONNX")
+        if table is _SHORTCUTS and torch._C._len_torch_dispatch_stack() and _rule(func) is not _view:
+            return _under_a_mode(func, args, kwargs)
     if func in table and (result := table[func](func, *args, **kwargs)) is not NotImplemented:
         return result
     # torch has switched off every key above ours. Kernels use these inside, and would ignore a lazy conjugate.
     with _Excluded(_KEYS.Conjugate, False), _Excluded(_KEYS.Negative, False), _Excluded(_KEYS.ZeroTensor, False):
         return _rule(func)(func, args, kwargs)
+
+
+def _under_a_mode(func: OpOverload, args: Sequence[object], kwargs: dict[str, object]) -> object:
+    """A mode has declined the call, and would see our buffers being made but not the kernels that fill them."""
+    if _rule(func) is _decompose:
+        return _decompose(func, args, kwargs)
+    modes = torch._C._TorchDispatchModeKey
+    if torch._C._get_dispatch_mode(modes.PROXY) or torch._C._get_dispatch_mode(modes.FUNCTIONAL):
+        raise needs_plain("Tracing by make_fx or torch.export")
+    if torch._C._get_dispatch_mode(modes.FAKE):
+        return _call(
+            func, args, kwargs, lambda x: torch.empty_strided(x.shape, x.stride(), dtype=x.dtype, device=x.device)
+        )
+    with _disable_current_modes():
+        return run(func, args, kwargs)
 
 
 @functools.cache
@@ -155,9 +173,18 @@ def _end(view: Geometry) -> int:
 
 
 def _reshape_in_place(func: OpOverload, args: Sequence[object], kwargs: dict[str, object]) -> object:
-    if is_kept(args[0]) or func.overloadpacket is aten.set_:
+    x = args[0]
+    if func is aten.set_.source_Tensor and is_kept(x) and not x.store.is_traced:
+        x.data = args[1]  # type: ignore[assignment]
+    elif func.overloadpacket in _RESTRIDING and is_kept(x) and not x.store.is_traced:
+        x.data = _view(func, args, kwargs)  # type: ignore[assignment]
+    elif func is aten.set_.source_Tensor and not is_kept(x):
+        return _call(func, args, kwargs, KeptView.borrowed)
+    elif is_kept(x) or func.overloadpacket is aten.set_:
         raise needs_plain(str(func))
-    return _read(func, args, kwargs)
+    else:
+        return _read(func, args, kwargs)
+    return x
 
 
 def _write(func: OpOverload, args: Sequence[object], kwargs: dict[str, object]) -> object:

@@ -1,4 +1,4 @@
-"""`stack` and `cat` of kept tensors, and taking the result apart again. Nothing is decoded, and no blob is copied.
+"""`stack` and `cat` of a checkpoint's kept tensors, and taking the result apart again. No blob is decoded or copied.
 
 This is how transformers turns a checkpoint's experts into one weight, and back when it saves.
 """
@@ -19,7 +19,7 @@ from ptwm_hf.tensor.view import KeptView, is_kept
 
 def _is_joinable(x: torch.Tensor, first: KeptView) -> bool:
     """On a device, kernels need a weight in one piece."""
-    if not is_kept(x) or x.store.is_lent or x.store.is_traced or not x.numel():
+    if not is_kept(x) or x.store.is_traced or x.store.is_lent or not x.store.is_part or not x.numel():
         return False
     if _source(x).device.type != "cpu" or x.device != first.device:
         return False
@@ -42,9 +42,9 @@ def _pieces(x: KeptView) -> int:
 
 def _over(x: KeptView, runs: list[Run], shape: torch.Size) -> KeptView:
     payload = join(runs, tuple(shape))
-    return x.over(
-        Storage(payload if x.is_cpu else WaitingPayload(payload, x.device), x.store.casts, x.store.fused), shape
-    )
+    store = Storage(payload if x.is_cpu else WaitingPayload(payload, x.device), x.store.casts, x.store.fused)
+    store.is_part = x.store.is_part
+    return x.over(store, shape)
 
 
 @shortcut(aten.cat.default, aten.stack.default)

@@ -91,7 +91,7 @@ def _send_tensor(tensor: CompressedTensor) -> Reduced:
 
 def _send_storage(store: Storage) -> Reduced:
     payload, casts = store.snapshot()
-    store.is_shared = True
+    store.is_sent = True
     return _received_storage, (_sendable(payload), store.device, casts, store.fused)
 
 
@@ -118,7 +118,7 @@ def _received_blob(data: np.ndarray) -> Payload:
 
 def _received_storage(payload: Payload, device: torch.device, casts: Casts, fused: bool) -> Storage:
     store = Storage(moved(payload, device), casts, fused)
-    store.is_shared = True
+    store.is_sent = True
     return store
 
 

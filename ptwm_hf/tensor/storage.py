@@ -61,8 +61,11 @@ class Storage(BaseStorage):
     `skew` is how many elements past an aligned address the plain values began.
     """
 
-    is_shared = False  # with another process, which holds the same values and would not see a write
+    # Other processes hold the same values, and would not see a write.
+    is_shared = False  # by `share_memory_`, with any process
+    is_sent = False  # to or from a process that multiprocessing knows
     writes = 0  # how often the values have been lent, and so may have changed
+    is_part = False  # of a checkpoint that is being loaded, whose tensors may be joined into one weight
     is_foreign = False  # lent memory that something other than a tensor may write to, so it is never taken back
     _before: tuple[Payload, tuple[torch.dtype, ...]] | None = None  # the payload and casts that were lent
     _handle: Callable[[], torch.Tensor | None] = staticmethod(lambda: None)
@@ -114,7 +117,7 @@ class Storage(BaseStorage):
 
     def snapshot(self) -> tuple[Payload, tuple[torch.dtype, ...]]:
         """A payload and casts that hold the present values, and never change."""
-        with self._lock:
+        with self._lock, _disable_current_modes():
             self.settle()
             if isinstance(self.payload, PlainPayload):
                 return transfer.moved(self.payload.encoded(), self.device), ()
@@ -134,7 +137,7 @@ class Storage(BaseStorage):
 
     def lend(self) -> torch.Tensor:
         """All the values, flat and writable."""
-        with self._lock, torch.inference_mode(False):
+        with self._lock, _disable_current_modes(), torch.inference_mode(False):
             self.writes += 1
             if not isinstance(self.payload, PlainPayload):
                 values = self.read(0, self.numel)
@@ -163,7 +166,9 @@ class Storage(BaseStorage):
                 heap.trim()
 
     def has_peers(self) -> bool:
-        return self.is_shared and bool(multiprocessing.parent_process() or multiprocessing.active_children())
+        return self.is_shared or (
+            self.is_sent and bool(multiprocessing.parent_process() or multiprocessing.active_children())
+        )
 
     def written(self) -> None:
         """Called after each write."""

@@ -11,8 +11,9 @@ from typing import Self
 import numpy as np
 import torch
 from torch._ops import OpOverload
+from torch.utils._python_dispatch import _disable_current_modes
 
-from ptwm_hf.tensor import compiling, dispatch
+from ptwm_hf.tensor import compiling, composites, dispatch
 from ptwm_hf.tensor.conversions import storage_of
 from ptwm_hf.tensor.refusals import needs_plain
 from ptwm_hf.tensor.storage import Storage, settle_all
@@ -97,10 +98,10 @@ class CompressedTensor(KeptView):
     const_data_ptr = data_ptr
 
     def untyped_storage(self) -> torch.UntypedStorage:
-        return self.store.memory
+        return super().untyped_storage() if self.store.is_traced else self.store.memory
 
     def share_memory_(self) -> Self:
-        """Other processes can read the values as they are. Writes are refused while any such process runs."""
+        """Other processes can read the values as they are. They would not see a write, so writes are refused."""
         self.store.is_shared = True
         return self
 
@@ -108,7 +109,12 @@ class CompressedTensor(KeptView):
         return self.store.is_shared
 
     def tolist(self) -> list[object]:
-        return self.decoded().tolist()
+        with _disable_current_modes():
+            return self.decoded().tolist()
+
+    def __float__(self) -> float:
+        """`torch.tensor` calls this with the dispatch to subclasses turned off."""
+        return float(self.decoded()) if not self.store.is_traced else super().__float__()
 
     numpy: Callable[..., np.ndarray] = _on_borrowed("numpy")  # type: ignore[assignment]
     apply_, map_, map2_ = map(_on_borrowed, ("apply_", "map_", "map2_"))  # type: ignore[assignment]
@@ -151,6 +157,9 @@ class CompressedTensor(KeptView):
 
     def _stable_hash_for_caching(self) -> str:
         return repr((Geometry.of(self), self.requires_grad, self.__tensor_flatten__(), self.device))
+
+
+composites.serve_control_flow(CompressedTensor)
 
 
 def compress(tensor: torch.Tensor, fused: bool = False) -> CompressedTensor:

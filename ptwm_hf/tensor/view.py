@@ -5,6 +5,7 @@ from typing import NamedTuple, Self, TypeGuard
 
 import torch
 
+from ptwm_hf.tensor.refusals import needs_plain
 from ptwm_hf.tensor.storage import BaseStorage, Storage
 
 
@@ -26,10 +27,18 @@ class Geometry(NamedTuple):
         return values.as_strided(self.size, self.stride, self.offset)
 
 
+class _NoStore:
+    def __get__(self, tensor: object, owner: object) -> object:
+        if tensor is None:
+            return self
+        raise needs_plain("This transform, which has copied the tensor without its values,")
+
+
 class KeptView(torch.Tensor):
     """Only `CompressedTensor` derives from this. The operators are written against it, and so come before that."""
 
-    store: Storage  # or, while torch.compile traces, a stand-in whose operators never reach for the rest
+    # While torch.compile traces, it is a stand-in whose operators never reach for the rest of a Storage.
+    store: Storage = _NoStore()  # type: ignore[assignment]
 
     @classmethod
     def over(

@@ -33,6 +33,13 @@ def test_like_blocks_share_a_graph():
     assert len(graphs) == 1
 
 
+def test_two_parameters_on_one_storage():
+    model, plain, x = ptwm_hf.compress_model(block()), block(), weights(2, 128)
+    for each in (model, plain):
+        each[0].weight.data = each[2].weight.data
+    assert same(torch.compile(model, backend="aot_eager", fullgraph=True)(x), plain(x))
+
+
 class Mixed(torch.nn.Module):
     def __init__(self):
         super().__init__()

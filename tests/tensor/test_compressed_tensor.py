@@ -42,6 +42,10 @@ def test_views_are_lazy_and_writes_through_them_take_effect(view, decoded):
 
 WRITES = [
     lambda w: w.mul_(2),
+    lambda w: w.t_().unsqueeze_(0),
+    lambda w: w.set_(weights(9, 90)),
+    lambda w: weights(9).set_(w)[3].zero_(),
+    lambda w: (setattr(other := weights(9), "data", w[2:]), other.zero_()),
     lambda w: w.__setitem__(torch.tensor([1, 5]), 0),
     lambda w: torch.add(weights(64, 96, seed=1), 1, out=w),
     lambda w: torch._foreach_add_([w], 1.0),
@@ -68,15 +72,10 @@ def test_writes(write, mode):
 @pytest.mark.parametrize(
     "write",
     [
-        lambda w: w.t_(),
         lambda w: w.resize_(9),
-        lambda w: w.set_(weights(9)),
-        lambda w: weights(9).set_(w),
         lambda w: torch.add(weights(9), 1, out=w),
         lambda w: w.untyped_storage().share_memory_(),
         lambda w: w.untyped_storage()[0],
-        lambda w: setattr(weights(9), "data", w),
-        lambda w: setattr(torch.nn.Parameter(weights(9)), "data", w),
     ],
 )
 def test_what_cannot_take_effect_names_decompress_model(write):

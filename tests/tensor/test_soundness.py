@@ -7,12 +7,15 @@ import multiprocessing
 import warnings
 import weakref
 from concurrent.futures import ThreadPoolExecutor
+from multiprocessing.reduction import ForkingPickler
 
 import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
 import transformers
+from torch._subclasses import FakeTensorMode
+from torch.fx.experimental.proxy_tensor import make_fx
 from torch.nn.utils import parameters_to_vector, vector_to_parameters
 
 import ptwm_hf
@@ -174,6 +177,8 @@ def test_moving_while_graphs_are_alive():
 EXPORTS = {
     "trace": lambda model: torch.jit.trace(model, X),
     "trace a function": lambda model: torch.jit.trace(lambda x: model.requires_grad_(False)(x), X),
+    "make_fx": lambda model: make_fx(model)(X),
+    "linearize": lambda model: torch.func.linearize(model, X),
     "script": torch.jit.script,
     "export": lambda model: torch.export.export(model, (X,)),
     "strict export": lambda model: torch.export.export(model, (X,), strict=True),
@@ -199,14 +204,33 @@ def test_a_decompressed_model_is_scripted_whole():
     assert same(torch.jit.load(io.BytesIO(stream.getvalue()))(X), plain(X))
 
 
-def test_shared_weights_refuse_writes_that_a_child_would_miss(monkeypatch):
-    weight = compress(weights(64, 96)).share_memory_()
-    with monkeypatch.context() as patch, pytest.raises(ptwm_hf.PtwmError, match="decompress_model"):
-        patch.setattr(multiprocessing, "active_children", lambda: ["a child"])
-        weight.mul_(2)
-    assert same(weight, weights(64, 96))
+def test_shared_weights_refuse_writes_that_another_process_would_miss(monkeypatch):
+    shared, sent = compress(weights(64, 96)).share_memory_(), compress(weights(64, 96))
+    ForkingPickler.dumps(sent)
+    monkeypatch.setattr(multiprocessing, "active_children", lambda: ["a child"])
+    for weight in (shared, sent):
+        with pytest.raises(ptwm_hf.PtwmError, match="decompress_model"):
+            weight.mul_(2)
+        assert same(weight, weights(64, 96))
     monkeypatch.setattr(multiprocessing, "active_children", list)
-    assert same(weight.mul_(2), weights(64, 96) * 2)
+    assert same(sent.mul_(2), weights(64, 96) * 2)
+
+
+def test_fake_tensors_get_shapes():
+    model, plain = pair(mlp)
+    with FakeTensorMode(allow_non_fake_inputs=True):
+        assert model(X).shape == (3, 96) and model[0].weight.data.zero_().shape == (96, 96)
+    assert same(model(X), plain(X))
+
+
+def test_parametrizations_control_flow_and_scalars():
+    model, plain = pair(mlp)
+    for each in (model, plain):
+        torch.nn.utils.parametrize.register_parametrization(each[0], "weight", torch.nn.Tanh())
+    assert same(model(X), plain(X))
+    with torch.no_grad():
+        assert same(*(torch.cond(X.sum() > 0, m[2], lambda x, m=m: -m[2](x), (X,)) for m in (model, plain)))
+        assert same(*(torch.tensor([m[2].weight[0, 0], m[2].weight[1, 1]]) for m in (model, plain)))
 
 
 def test_collectives_and_spawned_processes(tmp_path):

@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from transformers import PreTrainedModel
 
     from ptwm_hf.config import PtwmConfig
+    from ptwm_hf.container.stored import StoredTensor
     from ptwm_hf.integrations.state import Load
 
 
@@ -39,7 +40,8 @@ class KeptLoad:
     def start(self, load: Load | None, dtype: torch.dtype | None) -> None:
         assert load
         self._source = load.name
-        load.keep = self._keeper = Keeper(load.shards.values(), self._config.fused, self._config.mmap, waits=True)
+        self._keeper = Keeper(load.shards.values(), self._config.fused, self._config.mmap, waits=True)
+        load.keep = self._read
         self.plan = Plan(self.model, self.wanted, load.shards.values())
         # transformers gives what a quantizer takes over the load's dtype, whatever the parameter's own.
         self._taken_over = {name for name in self.wanted if self._dtypes[name] == dtype}
@@ -71,6 +73,11 @@ class KeptLoad:
         if self._late:
             nn.keep_weights(self.model, self._config.fused, self._shapes.keys() - self._late)
         self._keeper.finish((_arrived(slot.tensor) for slot in places), self._source)
+
+    def _read(self, stored: StoredTensor, device: torch.device) -> torch.Tensor | None:
+        if is_kept(tensor := self._keeper(stored, device)):
+            tensor.store.is_part = True
+        return tensor
 
     def _kept(self, tensor: torch.Tensor) -> torch.Tensor:
         kept = nn.compressed(tensor, self._config.fused)
