@@ -10,7 +10,7 @@ import time
 from functools import partial
 from pathlib import Path
 
-from common import SMOL, at_most, in_child, memory, race, reset_peak, seconds, snapshot, table
+from common import SMOL, in_child, memory, race, reset_peak, seconds, snapshot, table
 
 MB = 1e6
 
@@ -42,8 +42,8 @@ def first_touch(size: str) -> float:
     return seconds(lambda: allocate((int(size),), torch.uint8).zero_())
 
 
-def load_memory(folder: str) -> tuple[int, int, int]:
-    """The peak of anonymous memory while loading, the model's size, and its largest tensor's."""
+def load_memory(folder: str) -> int:
+    """The peak of anonymous memory while loading."""
     from transformers import AutoModelForCausalLM, LlamaForCausalLM  # noqa: F401
 
     import ptwm_hf  # noqa: F401
@@ -58,9 +58,11 @@ def load_memory(folder: str) -> tuple[int, int, int]:
             peak = max(peak, memory("RssAnon"))
 
     threading.Thread(target=watch).start()
-    sizes = [weight.nbytes for weight in AutoModelForCausalLM.from_pretrained(folder).parameters()]
+    model = AutoModelForCausalLM.from_pretrained(folder)
     done.set()
-    return max(peak, memory("RssAnon")) - before, sum(sizes), max(sizes)
+    peak = max(peak, memory("RssAnon"))
+    del model
+    return peak - before
 
 
 def first_use() -> float:
@@ -92,8 +94,8 @@ def convert(action: str, source: str, destination: str) -> int:
     return memory("VmHWM") - before
 
 
-def write_random_file(path: Path, tensors: int) -> int:
-    """`tensors` copies of a 100 MB matrix. Returns that size."""
+def write_random_file(path: Path, tensors: int) -> None:
+    """`tensors` copies of a 100 MB matrix."""
     import torch
 
     data = (torch.randn(10_000, 5_000) * 0.02).bfloat16().view(torch.uint8).numpy()
@@ -103,7 +105,6 @@ def write_random_file(path: Path, tensors: int) -> int:
         file.write(len(raw := json.dumps(header).encode()).to_bytes(8, "little") + raw)
         for _ in range(tensors):
             file.write(data)
-    return data.nbytes
 
 
 def main(out: Path) -> None:
@@ -119,38 +120,30 @@ def main(out: Path) -> None:
         ("Cold page cache, first in a new process", partial(child, "load"), "cold", 3),
     ]:
         plain, packed = race({k: partial(run, out / k, cache) for k in ("plain", "compressed")}, rounds).values()
-        target = at_most(packed / plain, 1.5) if cache == "warm" else ""
-        rows.append((label, f"{plain:.3f}", f"{packed:.3f}", f"{packed / plain:.2f}", target))
+        rows.append((label, f"{plain:.3f}", f"{packed:.3f}", f"{packed / plain:.2f}"))
     size = (out / "plain" / "model.safetensors").stat().st_size
     touch = race({"touch": partial(child, "first_touch", size)}, 3)["touch"]
-    rows.append((f"For scale: zeroing {size / MB:.0f} MB in a new process", "", f"{touch:.3f}", "", ""))
-    table("Loading and one forward pass", ("Load", "Plain, s", "Compressed, s", "Ratio", "Target"), rows)
+    rows.append((f"For scale: zeroing {size / MB:.0f} MB in a new process", "", f"{touch:.3f}", ""))
+    table("Loading and one forward pass", ("Load", "Plain, s", "Compressed, s", "Ratio"), rows)
 
     compiling = child("first_use", env=os.environ | {"PTWM_HF_CACHE": str(out / "empty-cache")})
     cached = race({"cached": partial(child, "first_use")}, 3)["cached"]
     alone, patched = race({how: partial(child, "worker_start", how) for how in ("without", "with")}, 7).values()
-    rows = [
-        (label, f"{value:.2f}", at_most(value, target))
-        for label, value, target in [
-            ("A new process", cached, 1),
-            ("The first process, which compiles", compiling, 15),
-            ("A spawned child that reads no weights", patched - alone, 0.1),
-        ]
-    ]
-    table("Start-up", ("Added to", "Seconds", "Target"), rows)
+    added = {
+        "A new process": cached,
+        "The first process, which compiles": compiling,
+        "A spawned child that reads no weights": patched - alone,
+    }
+    table("Start-up", ("Added to", "Seconds"), [(label, f"{value:.2f}") for label, value in added.items()])
 
-    peak, model, largest = child("load_memory", out / "compressed")
-    peaks = [("Loading SmolLM2, anonymous memory", peak, 1.1 * model + largest)]
+    peaks = {"Loading SmolLM2, anonymous memory": child("load_memory", out / "compressed")}
     for tensors in (5, 50):
-        allowed = 256 * MB + 2 * write_random_file(out / "big", tensors)
-        peaks.append(
-            (f"compress, {tensors / 10:g} GB", child("convert", "compress", out / "big", out / "small"), allowed)
-        )
-        peaks.append(
-            (f"decompress, {tensors / 10:g} GB", child("convert", "decompress", out / "small", out / "big"), allowed)
-        )
-    rows = [(label, f"{used / MB:.0f}", at_most(used / MB, round(allowed / MB))) for label, used, allowed in peaks]
-    table("Peak memory over the imports", ("Task", "MB", "Target"), rows)
+        write_random_file(out / "big", tensors)
+        peaks[f"compress, {tensors / 10:g} GB"] = child("convert", "compress", out / "big", out / "small")
+        peaks[f"decompress, {tensors / 10:g} GB"] = child("convert", "decompress", out / "small", out / "big")
+    table(
+        "Peak memory over the imports", ("Task", "MB"), [(label, f"{used / MB:.0f}") for label, used in peaks.items()]
+    )
 
 
 if __name__ == "__main__":

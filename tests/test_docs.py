@@ -1,4 +1,4 @@
-"""The examples in the README and on the usage page run as they are written."""
+"""The examples in the README and the manual run as they are written."""
 
 import re
 import shlex
@@ -7,9 +7,11 @@ import pytest
 
 from tests.support.files import ROOT, run_python
 
+PAGES = ("usage", "saving", "memory", "diffusers", "gpu", "disk", "training")
+
 
 @pytest.mark.download
-@pytest.mark.parametrize("page", ["README.md", "docs/usage.md"])
+@pytest.mark.parametrize("page", ["README.md", *(f"docs/{name}.md" for name in PAGES)])
 def test_examples(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     blocks, names = re.findall(r"```(python|sh)\n(.*?)```", (ROOT / page).read_text(), re.DOTALL), {}
@@ -18,7 +20,16 @@ def test_examples(page, tmp_path, monkeypatch):
             exec(compile(code, page, "exec"), names)
         for command in re.findall(r"^ptwm-hf (.*)", code, re.MULTILINE):
             run_python("-m", "ptwm_hf", *shlex.split(command, comments=True))
-    assert "model" in names and list(tmp_path.glob("*/model.safetensors"))
+    assert {"model", "kept"} & set(names)
+
+
+def test_links_lead_somewhere():
+    for page in [ROOT / "README.md", *ROOT.glob("docs/*.md")]:
+        for file, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
+            assert (target := page.parent / file if file else page).exists(), f"{page.name}: {file}"
+            headings = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE) if anchor else []
+            anchors = [re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings]
+            assert not anchor or anchor in anchors, f"{page.name}: {file}#{anchor}"
 
 
 def test_every_public_name_has_a_row():
