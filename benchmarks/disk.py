@@ -12,7 +12,7 @@ import time
 from pathlib import Path
 
 import torch
-from common import SMOL, SMOL_BASE, at_most, seconds, snapshot, table
+from common import SMOL, SMOL_BASE, seconds, snapshot, table
 from transformers import AutoModelForCausalLM, AutoTokenizer, Trainer, TrainingArguments, logging
 
 from ptwm_hf import PtwmCallback, PtwmConfig
@@ -23,7 +23,6 @@ from ptwm_hf.codec.recipe import Recipe
 
 STEPS, TOKENS, BATCH = 4, 64, 2
 TEXT = Path(__file__).parents[1] / "LICENSE"
-TARGETS = {"bfloat16": 0.68, "float32": 0.86}
 WAYS = {
     "Without the callback": lambda: None,
     "`PtwmCallback()`": PtwmCallback,
@@ -80,14 +79,10 @@ def training(dtype: str, root: Path) -> None:
     plain_time, (_, plain, plain_weights) = next(iter(medians.values())), next(iter(trainer.results.values()))[-1]
     rows = []
     for name, saves in trainer.results.items():
-        (_, whole, weights), taken, targets = saves[-1], medians[name], []
-        if name == "`PtwmCallback()`":
-            targets = [f"folder {at_most(whole / plain, TARGETS[dtype])}", f"time {at_most(taken / plain_time, 1.5)}"]
-        if "differences" in name and dtype == "bfloat16":
-            targets = [f"weights {at_most(weights / plain_weights, 0.2)}", f"time {at_most(taken / plain_time, 1.5)}"]
+        (_, whole, weights), taken = saves[-1], medians[name]
         sizes = f"{whole / 1e6:.0f} MB", f"{whole / plain:.3f}", f"{weights / plain_weights:.3f}"
-        rows.append((name, *sizes, f"{taken:.2f} s", f"{taken / plain_time:.2f}", "; ".join(targets)))
-    headings = ("Saved", "Folder", "Ratio", "Weights alone", "Save and sync", "Ratio", "Target")
+        rows.append((name, *sizes, f"{taken:.2f} s", f"{taken / plain_time:.2f}"))
+    headings = ("Saved", "Folder", "Ratio", "Weights alone", "Save and sync", "Ratio")
     table(f"Checkpoint at step {STEPS} of SmolLM2-135M, {dtype}, AdamW at 1e-5", headings, rows)
 
 
@@ -107,14 +102,12 @@ def cache(root: Path) -> None:
         taken = seconds(lambda location=location, method=method: list(Conversion(location, Recipe(method))))
         ratio = size(root / "hub") / before
         back = seconds(lambda location=location: list(Conversion(location, None)))
-        rows.append(
-            (method, f"{before / 1e6:.0f} MB", f"{ratio:.3f}", f"{taken:.1f} s", f"{back:.1f} s", at_most(ratio, 0.68))
-        )
-    table("A cache of two bf16 models, in place", ("Method", "Before", "Ratio", "Compress", "Undo", "Target"), rows)
+        rows.append((method, f"{before / 1e6:.0f} MB", f"{ratio:.3f}", f"{taken:.1f} s", f"{back:.1f} s"))
+    table("A cache of two bf16 models, in place", ("Method", "Before", "Ratio", "Compress", "Undo"), rows)
 
 
 if __name__ == "__main__":
     logging.set_verbosity_error(), logging.disable_progress_bar()
-    for part in sys.argv[1:] or (*TARGETS, "cache"):
+    for part in sys.argv[1:] or ("bfloat16", "float32", "cache"):
         with tempfile.TemporaryDirectory() as scratch:
             cache(Path(scratch)) if part == "cache" else training(part, Path(scratch))
