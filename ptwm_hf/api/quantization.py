@@ -145,7 +145,7 @@ def _recipe(bits: float, config: "PtwmConfig | None") -> Recipe:
 def _batches(model: Any, data: Data) -> tuple[list[Any], tuple[str, int]]:
     """The batches, and what they are in the terms of `Recipe.calibration`."""
     # A backward pass holds a row's activations, which for a large model are a good part of its weights' size.
-    rows = 4 if sum(weight.numel() for weight in model.parameters()) < 3e8 else 1
+    rows = 2 if sum(weight.numel() for weight in model.parameters()) < 3e8 else 1
     if data is None:
         if not texts.writes_text(model):
             raise ValueError(

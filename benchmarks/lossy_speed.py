@@ -1,0 +1,90 @@
+"""A Llama of 1B at 4 bits beside the plain bf16 model, on two threads; and the memory to calibrate it. Needs Linux.
+
+The weights are random, with a spread for each row and column as trained ones have. Calibration holds one batch at a
+time, so a few rows of tokens reach its peak.
+"""
+
+import json
+import os
+import sys
+import tempfile
+from functools import partial
+from pathlib import Path
+
+import torch
+from common import at_least, at_most, in_child, memory, race, random_llama, seconds, table
+from transformers import AutoModelForCausalLM, LlamaConfig
+
+import ptwm_hf
+from ptwm_hf import PtwmConfig
+from ptwm_hf.api import texts
+from ptwm_hf.codec.native import isa
+
+SIZES = {"hidden_size": 2048, "intermediate_size": 8192, "num_attention_heads": 32, "num_key_value_heads": 8}
+LLAMA_1B = LlamaConfig(vocab_size=128256, num_hidden_layers=16, tie_word_embeddings=True, **SIZES)
+HELD_TO_AVX2 = {"PTWM_HF_ISA": "avx2", "ATEN_CPU_CAPABILITY": "avx2", "ONEDNN_MAX_CPU_ISA": "AVX2"}
+TOKENS = 12
+
+
+def calibrate(folder: Path) -> list[float]:
+    """The plain weights' bytes, and the process's peak."""
+    model = random_llama(LLAMA_1B, "cpu")
+    for matrix in (weight.data for weight in model.parameters() if weight.dim() == 2):
+        matrix.mul_(2 ** (torch.randn(len(matrix), 1) / 4).bfloat16()).mul_(
+            2 ** (torch.randn(matrix.shape[1]) / 5).bfloat16()
+        )
+    model.save_pretrained(folder / "plain")
+    size, tokens = ptwm_hf.memory_footprint(model), torch.randint(LLAMA_1B.vocab_size, (4, texts.ROW))
+    ptwm_hf.quantize_model(model, 4.0, texts.in_batches(tokens, 1)).save_pretrained(folder / "small")
+    return [size, memory("VmHWM")]
+
+
+@torch.no_grad()
+def run(folder: Path, rounds: int, with_prefill: bool) -> dict[str, dict[str, float]]:
+    """Seconds for each way to run it."""
+    ways = {"fused": PtwmConfig(keep_compressed=True, fused=True), "exact": PtwmConfig(keep_compressed=True)}
+    models = {
+        way: AutoModelForCausalLM.from_pretrained(folder / "small", quantization_config=ways[way]) for way in ways
+    }
+    models["plain"] = AutoModelForCausalLM.from_pretrained(folder / "plain")
+    for weight in models["plain"].parameters():
+        weight.data = weight.data.clone()  # out of the page cache, into memory like the others'
+    options = {"min_new_tokens": TOKENS, "max_new_tokens": TOKENS, "do_sample": False, "pad_token_id": 0}
+    steps = {way: partial(model.generate, torch.tensor([[100]]), **options) for way, model in models.items()}
+    fills = {way: partial(models[way], torch.arange(512)[None], logits_to_keep=1) for way in ("plain", "fused")}
+    work = {"steps": steps} | ({"fills": fills} if with_prefill else {})
+    found = {name: race({way: partial(seconds, each[way]) for way in each}, rounds) for name, each in work.items()}
+    return found | {"bytes": {way: ptwm_hf.memory_footprint(model) for way, model in models.items()}}
+
+
+def row(label: str, plain: float, ours: float, target: str = "") -> tuple[str, ...]:
+    return label, f"{plain:.1f}", f"{ours:.1f}", f"{ours / plain:.2f}", target
+
+
+def main(folder: Path) -> None:
+    size, peak = in_child(__file__, "calibrate", folder)
+    rows = [row("Peak process MB while calibrating", size / 1e6, peak / 1e6, at_most(peak / size, 2.5))]
+    for name in [name for name in ("avx512", "avx2", "neon") if name in isa.supported()]:
+        is_held = name != isa.default()
+        found = in_child(
+            __file__, "held" if is_held else "run", folder, env=os.environ | (HELD_TO_AVX2 if is_held else {})
+        )
+        plain, exact, fused = (TOKENS / found["steps"][way] for way in ("plain", "exact", "fused"))
+        target = at_least(fused / plain, 3.5 if name == "avx512" else 2.2)
+        rows += [row(f"Tokens/s, fused, {name}", plain, fused, target), row(f"Tokens/s, exact, {name}", plain, exact)]
+        if not is_held:
+            plain, ours = (512 / found["fills"][way] for way in ("plain", "fused"))
+            rows.append(row("Prefill of 512, tokens/s", plain, ours, at_least(ours / plain, 0.85)))
+            held = 16 * found["bytes"]["fused"] / found["bytes"]["plain"]
+            rows.append(("Bits a weight in memory", "16", f"{held:.2f}", f"{held / 16:.2f}", at_most(held, 4.8)))
+    table("A Llama of 1B at 4 bits", ("Measure", "Plain", "Calibrated", "Ratio", "Target"), rows)
+
+
+if __name__ == "__main__":
+    torch.set_num_threads(2)
+    if sys.argv[1:2] == ["--child"]:
+        task, place = sys.argv[2], Path(sys.argv[3])
+        print(json.dumps(calibrate(place) if task == "calibrate" else run(place, 5, with_prefill=task == "run")))
+    else:
+        with tempfile.TemporaryDirectory() as scratch:
+            main(Path(scratch))
