@@ -1,4 +1,4 @@
-"""Files written in format 1 open in every later release. Nothing under golden/v1 is ever rewritten."""
+"""Files written in formats 1 and 2 open in every later release. Nothing under golden/v1 or v2 is ever rewritten."""
 
 import json
 
@@ -15,6 +15,8 @@ from tests.support.tensors import DTYPES, METHODS, raw
 GOLDEN = ROOT / "tests/golden/v1"
 # For each file and tensor: its dtype, its shape, and the XXH3-64 of its bytes.
 EXPECTED = json.loads((GOLDEN / "expected.json").read_text())
+GOLDEN_2 = ROOT / "tests/golden/v2"
+EXPECTED_2 = json.loads((GOLDEN_2 / "expected.json").read_text())
 
 
 def described(tensors):
@@ -51,3 +53,25 @@ def test_the_checkpoint_loads_and_restores(tmp_path):
     assert described(AutoModelForCausalLM.from_pretrained(GOLDEN / "checkpoint").state_dict()) == EXPECTED["checkpoint"]
     ptwm_hf.decompress_checkpoint(GOLDEN / "checkpoint", tmp_path)
     assert {name: xxhash.xxh3_64_hexdigest(data) for name, data in contents(tmp_path).items()} == EXPECTED["restored"]
+
+
+@pytest.mark.parametrize("file", EXPECTED_2["files"])
+@pytest.mark.parametrize("instructions", isa.supported())
+def test_calibrated_files_open(file, instructions, monkeypatch):
+    monkeypatch.setattr(isa, "default", lambda: instructions)
+    assert described(ptwm_hf.load_file(GOLDEN_2 / file)) == EXPECTED_2["files"][file]
+
+
+@pytest.mark.parametrize("file", EXPECTED_2["files"])
+def test_packed_levels_and_the_reference_decoder_agree_on_them(file):
+    kept = ptwm_hf.load_file(GOLDEN_2 / file, keep_compressed=True)
+    assert described(kept) == EXPECTED_2["files"][file]
+    reference.KINDS_SEEN.clear()
+    assert reference.decode_shard((GOLDEN_2 / file).read_bytes()) == {name: raw(x) for name, x in kept.items()}
+    assert 10 in reference.KINDS_SEEN
+
+
+@pytest.mark.parametrize("config", [None, ptwm_hf.PtwmConfig(keep_compressed=True)])
+def test_the_calibrated_checkpoint_loads(config):
+    model = AutoModelForCausalLM.from_pretrained(GOLDEN_2 / "checkpoint", quantization_config=config)
+    assert described(model.state_dict()) == EXPECTED_2["checkpoint"]

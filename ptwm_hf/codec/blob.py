@@ -110,9 +110,8 @@ def encode_bytes(
     recipe: Recipe,
     engine: Engine,
     base: BaseWeight | None = None,
-    for_device: bool = False,
 ) -> np.ndarray:
-    """The blob of a tensor whose bytes are `data`. `for_device` asks for the form that devices decode."""
+    """The blob of a tensor whose bytes are `data`."""
     try:
         limits.element_count(shape, element.size)
     except CorruptCheckpointError as error:
@@ -121,13 +120,8 @@ def encode_bytes(
         values = torch.frombuffer(data.data, dtype=getattr(torch, element.name)).view(shape)
         if levels := recipe.steps.find(values):
             return encode_levels(levels, engine)
-    # Forced on noise, the tiered code can exceed the plain size; nothing else is kept if it does.
-    sink = _begun(1, recipe.method, element, shape, 4 * len(data) + 4096 if for_device else len(data))
-    encoder, words = Encoder(recipe, engine), data.view(UNSIGNED[element.word])
-    if for_device:
-        encoder.write_tiered(sink, words, element)
-    else:
-        encoder.write_root(sink, words, element, shape, base)
+    sink = _begun(1, recipe.method, element, shape, len(data))
+    Encoder(recipe, engine).write_root(sink, data.view(UNSIGNED[element.word]), element, shape, base)
     return _sealed(sink, engine)
 
 

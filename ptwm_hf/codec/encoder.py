@@ -63,10 +63,6 @@ class Encoder:
         else:
             self._write_best(sink, Sample(words, element, self._engine), 0, rivals)
 
-    def write_tiered(self, sink: Sink, words: np.ndarray, element: ElementType) -> None:
-        """The one node that devices decode, whatever it costs."""
-        self._tiered(Sample(words, element, self._engine), sink)
-
     def write_levels(self, sink: Sink, levels: Levels) -> None:
         Calibrated.write(sink, levels, self.write, self._integers)
 

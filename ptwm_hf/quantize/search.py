@@ -144,7 +144,7 @@ class Search:
             dial = self._dial(left - (0.01 if attempt < 2 else 0.025) * self._bit)
             if too_fine and fitting < math.inf and (attempt > 2 or not too_fine < dial < fitting):
                 dial = math.sqrt(too_fine * fitting)
-            if _MARGIN <= (spare := spare_at(dial)) <= TOLERANCE - _MARGIN:
+            if _MARGIN <= (spare := spare_at(dial)) <= (TOLERANCE - _MARGIN if attempt else 0.015):
                 return
             if spare > 0 and dial == fitting:  # the weights hold no more bits than this
                 return

@@ -21,6 +21,7 @@ CONFIGS = {
     "difference": {"base_model": "base.safetensors"},
     "rowwise": {"lossy": "rowwise", "lossy_bits": 3},
     "fixed_point": {"lossy": "fixed_point"},
+    "calibrated": None,
 }
 SHARDS = {"max_shard_size": "60KB"}
 LOADS = [None, PtwmConfig(keep_compressed=True)]
@@ -44,7 +45,10 @@ def test_every_flip_and_truncation(kind, tmp_path, monkeypatch):
     skewed = {"q": (t.weights(9000, dtype=torch.int8) // 7)} if kind == "rans" else {}
     safetensors.torch.save_file(base, "base.safetensors")
     safetensors.torch.save_file(base | {"w": t.tuned(base["w"])} | skewed, "plain.safetensors")
-    ptwm_hf.compress_checkpoint("plain.safetensors", "good", PtwmConfig(**CONFIGS[kind]))
+    if kind == "calibrated":
+        ptwm_hf.save_file(base | {"w": t.kept_levels(t.levels(8, 40, band_rows=5, centred=True))}, "good")
+    else:
+        ptwm_hf.compress_checkpoint("plain.safetensors", "good", PtwmConfig(**CONFIGS[kind]))
     good, expected, bad = (tmp_path / "good").read_bytes(), ptwm_hf.load_file("good"), tmp_path / "bad"
     for at in range(len(good)):
         bad.write_bytes(good[:at] + bytes([good[at] ^ 1 << at % 8]) + good[at + 1 :])

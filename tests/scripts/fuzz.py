@@ -23,6 +23,7 @@ with atheris.instrument_imports(include=["ptwm_hf"]):
     from ptwm_hf.codec.native.engine import Engine
     from ptwm_hf.container import writer
     from ptwm_hf.container.source import MemorySource
+    from ptwm_hf.tensor.payloads import forms
     from ptwm_hf.utils import unpack_shape
 
 from tests.support import tensors as t
@@ -42,6 +43,10 @@ def blob(data):
         one_call.decode(data.ctypes.data, len(data), ENGINE)
     out = np.empty(min(parsed.size, MOST), np.uint8)
     parsed.read(0, len(out), out.ctypes.data, ENGINE)
+    if parsed.is_lossy and parsed.size <= MOST:  # kept, it has to give the same values
+        values = t.decode(data, engine=ENGINE).view(-1)
+        kept = forms.of_blob(parsed).read(0, len(values))
+        assert not values.isfinite().all() or t.same(kept, values)
 
 
 def shard(data):
@@ -83,7 +88,9 @@ def seeds(folder):
     ptwm_hf.save_file({"w": t.weights(4, 90), "b": t.weights(2)}, folder / "plain", {"format": "pt"})
     ptwm_hf.decompress_checkpoint(folder / "plain", folder / "back")
     ptwm_hf.compress_checkpoint(folder / "back", folder / "small", ptwm_hf.PtwmConfig(lossy="rowwise"))
-    contents = [(folder / name).read_bytes() for name in ("plain", "back", "small")]
+    ptwm_hf.save_file({"w": t.kept_levels(t.levels(6, 90, centred=True))}, folder / "levels")
+    contents = [(folder / name).read_bytes() for name in ("plain", "back", "small", "levels")]
+    contents.append(forged(contents[-1], calibration={"source": "text", "count": 9}))
     contents.append(forged(contents[0], index="a.json", base={"weights": "m", "repo": "a/b", "revision": "0" * 40}))
     for content in contents:
         body = split(content)[1]

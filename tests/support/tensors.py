@@ -3,6 +3,7 @@
 import numpy as np
 import torch
 
+from ptwm_hf import nn
 from ptwm_hf.codec.blob import Blob, encode_bytes
 from ptwm_hf.codec.levels import Band, Levels
 from ptwm_hf.codec.native.engine import Engine
@@ -11,6 +12,7 @@ from ptwm_hf.codec.recipe import Recipe
 from ptwm_hf.codec.step_book import StepBook
 from ptwm_hf.codec.tensors import bytes_of, element_of, read_tensor
 from ptwm_hf.dtypes import BY_NAME
+from ptwm_hf.tensor.payloads.levels import LevelsPayload
 
 DTYPES = [getattr(torch, name) for name in BY_NAME if hasattr(torch, name)]
 FLOATS = [torch.bfloat16, torch.float16, torch.float32, torch.float8_e4m3fn, torch.float8_e5m2]
@@ -88,6 +90,10 @@ def values_of(levels):
     return torch.cat([band.values(levels.dtype) for band in levels.bands()]).view(levels.shape)
 
 
+def kept_levels(levels):
+    return nn.adopt(LevelsPayload(levels), fused=False)
+
+
 def calibrated(levels):
     """A specimen: the values of `levels`, and a recipe that knows their steps."""
     steps = StepBook()
@@ -106,11 +112,11 @@ class Base:
         return self.data[start:stop]
 
 
-def encode(tensor, recipe=None, base=None, engine=None, **options):
+def encode(tensor, recipe=None, base=None, engine=None):
     """A blob as an array, with the options that the public `encode` does not have."""
     element, engine = element_of(tensor.dtype), engine or Engine.default()
     base = None if base is None else Base(base)
-    return encode_bytes(bytes_of(tensor), element, tuple(tensor.shape), recipe or Recipe(), engine, base, **options)
+    return encode_bytes(bytes_of(tensor), element, tuple(tensor.shape), recipe or Recipe(), engine, base)
 
 
 def parse(blob, base=None, engine=None):

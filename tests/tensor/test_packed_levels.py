@@ -8,15 +8,16 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from ptwm_hf import nn
 from ptwm_hf.backends.protocol import Matrix, Table
 from ptwm_hf.codec.blob import encode_levels
 from ptwm_hf.codec.levels import DTYPES, Band, Levels
-from ptwm_hf.codec.native import isa
+from ptwm_hf.codec.native import heap, isa
 from ptwm_hf.codec.native.engine import Engine
 from ptwm_hf.codec.recipe import Recipe
 from ptwm_hf.tensor.payloads import forms
 from ptwm_hf.tensor.payloads.levels import LevelsPayload, PackedPayload
+from tests.codec.test_malformed import guarded, guarded_scratch  # noqa: F401
+from tests.codec.test_neon import needs_emulator, neon  # noqa: F401
 from tests.support import tensors as t
 
 # Every instruction set with the commonest dtype, and every dtype with the fastest set: each pair is compiled anew.
@@ -128,10 +129,38 @@ def test_the_older_modes_hold_their_levels_too(mode, bits, dtype):
 
 def test_a_kept_tensor_is_exact_pickles_small_and_passes_gradients():
     levels = t.levels(200, 96, centred=True)
-    kept, values = nn.adopt(LevelsPayload(levels), fused=False), t.values_of(levels)
+    kept, values = t.kept_levels(levels), t.values_of(levels)
     again = pickle.loads(pickle.dumps(kept))
     assert again.store.payload.nbytes <= kept.store.payload.nbytes < values.nbytes / 2
     inputs = [t.weights(5, 96).requires_grad_() for _ in range(2)]
     outputs = [torch.nn.functional.linear(x, weight) for x, weight in zip(inputs, (again, values), strict=True)]
     sum(outputs).sum().backward()
     assert t.same(*outputs) and t.same(inputs[0].grad, inputs[1].grad)
+
+
+@needs_emulator
+@pytest.mark.xdist_group("neon")
+def test_neon_packs_decodes_and_multiplies_alike(neon, monkeypatch):  # noqa: F811
+    levels, x = t.levels(70, 70, centred=True), t.weights(2, 70)
+
+    def results():
+        payload = LevelsPayload(levels)
+        products = [payload.product(Matrix(0, 70, 70, way), x, x[0]) for way in (True, False)]
+        return [t.raw(result) for result in (payload.read(0, 4900), *products)]
+
+    expected = results()
+    monkeypatch.setattr(Engine, "default", lambda threads=None: neon)
+    assert results() == expected
+
+
+def test_no_kernel_leaves_its_buffers(guarded_scratch, monkeypatch):  # noqa: F811
+    monkeypatch.setattr(heap, "lasting_copy", lambda data: guarded(len(data)))
+    for rows, columns in [(1, 1), (67, 17), (130, 1000)]:
+        levels = t.levels(rows, columns, spread=30, centred=True)
+        payload, out = LevelsPayload(levels), torch.from_numpy(guarded(2 * rows * columns)).view(torch.bfloat16)
+        payload.read_into(0, payload.numel, out)
+        assert t.same(out, t.values_of(levels).view(-1))
+        for inputs, outputs, transposed in [(columns, rows, True), (rows, columns, False)]:
+            x, bias = (torch.from_numpy(guarded(2 * n)).view(torch.bfloat16) for n in (8 * inputs, outputs))
+            result = payload.product(Matrix(0, inputs, outputs, transposed), x.view(8, inputs), bias)
+            assert result is None or not result.any()
