@@ -1,15 +1,18 @@
 """The CPU's back end. It reads the file's own tiered layout."""
 
+import functools
+from array import array
+from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
 
 from ptwm_hf.backends.protocol import Matrix, Table
 from ptwm_hf.codec import jobs
-from ptwm_hf.codec.fields import BFLOAT16
+from ptwm_hf.codec.fields import BFLOAT16, Fields
 from ptwm_hf.codec.jobs import CHAIN_ROWS, MALFORMED, MAX_BATCH, TIER_BLOCK, TIER_SCRATCH, Product
 from ptwm_hf.codec.native import isa
-from ptwm_hf.codec.native.engine import Engine
+from ptwm_hf.codec.native.engine import Engine, launch
 from ptwm_hf.codec.nodes.blocks import MALFORMED_BLOCK
 from ptwm_hf.codec.nodes.tiered import Tiered
 from ptwm_hf.dtypes import ElementType
@@ -41,18 +44,17 @@ def gather(stream: HostStream, table: Table, indices: torch.Tensor, out: torch.T
 
 
 def product(stream: HostStream, matrix: Matrix, x: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor | None:
-    engine = Engine.default()
-    if not _has_kernel(stream, x, engine):
-        return None
     x, bias = x.contiguous(), None if bias is None else bias.contiguous()
     if matrix.transposed:
-        return _dot(stream, matrix, x, bias, engine, False, LANES)
-    rows, columns, batch = matrix.inputs, matrix.outputs, len(x)
+        return ordered_product(stream, matrix, x, bias, None)
+    engine, batch, node, (start, rows, columns, _) = Engine.default(), len(x), stream.node, matrix
+    if not _has_kernel(stream.element, node.fields, batch, engine):
+        return None
     per_item = _rows_per_item(rows, columns, _PARTIAL_SUMS)
     items = -(-rows // per_item)
     out = x.new_zeros((items, batch, (columns + 63) & -64), dtype=torch.float32)
-    place = stream.node.stream.buffer_info()[0], stream.origin, matrix.start
-    job = Product(*place, rows, columns, per_item, batch, x.data_ptr(), 0, out.data_ptr(), 0, 0)
+    operands = node.stream.buffer_info()[0], stream.origin, x.data_ptr(), 0, out.data_ptr()
+    job = Product(start, rows, columns, per_item, batch, 0, 0, *operands)
     if engine.run(jobs.WEIGHTED_ROWS, stream.element.name, job, items, _scratch(batch, columns)):
         raise CorruptCheckpointError(MALFORMED_BLOCK)
     sums = out.sum(0)[:, :columns]
@@ -67,23 +69,47 @@ def orders(dtype: torch.dtype, engine: Engine) -> tuple[int, ...]:
 
 
 def ordered_product(
-    stream: HostStream, matrix: Matrix, x: torch.Tensor, bias: torch.Tensor | None, order: int
+    stream: HostStream, matrix: Matrix, x: torch.Tensor, bias: torch.Tensor | None, order: int | None
 ) -> torch.Tensor | None:
-    """As `product`, in one of `orders`, for a transposed matrix and contiguous tensors.
+    """As `product`, for a transposed matrix and contiguous tensors.
 
-    None also if the order alone does not settle every bit, as for a NaN or a denormal result.
+    Given one of `orders`, it is None also if the order does not settle every bit, as for a NaN or a denormal.
     """
-    engine = Engine.default()
-    if not _has_kernel(stream, x, engine):
+    node, origin, element = stream
+    batch = x.shape[0]
+    if not (plan := _plan(matrix, batch, element, node.fields, order, Engine.default())):
         return None
-    if order != LANES and ((matrix.start | matrix.inputs) & 63 or stream.node.fields != BFLOAT16):
-        return None
-    return _dot(stream, matrix, x, bias, engine, True, order)
+    (function, workers, head), out = plan, x.new_empty((batch, matrix.outputs))
+    operands = node.stream.buffer_info()[0], origin, x.data_ptr(), 0 if bias is None else bias.data_ptr()
+    status = launch(function, workers, head + array("q", (*operands, out.data_ptr())))
+    if status == MALFORMED:
+        raise CorruptCheckpointError(MALFORMED_BLOCK)
+    return None if status else out
 
 
-def _has_kernel(stream: HostStream, x: torch.Tensor, engine: Engine) -> bool:
-    is_float = stream.element.name in _FLOATS and stream.node.fields.word == x.itemsize
-    return is_float and x.shape[0] <= MAX_BATCH and engine.isa != "scalar"
+@functools.lru_cache(4096)
+def _plan(
+    matrix: Matrix, batch: int, element: ElementType, fields: Fields, order: int | None, engine: Engine
+) -> tuple[Callable[[int], None], int, array] | None:
+    """A launch less its operands. Like layers share it, which is most of what Python can save on each token."""
+    start, columns, rows, _ = matrix
+    if not _has_kernel(element, fields, batch, engine):
+        return None
+    per_item, kernel, scratch = _rows_per_item(rows, columns, engine.threads), jobs.DOT, _scratch(batch, columns)
+    if order in _CHAINS:
+        if (start | columns) & 63 or fields != BFLOAT16:
+            return None
+        per_item += -per_item % CHAIN_ROWS
+        kernel, scratch = jobs.CHAINED_DOT, TIER_SCRATCH + CHAIN_ROWS * (2 * columns + 64)
+    # Even a thread without rows must say whether it flushes denormals: torch might have given it some.
+    items = -(-rows // per_item) if order is None else engine.threads
+    job = Product(start, rows, columns, per_item, batch, order is not None, order or 0, 0, 0, 0, 0, 0)
+    function, workers, control = engine.prepare(kernel, element.name, job, items, scratch)
+    return function, workers, control[: Product._fields.index("stream") - len(job)]
+
+
+def _has_kernel(element: ElementType, fields: Fields, batch: int, engine: Engine) -> bool:
+    return element.name in _FLOATS and fields.word == element.size and batch <= MAX_BATCH and engine.isa != "scalar"
 
 
 def _rows_per_item(rows: int, columns: int, most_items: int) -> int:
@@ -93,28 +119,3 @@ def _rows_per_item(rows: int, columns: int, most_items: int) -> int:
 
 def _scratch(batch: int, columns: int) -> int:
     return TIER_SCRATCH + 4 * ((batch + 1) * (columns + 63) + TIER_BLOCK)
-
-
-def _dot(
-    stream: HostStream,
-    matrix: Matrix,
-    x: torch.Tensor,
-    bias: torch.Tensor | None,
-    engine: Engine,
-    strict: bool,
-    order: int,
-) -> torch.Tensor | None:
-    rows, columns, batch = matrix.outputs, matrix.inputs, x.shape[0]
-    per_item, out = _rows_per_item(rows, columns, engine.threads), x.new_empty((batch, rows))
-    kernel, scratch = jobs.DOT, _scratch(batch, columns)
-    if order != LANES:
-        per_item += -per_item % CHAIN_ROWS
-        kernel, scratch = jobs.CHAINED_DOT, TIER_SCRATCH + CHAIN_ROWS * (2 * columns + 64)
-    place = stream.node.stream.buffer_info()[0], stream.origin, matrix.start
-    operands = x.data_ptr(), 0 if bias is None else bias.data_ptr(), out.data_ptr()
-    job = Product(*place, rows, columns, per_item, batch, *operands, strict, order)
-    # Even a thread without rows must say whether it flushes denormals: torch might have given it some.
-    status = engine.run(kernel, stream.element.name, job, engine.threads if strict else -(-rows // per_item), scratch)
-    if status == MALFORMED:
-        raise CorruptCheckpointError(MALFORMED_BLOCK)
-    return None if status else out

@@ -151,18 +151,19 @@ class WholeBlob(NamedTuple):
 
 
 class Product(NamedTuple):
-    stream: int
-    origin: int
     start: int  # the matrix's first word
     rows: int
     columns: int
     rows_per_item: int
     batch: int
+    strict: int  # 1: answer DOUBTFUL where the result could depend on more than the order of the sums
+    chain: int  # columns in a chain; for CHAINED_DOT only
+    # The rest differ between products of one shape.
+    stream: int
+    origin: int
     x: int
     bias: int  # or 0
     out: int
-    strict: int  # 1: answer DOUBTFUL where the result could depend on more than the order of the sums
-    chain: int  # columns in a chain; for CHAINED_DOT only
 
 
 class RansStream(NamedTuple):

@@ -31,6 +31,8 @@ def banded(
 
 def exact_width(x: torch.Tensor, matrix: Matrix, has_bias: bool, lead: int = 0) -> int | None:
     """The outputs in a band, if bands pay and change no bit. The matrix begins `lead` elements past alignment."""
+    if matrix.inputs * matrix.outputs * x.itemsize <= BAND_BYTES:
+        return None
     if not x.is_cpu or not x.is_contiguous() or not trials.ARE_POSSIBLE:
         return None
     if matrix.transposed and len(x) <= trials.MAX_BATCH:

@@ -15,7 +15,7 @@ from ptwm_hf.codec.native.engine import Engine
 from ptwm_hf.tensor import trials
 from ptwm_hf.tensor.payloads.host import HostPayload
 
-_SMALLEST = 1 << 16  # weights; fewer decode in less time than a call takes
+SMALLEST = 1 << 16  # weights; fewer decode in less time than a call takes
 _CANCELLING, _ORDINARY, _TINY = 23, 6, 3  # kinds of row in a trial
 _KINDS = _CANCELLING + _ORDINARY + _TINY
 _SCATTERED = 4 * _KINDS  # rows tried besides those at edges
@@ -25,7 +25,7 @@ _MOST_ROUNDS, _BUDGET = 6, 1 << 25  # one row's rounding error may agree by chan
 def exact_order(x: torch.Tensor, matrix: Matrix, bias: torch.Tensor | None, lead: int = 0) -> int | None:
     """The order for `Payload.ordered_product`, or None. The matrix begins `lead` elements past alignment."""
     batch, (_, inputs, outputs, transposed) = x.shape[0], matrix
-    if not transposed or batch > trials.MAX_BATCH or inputs & 63 or outputs <= _KINDS or inputs * outputs < _SMALLEST:
+    if not transposed or batch > trials.MAX_BATCH or inputs & 63 or outputs <= _KINDS:
         return None
     if (
         not x.is_cpu

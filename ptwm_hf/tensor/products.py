@@ -4,6 +4,7 @@ Unless it is fused, the result is the plain model's, bit for bit. Either our ker
 or the weight is decoded into scratch memory, and torch's kernel runs on it with the same strides and alignment.
 """
 
+import functools
 import threading
 
 import torch
@@ -45,27 +46,37 @@ def _is_ordinary(x: torch.Tensor, weight: KeptView) -> bool:
 
 
 def _multiply(x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None) -> object:
-    if not is_kept(weight) or not _is_ordinary(x, weight) or not x.dim() == weight.dim() == 2:
+    """Every layer of every token comes this way, so it asks torch as little as it can."""
+    if not isinstance(weight, KeptView) or not _is_ordinary(x, weight):
         return NotImplemented
-    (inputs, outputs), stride, store = weight.shape, weight.stride(), weight.store
-    transposed = stride == (1, inputs)
-    if not (transposed or stride == (outputs, 1)) or x.shape[1] != inputs or not x.numel() or not outputs:
+    store, stride = weight.store, weight.stride()
+    if not (matrix := _matrix(x.shape, weight.shape, stride, weight.storage_offset())):
         return NotImplemented
+    start, inputs, outputs, _ = matrix
     if bias is not None and (
         type(bias) not in _PLAIN or (bias.shape, bias.dtype, bias.device) != ((outputs,), x.dtype, x.device)
     ):
         return NotImplemented
-    matrix = Matrix(int(weight.storage_offset()), inputs, outputs, transposed)
-    payload, has_bias = store.own_values(), bias is not None
+    payload = store.own_values()
     if store.fused and payload and (result := payload.product(matrix, x, bias)) is not None:
         return result
-    lead = (matrix.start + store.skew) % (ALIGNMENT // x.itemsize)
-    order = orders.exact_order(x, matrix, bias, lead) if payload else None
-    if payload and order is not None and (result := payload.ordered_product(matrix, x, bias, order)) is not None:
-        return result
-    if inputs * outputs * x.itemsize > banding.BAND_BYTES and (width := banding.exact_width(x, matrix, has_bias, lead)):
-        return banding.banded(x, outputs, bias, width, lambda first, last: _band(store, matrix, first, last))
-    return trials.multiply(x, store.decoded((inputs, outputs), stride, matrix.start, _scratch), bias)
+    if inputs * outputs >= orders.SMALLEST:
+        lead = (start + store.skew) % (ALIGNMENT // x.itemsize)
+        order = orders.exact_order(x, matrix, bias, lead) if payload else None
+        if payload and order is not None and (result := payload.ordered_product(matrix, x, bias, order)) is not None:
+            return result
+        if width := banding.exact_width(x, matrix, bias is not None, lead):
+            return banding.banded(x, outputs, bias, width, lambda first, last: _band(store, matrix, first, last))
+    return trials.multiply(x, store.decoded((inputs, outputs), stride, start, _scratch), bias)
+
+
+@functools.lru_cache(4096)
+def _matrix(x_size: torch.Size, size: torch.Size, stride: tuple[int, ...], start: int) -> Matrix | None:
+    """The weight's place, if it is a dense matrix that fits x and nothing is empty."""
+    if not len(x_size) == len(size) == 2 or x_size[1] != size[0] or 0 in (*x_size, *size):
+        return None
+    transposed = stride == (1, size[0])
+    return Matrix(start, size[0], size[1], transposed) if transposed or stride == (size[1], 1) else None
 
 
 def _band(store: Storage, matrix: Matrix, first: int, last: int) -> torch.Tensor:

@@ -1,6 +1,7 @@
 """Loads compiled kernels and calls them."""
 
 import ctypes
+import functools
 import threading
 from array import array
 from collections.abc import Callable
@@ -15,7 +16,9 @@ from ptwm_hf.codec.native import cache, isa, threads
 _Function = ctypes.CFUNCTYPE(None, ctypes.c_void_p)
 _from_buffer: Any = ctypes.c_char.from_buffer
 _Anything: Any = ctypes.c_uint8 * (1 << 46)  # one type for every size: ctypes never frees those it makes
-_STATUS = Control._fields.index("status")
+_STATUS, _SCRATCH, _SCRATCH_SIZE, _TEAM_RANK, _TEAM_SIZE = map(
+    Control._fields.index, ("status", "scratch", "scratch_size", "team_rank", "team_size")
+)
 _kernels: dict[tuple[Kernel, object, str], Callable[[int], None]] = {}
 _libraries: dict[tuple[str, object, str], Any] = {}
 _local = threading.local()
@@ -29,20 +32,36 @@ class Engine(NamedTuple):
 
     @classmethod
     def default(cls, thread_count: int | None = None) -> "Engine":
-        return cls(isa.default(), threads.resolve(thread_count))
+        return _engine(isa.default(), threads.resolve(thread_count))
 
     def run(self, kernel: Kernel[Job], variant: object, job: Job, items: int, scratch: int = 0) -> int:
         """Run a kernel on `items` items, with `scratch` bytes for each thread. Returns 0 or a failed status."""
+        return launch(*self.prepare(kernel, variant, job, items, scratch))
+
+    def prepare(
+        self, kernel: Kernel[Job], variant: object, job: Job, items: int, scratch: int
+    ) -> tuple[Callable[[int], None], int, array]:
+        """The arguments of `launch`. To launch again, with other fields at the job's end, copy the array."""
         key = (kernel, variant, self.isa)
-        function = _kernels.get(key) or _load(*key)
         # OpenMP rebuilds its team when the size changes, so it is all threads or one.
         workers = self.threads if items > 1 else 1
-        scratch = (scratch + 63) & -64
-        start = workspace("scratch", workers * scratch) if scratch else 0
-        team = threads.team_functions() if workers > 1 else (0, 0)
-        control = array("q", (0, 0, 0, items, 2 * workers, start, scratch, *team, *job))
-        threads.run(function, control.buffer_info()[0], workers, bool(team[0]))
-        return control[_STATUS]
+        control = array("q", (0, 0, 0, items, 2 * workers, 0, (scratch + 63) & -64, 0, 0, *job))
+        return _kernels.get(key) or _load(*key), workers, control
+
+
+_engine = functools.cache(Engine)  # making one takes longer than finding it
+
+
+def launch(function: Callable[[int], None], workers: int, control: array) -> int:
+    """`control` is a Control, then a job."""
+    if scratch := control[_SCRATCH_SIZE]:
+        control[_SCRATCH] = workspace("scratch", workers * scratch)
+    if workers == 1:
+        function(control.buffer_info()[0])
+    else:
+        control[_TEAM_RANK], control[_TEAM_SIZE] = threads.team_functions()
+        threads.run(function, control.buffer_info()[0], workers, bool(control[_TEAM_RANK]))
+    return control[_STATUS]
 
 
 def address(data: np.ndarray) -> int:

@@ -46,9 +46,7 @@ def team_functions() -> tuple[int, int]:
 
 def run(function: Callable[[int], None], argument: int, threads: int, as_team: bool) -> None:
     """Call `function(argument)` on up to `threads` threads. Outside a team, any call finishes what others leave."""
-    if threads == 1:
-        function(argument)
-    elif as_team:
+    if as_team:
         _openmp().GOMP_parallel(function, argument, threads, 0)
     else:
         helpers = []
