@@ -1,6 +1,7 @@
 """What the benchmarks share: models, timing, child processes and tables."""
 
 import json
+import os
 import statistics
 import subprocess
 import sys
@@ -54,6 +55,19 @@ def in_child(script: str, *arguments: object, env: dict[str, str] | None = None)
     return json.loads(done.stdout.splitlines()[-1])
 
 
+def instruction_sets() -> list[str]:
+    """The one that kernels use by default, and AVX2 if that is AVX-512."""
+    from ptwm_hf.codec.native import isa
+
+    return [isa.default(), *["avx2"] * (isa.default() == "avx512")]
+
+
+def held_to(isa: str) -> dict[str, str]:
+    """The environment of a process whose kernels, ours and torch's alike, use one of `instruction_sets`."""
+    torchs = {"ATEN_CPU_CAPABILITY": "avx2", "ONEDNN_MAX_CPU_ISA": "AVX2", "MKL_ENABLE_INSTRUCTIONS": "AVX2"}
+    return os.environ | {"PTWM_HF_ISA": isa} | (torchs if isa == "avx2" else {})
+
+
 def memory(field: str) -> int:
     """A line of /proc/self/status, such as VmHWM or RssAnon, in bytes."""
     lines = dict(line.split(":", 1) for line in Path("/proc/self/status").read_text().splitlines())
@@ -64,10 +78,6 @@ def reset_peak() -> int:
     """Restart VmHWM, the peak of resident memory including mapped files. Returns the present level."""
     Path("/proc/self/clear_refs").write_text("5")
     return memory("VmRSS")
-
-
-def at_least(value: float, target: float) -> str:
-    return f"at least {target:g}" + ("" if value >= target else " (missed)")
 
 
 def at_most(value: float, target: float) -> str:

@@ -1,18 +1,33 @@
 """`keep_compressed` beside the plain bf16 model, on two threads. Needs Linux.
 
-The 1B model has the shape of Llama 3.2 1B, and random normal weights.
+The 1B model has the shape of Llama 3.2 1B, and random normal weights. On a CPU with AVX-512, generation is
+also measured with our kernels and torch's both held to AVX2.
 """
 
+import argparse
 import json
+import os
+import subprocess
 import sys
 import tempfile
 from functools import partial
 from pathlib import Path
-from typing import Any
 
 import torch
-from common import SMOL, at_least, at_most, in_child, memory, race, random_llama, reset_peak, seconds, snapshot, table
-from transformers import AutoModelForCausalLM, LlamaConfig, LlamaForCausalLM  # noqa: F401
+from common import (
+    SMOL,
+    held_to,
+    in_child,
+    instruction_sets,
+    memory,
+    race,
+    random_llama,
+    reset_peak,
+    seconds,
+    snapshot,
+    table,
+)
+from transformers import AutoModelForCausalLM, LlamaConfig, LlamaForCausalLM, PreTrainedModel
 
 import ptwm_hf
 from ptwm_hf import PtwmConfig
@@ -26,70 +41,108 @@ LLAMA_1B = LlamaConfig(
     num_key_value_heads=8,
     tie_word_embeddings=True,
 )
-PROMPT = torch.arange(100, 104)[None]
+PROMPT, LONG_PROMPT = torch.arange(100, 104)[None], torch.arange(512)[None]
+Row = tuple[str, float, float]  # a measure, of the plain model and of ours
 
 
-def load(folder: Path, mode: str) -> Any:
+def load(folder: str, mode: str) -> PreTrainedModel:
     config = None if mode == "plain" else PtwmConfig(keep_compressed=True, fused=mode == "fused")
     return AutoModelForCausalLM.from_pretrained(folder, quantization_config=config)
 
 
-def generate(model: Any, tokens: int) -> torch.Tensor:
-    return model.generate(PROMPT, min_new_tokens=tokens, max_new_tokens=tokens, do_sample=False, pad_token_id=0)
-
-
-def peak_memory(folder: str, mode: str) -> int:
-    before = reset_peak()
-    generate(load(Path(folder), mode), 8)
-    return memory("VmHWM") - before
-
-
-@torch.no_grad()
-def measure(
-    name: str, plain: Path, packed: Path, tokens: int, rounds: int, fused_target: float
-) -> list[tuple[object, ...]]:
-    models = {"plain": load(plain, "plain"), "exact": load(packed, "exact"), "fused": load(packed, "fused")}
+def rivals(plain: str, packed: str, *modes: str) -> dict[str, PreTrainedModel]:
+    models = {"plain": load(plain, "plain")} | {mode: load(packed, mode) for mode in modes}
     for weight in models["plain"].parameters():
         weight.data = weight.data.clone()  # out of the page cache, into memory like the others'
-    long_prompt = torch.arange(512)[None]
-    for prompt in (PROMPT, long_prompt):
-        expected, found = (models[mode](prompt).logits.view(torch.int16) for mode in ("plain", "exact"))
-        assert torch.equal(expected, found)
-    assert torch.equal(generate(models["plain"], tokens), generate(models["exact"], tokens))
-
-    size = {mode: model.get_memory_footprint() / 1e6 for mode, model in models.items()}
-    steps = race({mode: partial(seconds, partial(generate, model, tokens)) for mode, model in models.items()}, rounds)
-    prefills = {mode: partial(models[mode], long_prompt, logits_to_keep=1) for mode in ("plain", "exact")}
-    fill = race({mode: partial(seconds, prefill) for mode, prefill in prefills.items()}, 2 * rounds + 1)
-    return [
-        row(name, "Weights, MB", size["plain"], size["exact"], at_most, 0.68),
-        row(name, "Tokens/s, exact", tokens / steps["plain"], tokens / steps["exact"], at_least, 0.6),
-        row(name, "Tokens/s, fused", tokens / steps["plain"], tokens / steps["fused"], at_least, fused_target),
-        row(name, "Prefill of 512, tokens/s", 512 / fill["plain"], 512 / fill["exact"], at_least, 0.9),
-    ]
+    return models
 
 
-def row(model: str, label: str, plain: float, ours: float, bound: Any, target: float) -> tuple[object, ...]:
-    return model, label, f"{plain:.1f}", f"{ours:.1f}", f"{ours / plain:.3f}", bound(ours / plain, target)
+def generate(model: PreTrainedModel, tokens: int, **options: bool) -> torch.Tensor:
+    lengths = {"min_new_tokens": tokens, "max_new_tokens": tokens}
+    return model.generate(PROMPT, do_sample=False, pad_token_id=0, **lengths, **options)
 
 
-def main(out: Path) -> None:
+def generation(plain: str, packed: str, tokens: str, rounds: str) -> list[Row]:
+    models, count = rivals(plain, packed, "exact", "fused"), int(tokens)
+    outputs = (generate(models[m], count, output_logits=True, return_dict_in_generate=True) for m in ("plain", "exact"))
+    assert torch.equal(*(torch.stack(output.logits).view(torch.int32) for output in outputs))
+    took = race(
+        {mode: partial(seconds, partial(generate, model, count)) for mode, model in models.items()}, int(rounds)
+    )
+    return [(f"Tokens/s, {mode}", count / took["plain"], count / took[mode]) for mode in ("exact", "fused")]
+
+
+def prefill(plain: str, packed: str, rounds: str) -> list[Row]:
+    models = rivals(plain, packed, "exact")
+    assert torch.equal(*(model(LONG_PROMPT).logits.view(torch.int16) for model in models.values()))
+    passes = {mode: partial(seconds, partial(model, LONG_PROMPT, logits_to_keep=1)) for mode, model in models.items()}
+    took, sizes = race(passes, int(rounds)), [model.get_memory_footprint() / 1e6 for model in models.values()]
+    return [("Prefill of 512, tokens/s", 512 / took["plain"], 512 / took["exact"]), ("Weights, MB", *sizes)]
+
+
+def peak_memory(folder: str, mode: str) -> float:
+    before = reset_peak()
+    generate(load(folder, mode), 8)
+    return (memory("VmHWM") - before) / 1e6
+
+
+def added_microseconds(folder: str) -> float:
+    """What a kept 64x64 weight adds to `F.linear`. It uses only what every version offers."""
+    x = torch.ones(1, 64, dtype=torch.bfloat16)
+
+    def thousand(weight: torch.Tensor) -> None:
+        for _ in range(1000):
+            torch.nn.functional.linear(x, weight)
+
+    weights = {mode: load(folder, mode).lm_head.weight for mode in ("plain", "exact")}
+    assert type(weights["exact"]) is not type(weights["plain"])
+    took = race({mode: partial(seconds, partial(thousand, weight)) for mode, weight in weights.items()}, 21)
+    return (took["exact"] - took["plain"]) * 1e3
+
+
+def overhead(out: Path, revision: str | None) -> None:
+    sizes = dict.fromkeys(("vocab_size", "hidden_size", "intermediate_size"), 64)
+    LlamaForCausalLM(LlamaConfig(num_hidden_layers=1, num_attention_heads=4, **sizes)).bfloat16().save_pretrained(out)
+    versions: dict[str, dict[str, str] | None] = {"This one": None}
+    if revision:
+        command = ["git", "-C", str(Path(__file__).parents[1]), "archive", revision, "ptwm_hf"]
+        subprocess.run(["tar", "-x", "-C", out], input=subprocess.check_output(command), check=True)
+        versions[revision] = os.environ | {"PYTHONPATH": str(out)}
+    rows = [(name, f"{in_child(__file__, 'added_microseconds', out, env=env):.1f}") for name, env in versions.items()]
+    table("Time that a kept 64x64 weight adds to F.linear", ("Version", "Microseconds"), rows)
+
+
+def main(out: Path, revision: str | None) -> None:
     ptwm_hf.compress_checkpoint(snapshot(SMOL), out / "smol")
-    rows = measure("SmolLM2 135M", snapshot(SMOL), out / "smol", 24, 15, 0.9)
     random_llama(LLAMA_1B, "cpu").save_pretrained(out / "plain")
     ptwm_hf.compress_checkpoint(out / "plain", out / "packed")
-    rows += measure("Llama 1B", out / "plain", out / "packed", 12, 5, 1.05)
-    baseline = in_child(__file__, out / "plain", "plain") / 1e6
+    models = {
+        "SmolLM2 135M": (snapshot(SMOL), out / "smol", 24, 15),
+        "Llama 1B": (out / "plain", out / "packed", 12, 5),
+    }
+    rows, best = [], instruction_sets()[0]
+    for name, (plain, packed, tokens, rounds) in models.items():
+        for isa in instruction_sets():
+            found = in_child(__file__, "generation", plain, packed, tokens, rounds, env=held_to(isa))
+            rows += [(name, isa, *row) for row in found]
+        rows += [(name, best, *row) for row in in_child(__file__, "prefill", plain, packed, 2 * rounds + 1)]
+    baseline = in_child(__file__, "peak_memory", out / "plain", "plain")
     for label, folder in (("compressed", "packed"), ("plain", "plain")):
-        peak = in_child(__file__, out / folder, "exact") / 1e6
-        rows.append(row("Llama 1B", f"Peak process MB, from a {label} checkpoint", baseline, peak, at_most, 0.8))
-    table("Weights kept compressed", ("Model", "Measure", "Plain", "Compressed", "Ratio", "Target"), rows)
+        peak = in_child(__file__, "peak_memory", out / folder, "exact")
+        rows.append(("Llama 1B", best, f"Peak process MB, from a {label} checkpoint", baseline, peak))
+    cells = [(*labels, f"{plain:.1f}", f"{ours:.1f}", f"{ours / plain:.2f}") for *labels, plain, ours in rows]
+    table("Weights kept compressed", ("Model", "Instructions", "Measure", "Plain", "Compressed", "Ratio"), cells)
+    overhead(out / "tiny", revision)
 
 
 if __name__ == "__main__":
     torch.set_num_threads(2)
     if sys.argv[1:2] == ["--child"]:
-        print(json.dumps(peak_memory(*sys.argv[2:])))
+        tasks = {task.__name__: task for task in (generation, prefill, peak_memory, added_microseconds)}
+        with torch.no_grad():
+            print(json.dumps(tasks[sys.argv[2]](*sys.argv[3:])))
     else:
+        parser = argparse.ArgumentParser(description=__doc__)
+        parser.add_argument("--against", metavar="REVISION", help="also time a small product in this git revision")
         with tempfile.TemporaryDirectory() as folder:
-            main(Path(folder))
+            main(Path(folder), parser.parse_args().against)

@@ -4,19 +4,13 @@ import tempfile
 from pathlib import Path
 
 import torch
-from common import SMOL, SMOL_BASE, at_most, snapshot, table
+from common import SMOL, SMOL_BASE, snapshot, table
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import ptwm_hf
 from ptwm_hf import PtwmConfig
 
-TARGETS = {
-    SMOL: (0.670, 0.658),
-    "EleutherAI/pythia-160m": (0.730, 0.715),
-    "openai-community/gpt2": (0.760, 0.755),
-    "openai/whisper-tiny": (0.431, 0.422),
-    "google-t5/t5-small": (0.337, 0.332),
-}
+MODELS = [SMOL, "EleutherAI/pythia-160m", "openai-community/gpt2", "openai/whisper-tiny", "google-t5/t5-small"]
 LOSSY = [("rowwise", 8), ("rowwise", 6), ("rowwise", 4), ("fixed_point", 10), ("fixed_point", 8), ("fixed_point", 6)]
 
 
@@ -39,16 +33,11 @@ def log_probabilities(folder: Path) -> torch.Tensor:
 
 
 def main(out: Path) -> None:
-    rows = []
-    for repo, targets in TARGETS.items():
-        sizes = [ratio(repo, PtwmConfig(method), out) for method in ("huffman", "rans")]
-        cells = [(f"{size:.4f}", at_most(size, target)) for size, target in zip(sizes, targets, strict=True)]
-        rows.append((repo, *cells[0], *cells[1]))
-    table("Size", ("Model", "huffman", "Target", "rans", "Target"), rows)
-
-    fast, small = (ratio(SMOL, PtwmConfig(method, base_model=SMOL_BASE), out) for method in ("huffman", "rans"))
-    row = (f"{fast:.4f}", f"{small:.4f}", at_most(small, 0.47))
-    table(f"{SMOL} against {SMOL_BASE}", ("huffman", "rans", "Target"), [row])
+    methods = ("huffman", "rans")
+    rows = [(repo, *(f"{ratio(repo, PtwmConfig(method), out):.4f}" for method in methods)) for repo in MODELS]
+    table("Size", ("Model", *methods), rows)
+    row = [f"{ratio(SMOL, PtwmConfig(method, base_model=SMOL_BASE), out):.4f}" for method in methods]
+    table(f"{SMOL} against {SMOL_BASE}", methods, [row])
 
     (out / "config.json").write_bytes((snapshot(SMOL) / "config.json").read_bytes())
     exact, rows = log_probabilities(snapshot(SMOL)), []

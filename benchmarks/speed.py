@@ -1,21 +1,23 @@
 """Encode and decode speed on all tensors of SmolLM2-135M-Instruct, beside ZipNN and OpenZL.
 
 Every result is kept until its pass ends, as loading a model keeps it. Checksums are on.
+On a CPU with AVX-512, our kernels are also measured held to AVX2.
 """
 
 import argparse
+import json
+import sys
 from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
 
 import openzl.ext as zl
 import torch
-from common import SMOL, at_least, race, seconds, snapshot, table
+from common import SMOL, held_to, in_child, instruction_sets, race, seconds, snapshot, table
 from safetensors.torch import load_file
 from zipnn import ZipNN
 
 import ptwm_hf
-from ptwm_hf.codec.native import isa
 
 
 class Codec(NamedTuple):
@@ -84,30 +86,39 @@ def draw(results: dict[str, tuple[float, float, float]], path: str) -> None:
     figure.savefig(path, dpi=110)
 
 
+def all_results(rounds: int) -> dict[int, dict[str, tuple[float, float, float]]]:
+    tensors, results = [tensor.clone() for tensor in load_file(snapshot(SMOL) / "model.safetensors").values()], {}
+    for threads in (1, 2):
+        torch.set_num_threads(threads)
+        results[threads] = measure(tensors, threads, rounds)
+    return results
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rounds", type=int, default=9)
     parser.add_argument("--chart", help="also draw the one-thread results to this file")
-    options = parser.parse_args()
-    tensors = [tensor.clone() for tensor in load_file(snapshot(SMOL) / "model.safetensors").values()]
-    rows, ratios = [], []
-    for threads in (1, 2):
-        torch.set_num_threads(threads)
-        results = measure(tensors, threads, options.rounds)
-        if options.chart and threads == 1:
-            draw(results, options.chart)
-        rows += [(threads, name, f"{r[0]:.4f}", f"{r[1]:.2f}", f"{r[2]:.2f}") for name, r in results.items()]
-        huffman, rans, zipnn, other = results.values()
-        for label, ratio, target in [
-            ("huffman decode / faster peer", huffman[2] / max(zipnn[2], other[2]), 3),
-            ("huffman encode / faster peer", huffman[1] / max(zipnn[1], other[1]), 2),
-            ("rans decode / ZipNN", rans[2] / zipnn[2], 1),
-            ("rans encode / ZipNN", rans[1] / zipnn[1], 0.5),
-        ]:
-            ratios.append((threads, label, f"{ratio:.2f}", at_least(ratio, target)))
-    table(f"Speed ({isa.default()} kernels)", ("Threads", "Codec", "Size", "Encode GB/s", "Decode GB/s"), rows)
-    table("Speed ratios", ("Threads", "Measure", "Ratio", "Target"), ratios)
+    options, rows, ratios = parser.parse_args(), [], []
+    for isa in instruction_sets():
+        for threads, results in in_child(__file__, options.rounds, env=held_to(isa)).items():
+            if options.chart and not rows:
+                draw(results, options.chart)
+            rows += [(isa, threads, name, f"{r[0]:.4f}", f"{r[1]:.2f}", f"{r[2]:.2f}") for name, r in results.items()]
+            huffman, rans, zipnn, other = results.values()
+            over_peers = [huffman[i] / max(zipnn[i], other[i]) for i in (2, 1)] + [rans[i] / zipnn[i] for i in (2, 1)]
+            ratios.append((isa, threads, *(f"{ratio:.2f}" for ratio in over_peers)))
+    table("Speed", ("Instructions", "Threads", "Codec", "Size", "Encode GB/s", "Decode GB/s"), rows)
+    measures = (
+        "huffman decode / faster peer",
+        "huffman encode / faster peer",
+        "rans decode / ZipNN",
+        "rans encode / ZipNN",
+    )
+    table("Speed ratios", ("Instructions", "Threads", *measures), ratios)
 
 
 if __name__ == "__main__":
-    main()
+    if sys.argv[1:2] == ["--child"]:
+        print(json.dumps(all_results(int(sys.argv[2]))))
+    else:
+        main()
