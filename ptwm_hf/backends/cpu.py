@@ -1,8 +1,10 @@
 """The CPU's back end. It reads the file's own tiered layout."""
 
+import contextlib
 import functools
 from array import array
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextvars import ContextVar
 from typing import NamedTuple
 
 import torch
@@ -20,6 +22,7 @@ from ptwm_hf.errors import CorruptCheckpointError
 
 LANES = 0  # the order of `kernels.products`
 _CHAINS = (512, 1024)  # columns
+_STREAMING = ContextVar("streaming", default=False)
 _FLOATS = ("bfloat16", "float16", "float32")
 _PARTIAL_SUMS = 16  # fixed, so that the result does not depend on the number of threads
 
@@ -32,9 +35,19 @@ class HostStream(NamedTuple):
     element: ElementType
 
 
+@contextlib.contextmanager
+def streaming() -> Iterator[None]:
+    """Decode past the cache. A store to a line that other cores have read must otherwise take it from each of them."""
+    token = _STREAMING.set(True)
+    try:
+        yield
+    finally:
+        _STREAMING.reset(token)
+
+
 def decode(stream: HostStream, start: int, stop: int, out: torch.Tensor) -> None:
     node, unit = stream.node, stream.element.size
-    node.run(node.stream, stream.origin, start * unit, stop * unit, out.data_ptr(), Engine.default())
+    node.run(node.stream, stream.origin, start * unit, stop * unit, out.data_ptr(), Engine.default(), _STREAMING.get())
 
 
 def gather(stream: HostStream, table: Table, indices: torch.Tensor, out: torch.Tensor) -> None:

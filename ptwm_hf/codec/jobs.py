@@ -135,6 +135,7 @@ class Decode(NamedTuple):
     start: int
     stop: int
     out: int
+    streaming: int  # 1: the words may bypass the cache
 
 
 class WholeBlob(NamedTuple):

@@ -49,10 +49,10 @@ def exact_width(x: torch.Tensor, matrix: Matrix, has_bias: bool, lead: int = 0) 
 @functools.lru_cache(4096)
 def _try(batch: int, shape: Matrix, width: int, dtype: torch.dtype, has_bias: bool, settings: object) -> bool:
     inputs, outputs, random = shape.inputs, shape.outputs, np.random.default_rng(0)
-    matrix, noise = trials.blank(shape, dtype), functools.partial(trials.noise, random, dtype)
+    noise = functools.partial(trials.noise, random, dtype)
     last_band = (outputs - 1) // width * width
     edges = trials.edges(outputs, [(0, outputs), (0, width), (last_band, outputs - last_band)])
-    probed = torch.from_numpy(np.unique([*edges, *random.integers(outputs, size=128)]))
+    probed = torch.from_numpy(np.unique([*edges, *trials.scattered(random, outputs)]))
 
     def band(first: int, last: int) -> torch.Tensor:
         return matrix[:, first:last] if shape.transposed else matrix[:, first:last].contiguous()
@@ -61,7 +61,8 @@ def _try(batch: int, shape: Matrix, width: int, dtype: torch.dtype, has_bias: bo
     left, right = torch.from_numpy(random.permutation(inputs)[: 2 * pairs]).view(2, -1)
     x = torch.zeros(batch, inputs, dtype=dtype)
     x[:, left] = x[:, right] = noise(batch, pairs)
-    matrix[left[:, None], probed] = values = noise(pairs, len(probed))
+    values, both = noise(pairs, len(probed)), (torch.cat([left, right])[:, None], probed)
+    matrix = trials.blank(shape, dtype, lambda zeros: zeros.index_put_(both, values.repeat(2, 1)))
     bias = noise(outputs) if has_bias else None
     for cancelling in (False, True)[not has_bias :]:  # first ordinary sums, which show how the bias is rounded
         matrix[right[:, None], probed] = -values if cancelling else noise(pairs, len(probed))

@@ -18,8 +18,7 @@ from ptwm_hf.tensor.payloads.host import HostPayload
 SMALLEST = 1 << 16  # weights; fewer decode in less time than a call takes
 _CANCELLING, _ORDINARY, _TINY = 23, 6, 3  # kinds of row in a trial
 _KINDS = _CANCELLING + _ORDINARY + _TINY
-_SCATTERED = 4 * _KINDS  # rows tried besides those at edges
-_MOST_ROUNDS, _BUDGET = 6, 1 << 25  # one row's rounding error may agree by chance; weights multiplied in all rounds
+_MOST_ROUNDS, _BUDGET = 6, 1 << 23  # one row's rounding error may agree by chance; weights multiplied in all rounds
 
 
 def exact_order(x: torch.Tensor, matrix: Matrix, bias: torch.Tensor | None, lead: int = 0) -> int | None:
@@ -27,12 +26,8 @@ def exact_order(x: torch.Tensor, matrix: Matrix, bias: torch.Tensor | None, lead
     batch, (_, inputs, outputs, transposed) = x.shape[0], matrix
     if not transposed or batch > trials.MAX_BATCH or inputs & 63 or outputs <= _KINDS:
         return None
-    if (
-        not x.is_cpu
-        or not trials.ARE_POSSIBLE
-        or x.stride() != (inputs, 1)
-        or (bias is not None and bias.stride(0) != 1)
-    ):
+    is_dense = x.stride() == (inputs, 1) and (bias is None or bias.stride() == (1,))
+    if not (is_dense and x.is_cpu and trials.ARE_POSSIBLE):
         return None
     return _try(batch, lead, inputs, outputs, x.dtype, bias is not None, Engine.default(), trials.settings())
 
@@ -52,13 +47,13 @@ def _try(
     rows[-_TINY:] = rows[-_TINY:].abs() * torch.from_numpy(torch.finfo(dtype).tiny / np.array([[2], [8], [32]]))
 
     # Row r of the large matrix is row kinds[r] of the small one, which our kernel takes in its place.
-    edges, scattered = trials.edges(outputs, [(0, outputs)]), random.permutation(outputs - 1)[:_SCATTERED]
+    edges, scattered = trials.edges(outputs, [(0, outputs)]), trials.scattered(random, outputs)
     kinds = np.full(outputs, -1)
     kinds[edges] = np.arange(len(edges)) % _CANCELLING
     kinds[scattered] = np.arange(len(scattered)) % _KINDS
     probed, kind = torch.from_numpy(np.flatnonzero(kinds >= 0)), torch.from_numpy(kinds[kinds >= 0])
-    large, small = trials.blank(Matrix(lead, inputs, outputs, True), dtype), HostPayload.encode(rows)
-    large.t()[probed] = rows[kind]
+    large = trials.blank(Matrix(lead, inputs, outputs, True), dtype, lambda m: m.t().index_copy_(0, probed, rows[kind]))
+    small = HostPayload.encode(rows)
 
     def cancelling() -> tuple[torch.Tensor, torch.Tensor | None]:
         x, slight = noise(batch, inputs).abs(), noise(_KINDS).abs() * 2.0**-16  # a bias that hides no rounding error
@@ -68,8 +63,11 @@ def _try(
     cases = [cancelling() for _ in range(min(_BUDGET // (inputs * outputs) + 1, _MOST_ROUNDS))]
     if has_bias:
         cases.append((noise(batch, inputs), noise(_KINDS) * 64))  # ordinary sums show how it is rounded
-    for vectors, bias in cases:
-        expected = trials.multiply(vectors, large, None if bias is None else bias[torch.from_numpy(kinds)])[:, probed]
-        found = {o: small.ordered_product(Matrix(0, inputs, _KINDS, True), vectors, bias, o) for o in candidates}
-        candidates = tuple(o for o, y in found.items() if y is not None and trials.same_bits(y[:, kind], expected))
-    return candidates[0] if candidates else None
+    spread = torch.from_numpy(kinds)
+    expected = [trials.multiply(x, large, None if bias is None else bias[spread])[:, probed] for x, bias in cases]
+
+    def agrees(order: int) -> bool:
+        found = (small.ordered_product(Matrix(0, inputs, _KINDS, True), x, bias, order) for x, bias in cases)
+        return all(y is not None and trials.same_bits(y[:, kind], z) for y, z in zip(found, expected, strict=True))
+
+    return next(filter(agrees, candidates), None)

@@ -4,12 +4,14 @@ Unless it is fused, the result is the plain model's, bit for bit. Either our ker
 or the weight is decoded into scratch memory, and torch's kernel runs on it with the same strides and alignment.
 """
 
+import contextlib
 import functools
 import threading
 
 import torch
 from torch._ops import OpOverload
 
+from ptwm_hf.backends import cpu
 from ptwm_hf.backends.protocol import Matrix, Table
 from ptwm_hf.tensor import banding, orders, trials
 from ptwm_hf.tensor.dispatch import aten, shortcut
@@ -18,6 +20,8 @@ from ptwm_hf.tensor.storage import ALIGNMENT, Storage
 from ptwm_hf.tensor.view import KeptView, is_dense, is_kept
 
 _KEPT_SCRATCH = 64 << 20  # bytes; a larger buffer is not worth keeping between products
+_SHARED_BY_ROWS = 64  # with more rows in x, torch's threads divide those between them, and not the weight
+_STREAMED = 1 << 20  # bytes
 _PLAIN = (torch.Tensor, torch.nn.Parameter)
 _local = threading.local()
 
@@ -67,7 +71,16 @@ def _multiply(x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None) 
             return result
         if width := banding.exact_width(x, matrix, bias is not None, lead):
             return banding.banded(x, outputs, bias, width, lambda first, last: _band(store, matrix, first, last))
+        if len(x) > _SHARED_BY_ROWS:
+            return trials.multiply(x, _for_all_threads(weight), bias)
     return trials.multiply(x, store.decoded((inputs, outputs), stride, start, _scratch), bias)
+
+
+def _for_all_threads(weight: KeptView) -> torch.Tensor:
+    """The values in scratch memory, for a kernel whose threads each read all of them."""
+    is_large = weight.numel() * weight.itemsize > _STREAMED
+    with cpu.streaming() if is_large else contextlib.nullcontext():
+        return weight.store.decoded(tuple(weight.shape), weight.stride(), int(weight.storage_offset()), _scratch)
 
 
 @functools.lru_cache(4096)
@@ -106,11 +119,21 @@ def _addmm(
     return _multiply(x, weight, bias) if beta == alpha == 1 else NotImplemented
 
 
+@shortcut(aten.bmm.default)
+def _bmm(func: OpOverload, x: torch.Tensor, weight: torch.Tensor) -> object:
+    """`F.linear` comes here with a frozen weight and a slice of x. torch sums that in another order than `mm`."""
+    if not is_kept(weight) or not weight.store.fused or not _is_ordinary(x, weight) or x.dim() != 3:
+        return NotImplemented
+    if weight.dim() != 3 or not 0 < len(x) == len(weight) or (len(x) > 1 and weight.stride(0)):
+        return NotImplemented
+    return torch.mm(x.flatten(0, 1), weight[0]).unflatten(0, x.shape[:2])
+
+
 @shortcut(aten.convolution.default)
 def _convolution(func: OpOverload, x: torch.Tensor, weight: torch.Tensor, *rest: object) -> object:
     if not is_kept(weight) or not _is_ordinary(x, weight):
         return NotImplemented
-    values = weight.store.decoded(tuple(weight.shape), weight.stride(), int(weight.storage_offset()), _scratch)
+    values = _for_all_threads(weight)
     values.requires_grad = weight.requires_grad  # torch picks the kernel by that too
     return func(x, values, *(part.decoded() if is_kept(part) else part for part in rest))
 

@@ -6,7 +6,8 @@ is on data whose exact sums are zero: the results are then pure rounding error, 
 
 import contextlib
 import mmap
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from pathlib import Path
 
 import numpy as np
 import torch
@@ -15,6 +16,7 @@ from ptwm_hf.backends.protocol import Matrix
 
 MAX_BATCH = 8  # larger products are limited by arithmetic, and come in many shapes, each of which costs a trial
 ARE_POSSIBLE = hasattr(mmap, "MAP_PRIVATE")
+_HUGE_ZERO_PAGE = Path("/sys/kernel/mm/transparent_hugepage/use_zero_page")
 _C = torch._C
 
 
@@ -30,13 +32,26 @@ def settings() -> tuple[object, ...]:
     )
 
 
-def blank(shape: Matrix, dtype: torch.dtype) -> torch.Tensor:
-    """Zeros, as [inputs, outputs]. Untouched pages all read as the kernel's one zero page, and take no memory."""
+def blank(shape: Matrix, dtype: torch.dtype, fill: Callable[[torch.Tensor], object]) -> torch.Tensor:
+    """A matrix, as [inputs, outputs], of zeros but for what `fill` writes. Only that takes memory.
+
+    Untouched pages all read as the kernel's one zero page. A huge one spares most of the faults.
+    """
     memory = mmap.mmap(-1, (shape.start + shape.inputs * shape.outputs) * dtype.itemsize, mmap.MAP_PRIVATE)
+    flat = torch.frombuffer(memory, dtype=dtype)[shape.start :]
+    matrix = flat.view(shape.outputs, shape.inputs).t() if shape.transposed else flat.view(shape.inputs, shape.outputs)
     with contextlib.suppress(AttributeError, OSError):
         memory.madvise(mmap.MADV_NOHUGEPAGE)
-    flat = torch.frombuffer(memory, dtype=dtype)[shape.start :]
-    return flat.view(shape.outputs, shape.inputs).t() if shape.transposed else flat.view(shape.inputs, shape.outputs)
+    fill(matrix)
+    with contextlib.suppress(AttributeError, OSError):
+        if _HUGE_ZERO_PAGE.read_text() == "1\n":
+            memory.madvise(mmap.MADV_HUGEPAGE)
+    return matrix
+
+
+def scattered(random: np.random.Generator, outputs: int) -> np.ndarray:
+    """A few runs of outputs from anywhere but the very end, long enough to meet each lane of a register."""
+    return np.add.outer(random.integers(outputs, size=4), np.arange(32)).ravel() % (outputs - 1)
 
 
 def edges(outputs: int, spans: Sequence[tuple[int, int]]) -> np.ndarray:

@@ -21,6 +21,7 @@ from tests.support.tensors import same, weights, with_outliers
 
 HALVES = [torch.bfloat16, torch.float16]
 VECTOR_ISAS = [name for name in isa.supported() if name != "scalar"]
+needs_vectors = pytest.mark.skipif(not VECTOR_ISAS, reason="fused products need vector instructions")
 needs_known_order = pytest.mark.skipif(
     platform.machine() != "x86_64" or not VECTOR_ISAS, reason="torch sums in other orders on other CPUs"
 )
@@ -155,6 +156,14 @@ def test_the_trial_notices_another_arithmetic(change, fresh_trials, monkeypatch)
     assert orders.exact_order(*question) is None
 
 
+@pytest.mark.parametrize("dtype", [*HALVES, torch.float32], ids=str)
+def test_a_weight_that_bypasses_the_cache_has_the_same_bits(dtype):
+    plain, x = weights(1100, 520, dtype=dtype), weights(70, 520, dtype=dtype, seed=1)
+    weight = compress(plain)
+    for first in (0, 1, 8):  # at a block's start; not aligned; aligned, within a tile
+        assert same(F.linear(x, weight[first:]), F.linear(x, plain[first:]))
+
+
 @needs_known_order
 def test_a_large_matrix_is_decoded_in_bands(decoded, monkeypatch):
     monkeypatch.setattr(torch.backends.mkldnn, "enabled", False)  # torch's own kernel takes each row alone
@@ -163,7 +172,15 @@ def test_a_large_matrix_is_decoded_in_bands(decoded, monkeypatch):
     assert len(decoded) > 1 and sum(decoded) == plain.numel() and 2 * max(decoded) <= banding.BAND_BYTES
 
 
-@pytest.mark.skipif(not VECTOR_ISAS, reason="fused products need vector instructions")
+@needs_vectors
+@pytest.mark.parametrize("batch", [1, 3])
+def test_a_frozen_fused_weight_takes_the_last_position_without_decoding(batch, decoded):
+    plain, x = weights(300, 128), weights(batch, 5, 128, seed=1)[:, -1:]
+    result = F.linear(x, compress(plain, fused=True))
+    assert same(result[:, 0], summed(plain, x[:, 0], cpu.LANES)) and not decoded
+
+
+@needs_vectors
 @pytest.mark.parametrize("name", ["llama", "gpt2"])
 def test_a_fused_model_decodes_no_matrix(saved, name, decoded):
     token, largest = torch.tensor([[3]]), {}

@@ -4,7 +4,7 @@ from typing import Any
 
 from ptwm_hf.codec import jobs
 from ptwm_hf.codec.jobs import PAGE, Checksum, Concatenate, Read
-from ptwm_hf.codec.language.memory import get8, get32, get64, move, pread, prefetch, put32, routine
+from ptwm_hf.codec.language.memory import get8, get32, get64, move, opaque, pread, prefetch, put32, routine
 from ptwm_hf.codec.language.vector import crc8, crc64
 
 _ONES = 0xFFFFFFFF
@@ -24,10 +24,14 @@ def check_pages(job: Checksum, first: int) -> int:
     whole, status = job.size // PAGE, 0
     if first < whole:
         second, third, fourth = min(first + 1, whole - 1), min(first + 2, whole - 1), min(first + 3, whole - 1)
+        # A prefetch of memory that is not yet mapped in does nothing, and takes longer than the checksum.
+        ahead = job.data + max(min((first + 4) * PAGE, job.size - 4 * PAGE), 0)
+        for page in range(first + 4, min(first + 9, whole + 1)):
+            opaque(get8(job.data, page * PAGE - 1))
         a = b = c = d = _ONES
         for i in range(PAGE // 8):
             if i & 1 == 0:
-                prefetch(job.data + (first + 4) * PAGE + 32 * i)
+                prefetch(ahead + 32 * i)
             a = crc64(a, get64(job.data + first * PAGE, i))
             b = crc64(b, get64(job.data + second * PAGE, i))
             c = crc64(c, get64(job.data + third * PAGE, i))

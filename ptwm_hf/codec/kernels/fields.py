@@ -64,10 +64,10 @@ def splitter(size: int, vectorised: bool) -> Any:
 
 
 def joiner(size: int, vectorised: bool, turned: bool = False) -> Any:
-    """`join(masks, symbols, raw, groups, words, ahead)`.
+    """`join(masks, symbols, raw, groups, words, ahead, streaming)`.
 
-    Memory from `ahead` on will be wanted next. A negative `ahead` says instead that the words will not be
-    wanted soon, so that they may bypass the cache. With `turned`, bfloat16's symbols come from `turn`.
+    Memory from `ahead` on will be wanted next. With `streaming`, the words may bypass the cache, and the caller
+    ends with a `fence`. With `turned`, bfloat16's symbols come from `turn`.
     """
     return _vector_join(size, turned) if vectorised else _scalar_join(size)
 
@@ -157,21 +157,21 @@ def _vector_join(size: int, turned: bool) -> Any:
     widen, repeat_word = v.resizer(v.UNSIGNED[size]), v.repeater(v.UNSIGNED[size], 64)
 
     @routine
-    def load_bfloat16(symbols: int, raw: int, top: Any) -> Any:
-        low, high = bfloat16_bytes(load_bytes(symbols) if turned else turn(load_bytes(symbols)), load_bytes(raw), top)
-        return interleave(low, high)
+    def put(words: int, group: Any, streaming: bool) -> None:
+        if streaming:
+            v.store_past_cache(words, group)
+        else:
+            store(words, group)
 
     @routine
-    def join(f: FieldMasks, symbols: int, raw: int, groups: int, words: int, ahead: int) -> None:
-        top = top_bits()
-        if size == 2 and f.is_bfloat16 and ahead < 0 and words & 63 == 0:
-            for g in range(groups):
-                v.store_past_cache(words + 128 * g, load_bfloat16(symbols + 64 * g, raw + 64 * g, top))
-            return
+    def join(f: FieldMasks, symbols: int, raw: int, groups: int, words: int, ahead: int, streaming: int) -> None:
+        top, past_cache = top_bits(), streaming != 0 and words & 63 == 0
         if size == 2 and f.is_bfloat16:
             for g in range(groups):
                 prefetch(ahead + PACE * g)
-                store(words + 128 * g, load_bfloat16(symbols + 64 * g, raw + 64 * g, top))
+                exponents = load_bytes(symbols + 64 * g)
+                low, high = bfloat16_bytes(exponents if turned else turn(exponents), load_bytes(raw + 64 * g), top)
+                put(words + 128 * g, interleave(low, high), past_cache)
             return
         byte_planes = f.raw_bits >> 3
         for g in range(groups):
@@ -187,7 +187,7 @@ def _vector_join(size: int, turned: bool) -> Any:
                 value = value | widen(rest) << 8 * byte_planes
             symbol = widen(load_bytes(symbols + 64 * g) & f.symbol_mask) << f.symbol_shift
             outer = (value & f.low_mask) << f.low_shift | (value >> f.low_bits) << f.high_shift
-            store(words + g * 64 * size, (symbol | outer) + f.constant)
+            put(words + g * 64 * size, (symbol | outer) + f.constant, past_cache)
 
     return join
 
@@ -196,7 +196,7 @@ def _scalar_join(size: int) -> Any:
     put_word = writer(size)
 
     @routine
-    def join(f: FieldMasks, symbols: int, raw: int, groups: int, words: int, ahead: int) -> None:
+    def join(f: FieldMasks, symbols: int, raw: int, groups: int, words: int, ahead: int, streaming: int) -> None:
         byte_planes = f.raw_bits >> 3
         for i in range(64 * groups):
             group, lane = raw + (i >> 6) * 8 * f.raw_bits, i & 63

@@ -78,7 +78,7 @@ def kernels(variant: str, vectorised: bool) -> dict[jobs.Kernel, Any]:
                 block, first = at // TIER_BLOCK, at % TIER_BLOCK
                 count = min(TIER_BLOCK - first, stop - at)
                 out, ahead = pending + held * size, job.origin + get64(s.offsets, block + 1)
-                if not decode_span(s, job.origin, block, first, first + count, out, ahead, scratch):
+                if not decode_span(s, job.origin, block, first, first + count, out, ahead, 0, scratch):
                     return MALFORMED
                 at, held, used = at + count, held + count, 0
                 while held - used >= job.columns:

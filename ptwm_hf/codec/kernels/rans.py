@@ -275,7 +275,7 @@ def kernels(variant: str, vectorised: bool) -> dict[jobs.Kernel, Any]:
         start, stop = max(job.start, first), min(job.stop, first + count)
         out, direct = job.out + (start - job.start) * size, stop - start == 64 * groups
         words = out if direct else scratch + _WORDS
-        join(f, scratch + _SYMBOLS, raw, groups, words, end)
+        join(f, scratch + _SYMBOLS, raw, groups, words, end, 0)
         for i in range(patches):
             position = get32(at + 4, i)
             if position >= count:

@@ -201,20 +201,19 @@ def block_opener(vectorised: bool) -> Any:
 
 
 def span_decoder(size: int, vectorised: bool) -> Any:
-    """`decode_span(stream, origin, block, start, stop, out, ahead, scratch)`: some words of one block.
+    """`decode_span(stream, origin, block, start, stop, out, ahead, streaming, scratch)`: some words of one block.
 
-    `ahead` is as for `fields.joiner`.
+    `ahead` and `streaming` are as for `fields.joiner`.
     """
     open_block, resolve = block_opener(vectorised), resolver(vectorised)
     join = fields.joiner(size, vectorised, turned=True)
 
     @routine
     def decode_span(
-        s: TierStream, origin: int, block: int, start: int, stop: int, out: int, ahead: int, scratch: int
+        s: TierStream, origin: int, block: int, start: int, stop: int, out: int, ahead: int, streaming: int, scratch: int
     ) -> bool:
         f, raw = read_masks(s.masks), origin + get64(s.offsets, block)
-        wanted_next = raw if ahead < 0 else ahead
-        deeper = open_block(s, origin, block, start & -TILE, wanted_next, scratch)
+        deeper = open_block(s, origin, block, start & -TILE, ahead, scratch)
         if not deeper:
             return False
         symbols, spare = scratch + TILE_SYMBOLS, scratch + TILE_WORDS
@@ -223,10 +222,11 @@ def span_decoder(size: int, vectorised: bool) -> Any:
             groups, passed = groups_of(last - first), PACE * (first >> 5)
             if s.tiers:
                 planes = get64(scratch + STARTS, 0) + (first >> 3) * width_of(s.code, 0)
-                deeper = resolve(planes, s.code, groups, f.is_bfloat16, deeper, symbols, wanted_next + passed)
+                deeper = resolve(planes, s.code, groups, f.is_bfloat16, deeper, symbols, ahead + passed)
             direct = first >= start and last & 63 == 0
             target = out + (first - start) * size if direct else spare
-            join(f, symbols, raw + (first >> 3) * f.raw_bits, groups, target, ahead + passed + PACE * groups)
+            soon = ahead + passed + PACE * groups
+            join(f, symbols, raw + (first >> 3) * f.raw_bits, groups, target, soon, streaming & direct)
             if not direct:
                 wanted = max(first, start)
                 move(out + (wanted - start) * size, spare + (wanted - first) * size, (last - wanted) * size)

@@ -88,11 +88,14 @@ def kernels(variant: str, vectorised: bool) -> dict[jobs.Kernel, Any]:
         start, stop = max(job.start, first), min(job.stop, first + TIER_BLOCK)
         s, out = read_stream(job.stream), job.out + (start - job.start) * size
         ahead = job.origin + get64(s.offsets, block + 1)
-        return 0 if decode_span(s, job.origin, block, start - first, stop - first, out, ahead, scratch) else 1
+        is_sound = decode_span(s, job.origin, block, start - first, stop - first, out, ahead, job.streaming, scratch)
+        if job.streaming:
+            fence()
+        return 0 if is_sound else 1
 
     @routine
     def decode_whole(job: WholeBlob, item: int, scratch: int) -> int:
-        """Pages are verified just ahead of the decoder, and that prefetches the next ones."""
+        """Pages are verified just ahead of the decoder."""
         first = item * job.blocks_per_item
         last = min(first + job.blocks_per_item, (job.length + TIER_BLOCK - 1) // TIER_BLOCK)
         count = _open_whole(job, first, last, scratch)
@@ -100,12 +103,12 @@ def kernels(variant: str, vectorised: bool) -> dict[jobs.Kernel, Any]:
             return 1
         s = TierStream(job.masks, scratch + _CODE, count, job.length, scratch + TIER_SCRATCH - 8 * first)
         page, status = get64(s.offsets, first) // PAGE, 0
-        ahead = -TIER_SCRATCH if job.length >= _TOO_LARGE_TO_CACHE else job.blob
+        streaming = read_masks(job.masks).is_bfloat16 if job.length >= _TOO_LARGE_TO_CACHE else 0
         for block in range(first, last):
             end = get64(s.offsets, block + 1)
             page = _verify(job, page, job.body if end == job.end else end)
             words, out = min(TIER_BLOCK, job.length - block * TIER_BLOCK), job.out + block * TIER_BLOCK * size
-            if page < 0 or not decode_span(s, job.blob, block, 0, words, out, ahead, scratch):
+            if page < 0 or not decode_span(s, job.blob, block, 0, words, out, job.blob + end, streaming, scratch):
                 status = 1
                 break
         fence()

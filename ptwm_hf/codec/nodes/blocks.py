@@ -39,10 +39,12 @@ class BlockNode(Node):
             data = self.pages.fetch(at, self.offsets.item(-(-high // block_size)))
             self.run(stream, address(data) - at, low, high, out + low - start, engine)
 
-    def run(self, stream: array, origin: int, start: int, stop: int, out: int, engine: Engine) -> None:
+    def run(
+        self, stream: array, origin: int, start: int, stop: int, out: int, engine: Engine, streaming: bool = False
+    ) -> None:
         """`origin` is where the blob would begin, given where the range's verified blocks lie."""
         word = self.fields.word
-        job = Decode(stream.buffer_info()[0], origin, start // word, stop // word, out)
+        job = Decode(stream.buffer_info()[0], origin, start // word, stop // word, out, streaming)
         blocks = -(-job.stop // self.BLOCK) - job.start // self.BLOCK
         if engine.run(self.DECODE, word, job, blocks, self.SCRATCH):
             raise CorruptCheckpointError(MALFORMED_BLOCK)
