@@ -210,7 +210,15 @@ def span_decoder(size: int, vectorised: bool) -> Any:
 
     @routine
     def decode_span(
-        s: TierStream, origin: int, block: int, start: int, stop: int, out: int, ahead: int, streaming: int, scratch: int
+        s: TierStream,
+        origin: int,
+        block: int,
+        start: int,
+        stop: int,
+        out: int,
+        ahead: int,
+        streaming: int,
+        scratch: int,
     ) -> bool:
         f, raw = read_masks(s.masks), origin + get64(s.offsets, block)
         deeper = open_block(s, origin, block, start & -TILE, ahead, scratch)
