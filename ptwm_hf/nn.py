@@ -84,16 +84,21 @@ def slots(model: torch.nn.Module) -> list[Slot]:
 
 
 @torch.inference_mode(False)
+def adapter_prefixes(model: torch.nn.Module) -> tuple[str, ...]:
+    """What the names of PEFT's own parameters start with."""
+    return tuple(
+        f"{path}.{name}.".lstrip(".")
+        for path, module in model.named_modules()
+        for name in getattr(module, "adapter_layer_names", ())
+    )
+
+
 def keep_weights(model: torch.nn.Module, fused: bool = False, excluded: Collection[str] | None = None) -> None:
     """Compress each floating-point matrix among the parameters, one at a time.
 
     Buffers and PEFT's adapters stay plain, because they change; so does whatever shares memory with a plain tensor.
     """
-    adapters = tuple(
-        f"{path}.{name}.".lstrip(".")
-        for path, module in model.named_modules()
-        for name in getattr(module, "adapter_layer_names", ())
-    )
+    adapters = adapter_prefixes(model)
 
     def is_wanted(slot: Slot) -> bool:
         is_parameter = slot.module is not None and type(slot.tensor) is torch.nn.Parameter

@@ -48,17 +48,17 @@ def quantize_model(
     if not isinstance(model, torch.nn.Module):
         raise TypeError(f"expected a torch.nn.Module, not {type(model).__name__}; of a pipeline, pass one component")
     recipe = _recipe(bits, config)
-    fused, excluded = bool(config and config.fused), config and config.modules_to_not_convert
     with torch.inference_mode(False), _without_autocast(model):
-        _quantize(model, recipe, data, fused, excluded, Settings.of(model, config or True))
-        nn.keep_weights(model, fused, excluded)
+        _quantize(model, recipe, data, config)
+        nn.keep_weights(model, bool(config and config.fused), config and config.modules_to_not_convert)
     return model
 
 
-def _quantize(
-    model: torch.nn.Module, recipe: Recipe, data: Data, fused: bool, excluded: list[str] | None, settings: Settings
-) -> None:
-    weights = weights_of(model, excluded)
+def _quantize(model: torch.nn.Module, recipe: Recipe, data: Data, config: "PtwmConfig | None") -> None:
+    weights = weights_of(model, config and config.modules_to_not_convert)
+    savers = {
+        part: Settings.of(part, config or True) for part in model.modules() if hasattr(type(part), "save_pretrained")
+    }
     if not any(weight.is_wanted and weight.layout.is_roundable for weight in weights):
         raise ValueError(f"{type(model).__name__} has no matrix of 16- or 32-bit floats to round")
     with standing_in(model, weights), _eager_experts(model):
@@ -67,11 +67,11 @@ def _quantize(
         tasks = round_model(model, weights, batches, recipe.lossy_bits, FileLedger(model, recipe), progress)
 
     def remember(steps: StepBook) -> None:
-        if hasattr(model, "save_pretrained"):
-            dataclasses.replace(settings, recipe=dataclasses.replace(recipe, steps=steps)).attach(model)
+        for part, settings in savers.items():
+            dataclasses.replace(settings, recipe=dataclasses.replace(recipe, steps=steps)).attach(part)
 
     if tasks:
-        commit(tasks, fused, remember)
+        commit(tasks, bool(config and config.fused), remember)
 
 
 def quantize_tensor(tensor: torch.Tensor, bits: float, importance: torch.Tensor | None = None) -> torch.Tensor:

@@ -67,7 +67,9 @@ def _probes(
     For anything else it is the relative squared error.
     """
     logits = output.get("logits") if isinstance(output, Mapping) else getattr(output, "logits", None)
-    if not (isinstance(logits, torch.Tensor) and logits.requires_grad and logits.dim() > 1 and logits.shape[-1] > 1):
+    if not (
+        isinstance(logits, torch.Tensor) and logits.requires_grad and logits.dim() in (2, 3) and logits.shape[-1] > 1
+    ):
         outputs = [leaf for leaf in tree_leaves(output) if torch.is_tensor(leaf) and leaf.requires_grad]
         noise = [torch.randn(leaf.shape, generator=generator, device="cpu").to(leaf.device) for leaf in outputs]
         sizes = [leaf.detach().float().square().mean().sqrt().clamp(min=1e-4) for leaf in outputs]

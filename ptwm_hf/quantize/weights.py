@@ -72,12 +72,7 @@ def weights_of(model: torch.nn.Module, excluded: Collection[str] | None) -> list
         if slot.module is not None and (is_plain or is_kept(tensor)) and tensor.dtype in DTYPES and tensor.numel():
             start = (tensor.store.token, tensor.storage_offset()) if is_kept(tensor) else tensor.data_ptr()
             tied.setdefault((tensor.device, start, tensor.shape, tensor.stride()), []).append(slot)
-    adapters = tuple(
-        f"{path}.{name}.".lstrip(".")
-        for path, module in model.named_modules()
-        for name in getattr(module, "adapter_layer_names", ())
-    )
-    weights = []
+    adapters, weights = nn.adapter_prefixes(model), []
     for slots in tied.values():
         values = nn.plain(slots[0].tensor.detach()).contiguous()
         is_spared = any(nn.is_named(slot.name, excluded) or slot.name.startswith(adapters) for slot in slots)
