@@ -1,5 +1,6 @@
 """`ptwm-hf run`: becomes another program, so its streams, signals and exit code need no forwarding."""
 
+import errno
 import os
 import signal
 import subprocess
@@ -18,6 +19,8 @@ def become(command: list[str], keep_compressed: bool, fused: bool) -> NoReturn:
             sys.exit(subprocess.call(command, env=environment))
         for ignored_by_python in (signal.SIGPIPE, signal.SIGXFSZ):
             signal.signal(ignored_by_python, signal.SIG_DFL)
+        if not command[0]:
+            raise FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT))
         os.execvpe(command[0], command, environment)
     except OSError as error:
         print(printable(f"Error: cannot run {command[0]}: {error.strerror}"), file=sys.stderr)

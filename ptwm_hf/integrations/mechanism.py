@@ -48,6 +48,7 @@ class Feature:
         """Raise unless the feature works. Call it once the feature is asked for, so that plain use never fails."""
         if not _installed:
             raise BackendUnavailableError("the ptwm hook is uninstalled; call ptwm_hf.install()")
+        _retry()
         if problems := list(dict.fromkeys(self._problems())):
             raise BackendUnavailableError(
                 f"{self.description} is unavailable in this installation: {'; '.join(problems)}. "
@@ -67,7 +68,12 @@ def when_imported(trigger: str, module: str, *needed_for: Feature) -> None:
     """Import our `module` right after `trigger`. If that fails, only the features `needed_for` do."""
     for feature in needed_for:
         feature.modules.append(module)
-    register_post_import_hook(lambda _: _import_problem(module), trigger)
+
+    def on_import(_: ModuleType) -> None:
+        _import_problem(module)
+        _retry()
+
+    register_post_import_hook(on_import, trigger)
 
 
 def patch(
@@ -114,6 +120,7 @@ class Patch:
     everywhere: bool
     wanted: Callable[[], bool]
     problem: str | None = None
+    is_missing: bool = False
     _imported: ModuleType | None = None
     _wrapped: list[tuple[object, object]] = field(default_factory=list)  # each original, with its wrapper
     _outermost: ContextVar[object] = field(default_factory=lambda: ContextVar("ptwm_hf_patch", default=None))
@@ -131,8 +138,9 @@ class Patch:
             owner = functools.reduce(getattr, path, self._imported)
             current = inspect.getattr_static(owner, attribute)
         except AttributeError:
-            self.problem = f"{self._label} does not exist"
+            self.problem, self.is_missing = f"{self._label} does not exist", True
             return
+        self.is_missing = False
         if self.wanted():
             self._apply(owner, attribute, current)
         else:
@@ -188,6 +196,13 @@ class Patch:
     def _label(self) -> str:
         library = self.module.partition(".")[0]
         return f"{self.module}.{self.name} ({library} {getattr(sys.modules[library], '__version__', '?')})"
+
+
+def _retry() -> None:
+    """A patch that was declared while its module was only half imported has not found its name."""
+    with _lock:
+        for declared in [declared for declared in PATCHES if declared.is_missing]:
+            declared.update()
 
 
 def _import_problem(module: str) -> str | None:

@@ -3,7 +3,9 @@
 import functools
 import inspect
 import multiprocessing
+import sys
 from contextlib import contextmanager
+from types import ModuleType
 
 import pytest
 import safetensors
@@ -101,11 +103,29 @@ def test_a_missing_name_turns_off_only_its_feature(saved, monkeypatch):
     ptwm_hf.integrations.transformers.PTWM_FILES.require()
 
 
-def test_a_new_parameter_is_never_lost():
-    with upstream(safetensors.torch, "storage_ptr", lambda stock: lambda tensor, new=0: new):
-        assert safetensors.torch.storage_ptr(torch.ones(1), new=7) == 7
-        with pytest.raises(BackendUnavailableError, match="storage_ptr"):
-            ptwm_hf.integrations.state.SAVING_KEPT.require()
+@pytest.fixture
+def library(monkeypatch):
+    """A module, and a feature, for patches that are forgotten after the test."""
+    monkeypatch.setattr(mechanism, "PATCHES", [])
+    monkeypatch.setitem(sys.modules, "library", ModuleType("library"))
+    return sys.modules["library"], mechanism.Feature("doubling")
+
+
+def test_a_new_parameter_is_never_lost(library):
+    module, feature = library
+    module.count = lambda start, new=0: start + new
+    mechanism.patch("library", "count", feature)(lambda original, start: 2 * original(start))
+    assert module.count(1, new=7) == 8
+    with pytest.raises(BackendUnavailableError, match=r"library\.count"):
+        feature.require()
+
+
+def test_a_module_that_is_half_imported(library):
+    module, feature = library
+    mechanism.patch("library", "count", feature)(lambda original, start: 2 * original(start))
+    module.count = lambda start: start
+    feature.require()
+    assert module.count(1) == 2
 
 
 def test_a_patch_for_speed_refuses_nothing(saved):

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -11,8 +12,11 @@ import torch
 
 from ptwm_hf.api.kept import SETTINGS
 from ptwm_hf.api.settings import Settings
+from ptwm_hf.errors import located
+from ptwm_hf.hub import bases
 from ptwm_hf.integrations import opening
 from ptwm_hf.integrations.diffusers import PIPELINE, PIPELINES, REGISTRY, saving
+from ptwm_hf.integrations.diffusers.loading import WEIGHTS
 from ptwm_hf.integrations.mechanism import patch
 from ptwm_hf.integrations.state import COMPRESS
 
@@ -22,7 +26,7 @@ if TYPE_CHECKING:
     from ptwm_hf.api.settings import Compress
 
 
-def _is_asked(pipeline: DiffusionPipeline, /, *args: object, **kwargs: object) -> bool:
+def is_asked(pipeline: DiffusionPipeline, /, *args: object, **kwargs: object) -> bool:
     return bool(kwargs.get("compress"))
 
 
@@ -39,33 +43,48 @@ def from_pretrained(
 
 
 @patch(
-    PIPELINE, "DiffusionPipeline.save_pretrained", PIPELINES, uses=("save_directory", "push_to_hub"), asked_by=_is_asked
+    PIPELINE, "DiffusionPipeline.save_pretrained", PIPELINES, uses=("save_directory", "push_to_hub"), asked_by=is_asked
 )
 def save_pretrained(
     original: Callable[..., None], pipeline: DiffusionPipeline, *args: Any, compress: Compress = None, **kwargs: Any
 ) -> None:
     call, models = inspect.signature(original).bind(pipeline, *args, **kwargs), _models(pipeline)
     given, destination = call.arguments, Path(call.arguments["save_directory"])
-    settings = [Settings.of(model, compress) for model in models]
     is_ours = compress is not None or any(hasattr(model, SETTINGS) for model in models)
-    if not saving.uses_safetensors(given, compress) or not is_ours:
-        return original(pipeline, *args, **kwargs)
-    push = saving.begin_push(pipeline, settings, kwargs, destination) if given.get("push_to_hub") else None
-    given["push_to_hub"], token = False, COMPRESS.set(compress)
-    try:
+    with saving_components(pipeline, destination, compress, given):
+        if not (is_ours and given.get("push_to_hub") and saving.uses_safetensors(given, compress)):
+            return original(pipeline, *args, **kwargs)
+        push = saving.begin_push(pipeline, [Settings.of(model, compress) for model in models], kwargs, destination)
+        given["push_to_hub"] = False
         original(*call.args, **call.kwargs)
-    finally:
-        COMPRESS.reset(token)
-    if push:
-        saving.upload(push, destination, is_pipeline=True)
+    saving.upload(push, destination, is_pipeline=True)
     return None
 
 
-@patch(PIPELINE, "DiffusionPipeline.push_to_hub", PIPELINES, uses=("repo_id",), asked_by=_is_asked)
+@patch(PIPELINE, "DiffusionPipeline.push_to_hub", PIPELINES, uses=("repo_id",), asked_by=is_asked)
 def push_to_hub(
     original: Callable[..., object], pipeline: DiffusionPipeline, *args: Any, compress: Compress = None, **kwargs: Any
 ) -> object:
     return saving.push_parts(original, pipeline, _models(pipeline), compress, args, kwargs)
+
+
+@contextlib.contextmanager
+def saving_components(pipeline: object, destination: Path, compress: Compress, given: dict[str, Any]) -> Iterator[None]:
+    """They are saved one after another, so what would refuse a later one is checked before the first."""
+    saving.uses_safetensors(given, compress)
+    for name, held in vars(pipeline).items():
+        model = getattr(held, "_orig_mod", held) if isinstance(held, torch.nn.Module) else None
+        settings = Settings.of(model, compress)
+        if hasattr(model, "config") and settings.recipe and settings.base_model:
+            opener, place = bases.opener(arguments=settings.access), destination / name
+            families = [".".join(filter(None, [stem, given.get("variant")])) for stem in (WEIGHTS, "model")]
+            with located(place):
+                bases.ChosenBase(settings.base_model, opener, place, settings.access).require_any(families)
+    token = COMPRESS.set(compress)
+    try:
+        yield
+    finally:
+        COMPRESS.reset(token)
 
 
 def _models(pipeline: DiffusionPipeline) -> list[object]:

@@ -2,16 +2,22 @@
 
 from __future__ import annotations
 
+import contextlib
 import inspect
 import os
 import tempfile
+import warnings
 from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from ptwm_hf.api.kept import SETTINGS
+import torch
+
+from ptwm_hf.api.kept import SETTINGS, is_compressed
 from ptwm_hf.api.settings import Settings
+from ptwm_hf.checkpoint import conversion, names
 from ptwm_hf.checkpoint.tree import Folder
+from ptwm_hf.errors import printable
 from ptwm_hf.integrations import writing
 from ptwm_hf.integrations.diffusers import MODELING, PUSHING, SAVING
 from ptwm_hf.integrations.diffusers.loading import WEIGHTS
@@ -39,7 +45,12 @@ def save_pretrained(
     compress = COMPRESS.get() if compress is None else compress
     settings = Settings.of(model, compress, kwargs.get("token"))
     is_ours = compress is not None or hasattr(model, SETTINGS) or writing.needs_staging(destination, model)
-    if not uses_safetensors(given, compress) or not is_ours:
+    family = ".".join(filter(None, [WEIGHTS, given.get("variant")]))
+    if not uses_safetensors(given, compress):
+        with _plain_state(model):
+            original(model, *args, **kwargs)
+        return _warn_if_hidden(destination, family)
+    if not is_ours:
         return original(model, *args, **kwargs)
     if settings.recipe:
         SAVING.require()
@@ -53,7 +64,7 @@ def save_pretrained(
         with tempfile.TemporaryDirectory() as nowhere:  # it may still have to take part in gathering the weights
             return run(nowhere)
     push = begin_push(model, [settings], kwargs, destination) if is_pushed else None
-    writing.save(model, destination, ".".join(filter(None, [WEIGHTS, given.get("variant")])), run, settings)
+    writing.save(model, destination, family, run, settings)
     if push:
         upload(push, destination, is_pipeline=False)
     return None
@@ -120,3 +131,19 @@ def upload(push: Push, folder: Path, is_pipeline: bool) -> CommitInfo:
         ).content
 
     return push.upload(folder, Folder(folder).names(), first_card)
+
+
+def _plain_state(model: torch.nn.Module) -> contextlib.AbstractContextManager[object]:
+    """A pickle of kept weights would need the plugin, and has no guard to say so."""
+
+    def decode(module: torch.nn.Module, state: dict[str, torch.Tensor], *rest: object) -> None:
+        state.update({name: tensor.decoded() for name, tensor in state.items() if is_compressed(tensor)})
+
+    return model.register_state_dict_post_hook(decode)
+
+
+def _warn_if_hidden(destination: Path, family: str) -> None:
+    """diffusers leaves them too, because a folder often holds the same weights in both formats."""
+    if any(names.family(name) == family for name in conversion.compressed_files(destination)):
+        message = f"{destination} still holds compressed safetensors weights, which will be loaded instead of these"
+        warnings.warn(printable(message), stacklevel=2)

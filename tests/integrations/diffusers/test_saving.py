@@ -1,7 +1,9 @@
 """`save_pretrained` and `push_to_hub` of models and pipelines."""
 
 import json
+import shutil
 
+import diffusers
 import pytest
 import torch
 from diffusers import FluxTransformer2DModel as Flux
@@ -12,7 +14,7 @@ from ptwm_hf.checkpoint import guard
 from tests.support.diffusion import PIPELINES, build, flux_transformer, image, load, models
 from tests.support.files import contents, is_compressed
 from tests.support.models import same_weights
-from tests.support.tensors import same
+from tests.support.tensors import all_same, same
 
 KEEP = PtwmConfig(keep_compressed=True)
 BF16 = {"torch_dtype": torch.bfloat16}
@@ -74,6 +76,52 @@ def test_saves_over_one_folder_leave_the_last(tmp_path):
             bool(options)
         }
     assert sorted(contents(tmp_path)) == ["config.json", "diffusion_pytorch_model.fp32.safetensors"]
+
+
+def test_a_pickled_save_is_plain(pipelines, tmp_path):
+    plain, small, _ = pipelines("flux")
+    pipeline = load(small, quantization_config=KEEP)
+    pipeline.save_pretrained(tmp_path, safe_serialization=False, compress=False)
+    state = torch.load(tmp_path / "transformer/diffusion_pytorch_model.bin")
+    assert {type(tensor) for tensor in state.values()} == {torch.Tensor} and formats(tmp_path) == {False}
+    assert all_same(state, load(plain).transformer.state_dict())
+    pipeline.vae.save_pretrained(tmp_path / "both")
+    with pytest.warns(UserWarning, match="loaded instead"):
+        pipeline.vae.save_pretrained(tmp_path / "both", safe_serialization=False)
+
+
+def test_a_base_that_lacks_a_component_changes_nothing(pipelines, tmp_path):
+    base = shutil.copytree(pipelines("sd")[0], tmp_path / "base", ignore=shutil.ignore_patterns("unet"))
+    with pytest.raises(ptwm_hf.PtwmError, match="unet"):
+        build("sd").save_pretrained(tmp_path / "new", compress=PtwmConfig(base_model=base))
+    assert not (tmp_path / "new").exists()
+
+
+def test_a_modular_pipeline(pipelines, tmp_path):
+    pipeline = diffusers.ModularPipeline.from_pretrained(str(pipelines("flux")[0]))
+    pipeline.load_components(["transformer", "text_encoder", "scheduler"], quantization_config=KEEP, **BF16)
+    assert ptwm_hf.memory_footprint(pipeline) < 0.8 * sum(
+        w.nbytes for m in models(pipeline).values() for w in m.parameters()
+    )
+    for compress in (None, False):
+        pipeline.save_pretrained(str(tmp_path), compress=compress)
+        assert formats(tmp_path) == {compress is None}
+
+
+def test_a_quantized_denoiser(pipelines, tmp_path):
+    plain, _, expected = pipelines("flux")
+    pipeline, calls = load(plain), []
+    with pipeline.transformer.register_forward_pre_hook(lambda _, __, given: calls.append(given), with_kwargs=True):
+        image(pipeline)
+    ptwm_hf.quantize_model(pipeline.transformer, bits=6, data=calls)
+    rounded = image(pipeline)
+    assert not same(rounded, expected) and (rounded - expected).abs().mean() < 0.03
+    pipeline.save_pretrained(tmp_path)
+    assert size(tmp_path / "transformer") < 0.42 * size(plain / "transformer")
+    for config in (None, KEEP):
+        again = load(tmp_path, quantization_config=config)
+        assert same(image(again), rounded)
+    assert ptwm_hf.memory_footprint(again.transformer) < 0.6 * size(plain / "transformer")
 
 
 def test_a_pipeline_as_a_difference_from_its_base(pipelines, tmp_path):
