@@ -52,7 +52,7 @@ class Location:
             return Checkpoint(tree, [path.name], [WeightSet(tree, path.name, self.opener)], not is_index, {}, watch)
         if path.exists():
             tree = Folder(path, without)
-            watch = Watch(path, *{(path / name).parent for name in tree.names() if names.is_weights(name)})
+            watch = Watch.of_files(path, tree.names())
             files = tree.names()  # again, now that any save which was killed there is finished
         elif not repos.is_repo_id(self.name):
             raise FileNotFoundError(errno.ENOENT, "No such file, folder or Hub id", self.name)

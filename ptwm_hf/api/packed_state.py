@@ -6,7 +6,7 @@ import os
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import SupportsIndex, TypeGuard
 
 import torch
 
@@ -31,13 +31,13 @@ class Packer:
     def __init__(self, method: str, spill: Path) -> None:
         self._method, self._spill, self._held = method, spill, 0
 
-    def pack(self, state: Any) -> Any:
+    def pack(self, state: object) -> object:
         """A copy of nested dictionaries, lists and tuples, with stand-ins in it."""
         if isinstance(state, dict):
             packed = copy.copy(state)
             packed.update({key: self.pack(value) for key, value in state.items()})
             return packed
-        if type(state) in (list, tuple):
+        if type(state) is list or type(state) is tuple:
             return type(state)(map(self.pack, state))
         return _StandIn(state, self) if _is_worth_packing(state) else state
 
@@ -62,12 +62,12 @@ class _StandIn:
     def __init__(self, tensor: torch.Tensor, packer: Packer) -> None:
         self._tensor, self._packer = tensor, packer
 
-    def __reduce_ex__(self, protocol: Any) -> Any:
+    def __reduce_ex__(self, protocol: SupportsIndex) -> str | tuple[object, ...]:
         blob = self._packer.blob(self._tensor)
         return (restore, (blob,)) if len(blob) < self._tensor.nbytes else self._tensor.__reduce_ex__(protocol)
 
 
-def _is_worth_packing(value: object) -> bool:
+def _is_worth_packing(value: object) -> TypeGuard[torch.Tensor]:
     """Strides, subclasses and attributes would not come back from a blob."""
     if type(value) is not torch.Tensor or value.layout != torch.strided or value.is_meta or value.is_nested:
         return False

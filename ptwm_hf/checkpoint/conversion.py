@@ -3,12 +3,14 @@
 import os
 import posixpath
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import TypeVar
+
+import numpy as np
 
 from ptwm_hf.checkpoint import discovery, disk, guard, index, names, places, staging
 from ptwm_hf.checkpoint.staging import replacing, staged
@@ -24,6 +26,7 @@ from ptwm_hf.container.source import FileSource
 from ptwm_hf.container.writer import Advance, Compression, Item
 from ptwm_hf.errors import CorruptCheckpointError, PtwmError, located, printable
 
+T = TypeVar("T")
 # For a family of weights, the base model to take differences from.
 ChooseBase = Callable[[str], tuple[BaseReference, BaseLookup] | None]
 
@@ -42,17 +45,17 @@ class Team:
 
     rank, size = 0, 1
 
-    def exchange(self, value: Any) -> list[Any]:
+    def exchange(self, value: T) -> list[T]:
         return [value]
 
-    def together(self, work: Callable[[], Any]) -> list[Any]:
+    def together(self, work: Callable[[], T]) -> list[T]:
         """Every member's result of `work`. If one fails, all do."""
         try:
             result = work()
         except Exception as error:
             self.exchange((None, f"rank {self.rank} failed: {error}"))
             raise
-        outcomes = self.exchange((result, None))
+        outcomes = self.exchange((result, ""))
         for _, failure in outcomes:
             if failure:
                 raise PtwmError(failure)
@@ -97,7 +100,7 @@ def convert_folder(
     written = sorted({*converted.values(), *copied})
     check(staging.displaced(destination, written))
     with ExitStack() as stack:
-        area = team.together(lambda: stack.enter_context(staged(destination, check)) if team.rank == 0 else None)[0]
+        area = team.together(lambda: stack.enter_context(staged(destination, check)) if team.rank == 0 else Path())[0]
         shares = team.together(lambda: write_shards(models, area, target, advance, team))
 
         def complete() -> None:
@@ -131,13 +134,13 @@ def write_shards(
     return checksums
 
 
-def write_indexes(models: Sequence[WeightSet], area: Path, checksums: dict[str, Any] | None) -> None:
+def write_indexes(models: Sequence[WeightSet], area: Path, checksums: Mapping[str, str | None] | None) -> None:
     for weights in models:
         if weights.index:
             renamed = {file: names.as_safetensors(file) for file in weights.shards}
             text = weights.index.plain(renamed)
             if checksums:
-                own = {new: checksums[weights.name_of(old)] for old, new in renamed.items()}
+                own = {new: str(checksums[weights.name_of(old)]) for old, new in renamed.items()}
                 text = index.compressed(text, own, weights.parameters)
             disk.create(area / names.as_safetensors(weights.entry), _mode_from(weights.index.name)).write_bytes(text)
 
@@ -208,5 +211,5 @@ def convert_shard(shard: Shard, weights: WeightSet | None, path: Path, target: T
     return writer.write_compressed(path, items, shard.metadata, how, advance)
 
 
-def _read_whole(shard: Shard, name: str) -> Any:
+def _read_whole(shard: Shard, name: str) -> np.ndarray:
     return shard.open(name).read_bytes(0, shard.specs[name].size)

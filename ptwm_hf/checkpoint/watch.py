@@ -2,7 +2,6 @@
 
 import contextlib
 import os
-import posixpath
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -41,7 +40,7 @@ class Watch:
 
     @classmethod
     def of_files(cls, folder: Path, files: list[str]) -> "Watch":
-        return cls(*{folder / posixpath.dirname(name) for name in files if names.is_weights(name)})
+        return cls(*{folder, *((folder / name).parent for name in files if names.is_weights(name))})
 
     def check(self) -> None:
         for folder, before in self._stamps.items():

@@ -1,7 +1,6 @@
 """`info` on a folder of models, or a cache: one row for each, with what compressing it in place would save."""
 
 from pathlib import Path
-from typing import Any
 
 from ptwm_hf.checkpoint import inventory, places
 from ptwm_hf.checkpoint.inventory import Model
@@ -19,7 +18,7 @@ def models_to_list(name: str) -> list[Model]:
     return models if len(models) > 1 or any(model.repo for model in models) else []
 
 
-def row(model: Model, threads: int | None) -> tuple[dict[str, Any], list[Shard]]:
+def row(model: Model, threads: int | None) -> tuple[Report, list[Shard]]:
     """Also its shards. A file counts once, however many revisions share it."""
     shards: dict[object, Shard] = {}
     notes: list[str] = []

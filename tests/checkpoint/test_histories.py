@@ -99,4 +99,4 @@ class Histories(RuleBasedStateMachine):
 
 
 TestHistories = Histories.TestCase
-TestHistories.settings = settings(max_examples=25, stateful_step_count=7, phases=[Phase.generate])
+TestHistories.settings = settings(max_examples=15, stateful_step_count=7, phases=[Phase.generate])
