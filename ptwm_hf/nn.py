@@ -54,7 +54,7 @@ def compressed(tensor: torch.Tensor, fused: bool) -> torch.Tensor:
         (payload, casts), start = tensor.store.snapshot(), int(tensor.storage_offset())
         part = join(runs_of(payload, start, start + tensor.numel()), tuple(tensor.shape))
         return CompressedTensor.over(Storage(part, casts, fused), tensor.shape)
-    if is_kept(tensor) and tensor.is_whole() and tensor.is_contiguous():
+    if tensor.is_meta or (is_kept(tensor) and tensor.is_whole() and tensor.is_contiguous()):
         return tensor
     store = storage_of(tensor := plain(tensor).contiguous(), fused)
     return CompressedTensor.over(store, tensor.shape) if store.payload.nbytes < tensor.nbytes else tensor
@@ -66,7 +66,8 @@ def is_matrix(tensor: torch.Tensor) -> bool:
 
 
 def is_named(name: str, parts: Iterable[str] | None) -> bool:
-    return any(f".{part}." in f".{name}." for part in parts or ())
+    path = f".{name}.".replace("._orig_mod.", ".")  # which torch.compile puts in
+    return any(f".{part}." in path for part in parts or ())
 
 
 def slots(model: torch.nn.Module) -> list[Slot]:

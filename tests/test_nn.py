@@ -145,6 +145,11 @@ def test_a_parameter_of_another_dtype_is_rounded_once(tmp_path):
     assert is_kept(model.wide) and same(model.wide, plain.wide)
 
 
+def test_a_load_to_the_meta_device(saved):
+    model = Auto.from_pretrained(saved(), device_map="meta", quantization_config=PtwmConfig(keep_compressed=True))
+    assert all(weight.is_meta for weight in model.parameters())
+
+
 def test_a_shape_that_does_not_fit_is_reported(saved):
     with pytest.raises(RuntimeError, match=r"shape|mismatch"):
         Auto.from_pretrained(saved(), intermediate_size=96, quantization_config=PtwmConfig(keep_compressed=True))

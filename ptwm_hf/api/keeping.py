@@ -32,6 +32,7 @@ class Keeper:
         obstacles = {shard.source.name: _obstacle(shard) for shard in shards}
         self._fused, self._mmap, self._waits = fused, mmap, waits
         self._mappable = {name for name, obstacle in obstacles.items() if mmap and not obstacle}
+        self._folder = os.path.dirname(next(iter(obstacles), "")) or "."
         self._obstacle = next(filter(None, obstacles.values()), None)
 
     def __call__(self, stored: StoredTensor, device: torch.device) -> torch.Tensor | None:
@@ -64,7 +65,9 @@ class Keeper:
         private = sum(part.nbytes for part in parts if not isinstance(part, MappedPayload))
         if not self._mmap or private <= _NOTABLE_SHARE * sum(part.nbytes for part in parts):
             return
-        name = os.fspath(source or "SRC")
+        name = os.fspath(source or self._folder)
+        if os.path.isdir(name) and os.path.isfile(os.path.join(os.path.dirname(name), "model_index.json")):
+            name = os.path.dirname(name)  # a pipeline is converted whole
         if self._obstacle == _LOSSY:
             advice = "Lossy weights are unpacked as they load."
         elif self._obstacle or not self._mappable:
@@ -72,7 +75,7 @@ class Keeper:
             advice = f"The checkpoint {self._obstacle or _PLAIN}. Convert it with: {command}"
         else:
             advice = "They were converted to another dtype or layout as they loaded."
-        message = f"{name}: {private / 1e6:,.1f} MB of weights cannot be mapped, and are kept in private memory."
+        message = f"{name}: {private:,} bytes of weights cannot be mapped, and are kept in private memory."
         warnings.warn(printable(f"{message} {advice}"), stacklevel=2)
 
 
