@@ -146,7 +146,8 @@ def test_a_parameter_of_another_dtype_is_rounded_once(tmp_path):
 
 
 def test_a_load_to_the_meta_device(saved):
-    model = Auto.from_pretrained(saved(), device_map="meta", quantization_config=PtwmConfig(keep_compressed=True))
+    options = {"device_map": "meta", "use_kernels": False}  # the kernels package knows no such device
+    model = Auto.from_pretrained(saved(), quantization_config=PtwmConfig(keep_compressed=True), **options)
     assert all(weight.is_meta for weight in model.parameters())
 
 
