@@ -55,7 +55,7 @@ def run(func: OpOverload, args: Sequence[object], kwargs: dict[str, object]) -> 
                 raise needs_plain("Tracing for TorchScript or ONNX")
         if table is _SHORTCUTS and torch._C._len_torch_dispatch_stack() and _rule(func) is not _view:
             return _under_a_mode(func, args, kwargs)
-    if func in table and (result := table[func](func, *args, **kwargs)) is not NotImplemented:
+    if (handler := table.get(func)) and (result := handler(func, *args, **kwargs)) is not NotImplemented:
         return result
     # torch has switched off every key above ours. Kernels use these inside, and would ignore a lazy conjugate.
     with _Excluded(_KEYS.Conjugate, False), _Excluded(_KEYS.Negative, False), _Excluded(_KEYS.ZeroTensor, False):

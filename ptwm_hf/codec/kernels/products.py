@@ -34,6 +34,14 @@ _ORDER = [i // 4 % 4 * 16 + i // 16 % 2 * 8 + i % 4 * 2 + i // 32 for i in range
 _reorder, _reordered_total = v.shuffler(_ORDER), v.totaller(_ORDER)
 
 
+@routine
+def _load_weights(run: rows.Run, g: int, palette: Any, deeper: int, top: Any, upper: Any) -> Any:
+    """As `rows.load_group`, with the weights as float32 in `_ORDER`."""
+    low, high, deeper = rows.load_group(run, g, palette, deeper, top)
+    pairs = _as_integers(_pair_up(low, high))
+    return _as_floats(_both(pairs << 16, pairs & upper)), deeper
+
+
 def kernels(variant: str, vectorised: bool) -> dict[jobs.Kernel, Any]:
     size, widen, _ = rows.conversions(variant)
     load_group, load_one, emit, verdict = widen(64), widen(1), rows.emitter(variant), rows.judge(variant)
@@ -92,19 +100,40 @@ def kernels(variant: str, vectorised: bool) -> dict[jobs.Kernel, Any]:
         return walk
 
     @routine
+    def open_sums(job: Product, run: rows.Run, vector: int, scratch: int) -> Any:
+        """Where the run's part of a vector lies, and the row's sums so far."""
+        x = scratch + TIER_SCRATCH + 4 * min(vector, job.batch - 1) * job.columns + 256 * run.column
+        return x, _floats(scratch + _SUMS + 256 * vector) if run.column else _zeros(0)
+
+    @routine
+    def close_sums(job: Product, run: rows.Run, vector: int, sums: Any, scratch: int) -> None:
+        if run.column + run.groups < job.columns >> 6:
+            store(scratch + _SUMS + 256 * vector, sums)
+        elif vector < job.batch:
+            emit(job, vector, run.row, _reordered_total(sums))
+
+    @routine
     def dot_run(job: Product, run: rows.Run, palette: Any, deeper: int, scratch: int) -> int:
         top, upper = top_bits(), _repeat_integer(opaque(0xFFFF0000))
+        if not run.direct and job.batch > 1 and v.can_expand():  # AVX-512 has the registers for four vectors
+            for i in range(0, job.batch, 4):
+                (w, a), (x, b) = open_sums(job, run, i, scratch), open_sums(job, run, i + 1, scratch)
+                (y, c), (z, d) = open_sums(job, run, i + 2, scratch), open_sums(job, run, i + 3, scratch)
+                for g in range(run.groups):
+                    group, at = _load_weights(run, g, palette, deeper, top, upper)[0], 256 * g
+                    a, b = fma(group, _floats(w + at), a), fma(group, _floats(x + at), b)
+                    c, d = fma(group, _floats(y + at), c), fma(group, _floats(z + at), d)
+                close_sums(job, run, i, a, scratch)
+                close_sums(job, run, i + 1, b, scratch)
+                close_sums(job, run, i + 2, c, scratch)
+                close_sums(job, run, i + 3, d, scratch)
+            return deeper
         for vector in range(job.batch):
-            x = scratch + TIER_SCRATCH + 4 * vector * job.columns + 256 * run.column
-            sums = _floats(scratch + _SUMS + 256 * vector) if run.column else _zeros(0)
+            x, sums = open_sums(job, run, vector, scratch)
             for g in range(run.groups):
-                low, high, deeper = rows.load_group(run, g, palette, deeper, top)
-                pairs = _as_integers(_pair_up(low, high))
-                sums = fma(_as_floats(_both(pairs << 16, pairs & upper)), _floats(x + 256 * g), sums)
-            if run.column + run.groups == job.columns >> 6:
-                emit(job, vector, run.row, _reordered_total(sums))
-            else:
-                store(scratch + _SUMS + 256 * vector, sums)
+                group, deeper = _load_weights(run, g, palette, deeper, top, upper)
+                sums = fma(group, _floats(x + 256 * g), sums)
+            close_sums(job, run, vector, sums, scratch)
         return deeper
 
     walk_dots, walk_sums, walk_runs = row_walker(dot_row), row_walker(add_row), rows.run_walker(dot_run)
