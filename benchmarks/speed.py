@@ -86,21 +86,42 @@ def draw(results: dict[str, tuple[float, float, float]], path: str) -> None:
     figure.savefig(path, dpi=110)
 
 
-def all_results(rounds: int) -> dict[int, dict[str, tuple[float, float, float]]]:
+def scaling(tensors: list[torch.Tensor], rounds: int) -> dict[str, float]:
+    """How much faster two threads are than one: at decoding, and at work that only memory or only the cores limit."""
+    blobs, layer = [ptwm_hf.encode(tensor) for tensor in tensors], torch.nn.Linear(2048, 2048, bias=False).bfloat16()
+    ptwm_hf.compress_model(layer.requires_grad_(False), ptwm_hf.PtwmConfig(keep_compressed=True, fused=True))
+    x = torch.ones(1, 2048, dtype=torch.bfloat16)
+    work = {
+        "Decoding all tensors": lambda: [ptwm_hf.decode(blob) for blob in blobs],
+        "Copying all tensors, plain": lambda: [tensor.clone() for tensor in tensors],
+        "A fused product whose blob is in the cache": lambda: [layer(x) for _ in range(50)],
+    }
+
+    def on(threads: int, name: str) -> float:
+        torch.set_num_threads(threads)
+        return seconds(work[name])
+
+    took = race({f"{name} {threads}": partial(on, threads, name) for name in work for threads in (1, 2)}, rounds)
+    return {name: took[f"{name} 1"] / took[f"{name} 2"] for name in work}
+
+
+def all_results(rounds: int) -> tuple[dict[int, dict[str, tuple[float, float, float]]], dict[str, float]]:
     tensors, results = [tensor.clone() for tensor in load_file(snapshot(SMOL) / "model.safetensors").values()], {}
     for threads in (1, 2):
         torch.set_num_threads(threads)
         results[threads] = measure(tensors, threads, rounds)
-    return results
+    return results, scaling(tensors, rounds)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rounds", type=int, default=9)
     parser.add_argument("--chart", help="also draw the one-thread results to this file")
-    options, rows, ratios = parser.parse_args(), [], []
+    options, rows, ratios, gains = parser.parse_args(), [], [], []
     for isa in instruction_sets():
-        for threads, results in in_child(__file__, options.rounds, env=held_to(isa)).items():
+        speeds, scaled = in_child(__file__, options.rounds, env=held_to(isa))
+        gains += [(isa, name, f"{gain:.2f}") for name, gain in scaled.items()]
+        for threads, results in speeds.items():
             if options.chart and not rows:
                 draw(results, options.chart)
             rows += [(isa, threads, name, f"{r[0]:.4f}", f"{r[1]:.2f}", f"{r[2]:.2f}") for name, r in results.items()]
@@ -115,6 +136,7 @@ def main() -> None:
         "rans encode / ZipNN",
     )
     table("Speed ratios", ("Instructions", "Threads", *measures), ratios)
+    table("Two threads over one", ("Instructions", "Work", "Speed-up"), gains)
 
 
 if __name__ == "__main__":

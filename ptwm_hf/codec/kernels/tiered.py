@@ -41,7 +41,7 @@ def _open_whole(job: WholeBlob, first: int, last: int, scratch: int) -> int:
     """Lay out the code, and the offsets of blocks `first` to `last`. Returns the number of tiers, or -1."""
     blocks = (job.length + TIER_BLOCK - 1) // TIER_BLOCK
     at, count, palette = job.sizes + 4 * blocks, 0, job.blob + job.palette
-    if at > job.end or _verify(job, 0, at) < 0:
+    if at > job.end:
         return -1
     for block in range(blocks):
         if first <= block <= last:
@@ -95,14 +95,14 @@ def kernels(variant: str, vectorised: bool) -> dict[jobs.Kernel, Any]:
 
     @routine
     def decode_whole(job: WholeBlob, item: int, scratch: int) -> int:
-        """Pages are verified just ahead of the decoder."""
+        """Pages are verified just ahead of the decoder. The first item verifies the headers for all."""
         first = item * job.blocks_per_item
         last = min(first + job.blocks_per_item, (job.length + TIER_BLOCK - 1) // TIER_BLOCK)
         count = _open_whole(job, first, last, scratch)
         if count < 0:
             return 1
         s = TierStream(job.masks, scratch + _CODE, count, job.length, scratch + TIER_SCRATCH - 8 * first)
-        page, status = get64(s.offsets, first) // PAGE, 0
+        page, status = get64(s.offsets, first) // PAGE if item else 0, 0
         streaming = read_masks(job.masks).is_bfloat16 if job.length >= _TOO_LARGE_TO_CACHE else 0
         for block in range(first, last):
             end = get64(s.offsets, block + 1)
