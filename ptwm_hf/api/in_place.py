@@ -9,14 +9,17 @@ from pathlib import Path
 
 from huggingface_hub import constants
 
+from ptwm_hf.api import packed_state
 from ptwm_hf.api.checkpoints import Location, progress
 from ptwm_hf.checkpoint import in_place, inventory, names, places, staging
 from ptwm_hf.checkpoint.conversion import Target
 from ptwm_hf.checkpoint.inventory import Model
+from ptwm_hf.checkpoint.sharing import Sharing, has_links
 from ptwm_hf.checkpoint.tree import Folder
 from ptwm_hf.checkpoint.watch import Watch
 from ptwm_hf.checkpoint.weight_sets import WeightSet
 from ptwm_hf.codec.recipe import Recipe
+from ptwm_hf.container.marks import is_marked
 from ptwm_hf.container.shard import Shard
 from ptwm_hf.errors import PtwmError, UnsupportedFormatError, describe
 from ptwm_hf.hub import bases, cache, repos
@@ -34,6 +37,7 @@ class Outcome:
     is_changed: bool = False
     skipped: list[str] = field(default_factory=list)  # why, for weights that are not for this kind of conversion
     failures: list[str] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
 
 
 class Conversion:
@@ -57,7 +61,7 @@ class Conversion:
             raise UnsupportedFormatError(f"{location.name}: it has no weights; expected *.safetensors")
         if recipe and location.base_model and any(model.repo for model in self._models):
             raise ValueError("a model in a cache cannot be stored as a difference")
-        self._linked = {places.identity(path) for path in self._files(self._models) if path.is_symlink()}
+        self._sharing = Sharing(self._models)
 
     def __iter__(self) -> Iterator[Outcome]:
         for model in self._models:
@@ -86,6 +90,20 @@ class Conversion:
 
     def _convert_folder(self, folder: Path, repo: Path | None, outcome: Outcome) -> None:
         staging.tidy(folder)
+        if (
+            self._recipe
+            and self._location.base_model
+            and places.is_same(folder, os.path.expanduser(self._location.base_model))
+        ):
+            outcome.skipped.append(f"{folder}: it is the base model")
+            return
+        if not self._recipe and not self._file:
+            if packed_state.is_packed(state := folder / packed_state.OPTIMIZER):
+                outcome.notes.append(f"{state} still needs ptwm_hf; torch.save(torch.load(path), path) makes it plain")
+            if not any(is_marked(folder / name) for name in inventory.weight_files(folder)) and not names.is_twin(
+                folder / names.CONFIG
+            ):
+                return  # whatever state it is in, it is plain
         if self._recipe and not self._file:
             outcome.skipped += [f"{folder / name}: it {_COPY_INSTEAD}" for name in inventory.other_weights(folder)]
         if self._file and names.as_safetensors(self._file) != self._file:
@@ -123,13 +141,13 @@ class Conversion:
             return
         label = f"{'Compressing' if recipe else 'Decompressing'} {outcome.name!r}"
         with progress(label, sum(shard.plain_size for shard in shards)) as bar:
-            if repo and all(cache.has_links(folder, model) for model in models):
+            is_due = any(map(self._is_due, shards))
+            if is_due and (why := self._sharing.obstacle(folder, models, repo, is_to_free=bool(recipe))):
+                outcome.skipped.append(why)
+            elif repo and has_links(folder, models):
                 for model in models:
                     outcome.is_changed |= cache.convert(repo, folder, model, recipe, bar.update)
-            elif any(self._is_due(shard) for shard in shards):
-                if why := self._why_shared(folder, models):
-                    outcome.skipped.append(why)
-                    return
+            elif is_due:
                 in_place.convert(folder, models, self._target(folder, models), bar.update, watch)
                 outcome.is_changed = True
 
@@ -137,18 +155,6 @@ class Conversion:
         if self._recipe and self._location.base_model:
             return not (shard.manifest and shard.manifest.base)
         return in_place.needs_converting(shard, self._recipe)
-
-    def _why_shared(self, folder: Path, models: list[WeightSet]) -> str | None:
-        """A file with another name would stay on disk, and whatever uses that name might break."""
-        weights = sorted(folder / name for model in models for name in model.files)
-        for path in (*weights, folder / names.CONFIG):
-            if path.is_symlink():
-                return f"{path}: it is a link; convert the folder or cache that it leads to"
-            if path in weights and places.identity(path) in self._linked:
-                return f"{path}: a link in another model leads to it"
-            if path in weights and self._recipe and path.stat().st_nlink > 1:
-                return f"{path}: it has another hard link, so replacing it would free nothing"
-        return None
 
     def _target(self, folder: Path, models: list[WeightSet]) -> Target:
         if not (self._recipe and self._location.base_model):

@@ -3,8 +3,11 @@
 import contextlib
 import copy
 import os
+import pickle
 import tempfile
+import zipfile
 from collections.abc import Iterator
+from contextvars import ContextVar
 from pathlib import Path
 from typing import SupportsIndex, TypeGuard
 
@@ -13,7 +16,10 @@ import torch
 from ptwm_hf.api.tensors import decode, encode
 from ptwm_hf.checkpoint.tree import STAGING_PREFIX
 from ptwm_hf.dtypes import BY_NAME
+from ptwm_hf.errors import CorruptCheckpointError, located
 
+OPTIMIZER = "optimizer.pt"  # as Trainer names it
+_IS_VERIFYING = ContextVar("ptwm_hf_is_verifying", default=False)
 _SMALLEST = 4096  # bytes; less would not pay for a blob's entry
 IN_MEMORY = 1 << 30  # torch.save holds every blob until its end, so those past this many bytes wait on disk
 
@@ -22,7 +28,28 @@ def restore(blob: torch.Tensor) -> torch.Tensor:
     """Files name this function, so it stays where it is. `map_location` has put the blob where the tensor belongs."""
     if not isinstance(blob, torch.Tensor):
         raise TypeError("a blob is a tensor")
-    return blob if blob.is_meta else decode(blob.cpu()).to(blob.device)
+    if blob.is_meta:
+        return blob
+    return decode(blob.cpu()).to("meta" if _IS_VERIFYING.get() else blob.device)
+
+
+def is_packed(path: Path) -> bool:
+    with contextlib.suppress(OSError, zipfile.BadZipFile), zipfile.ZipFile(path) as archive:
+        pickles = (entry for entry in archive.infolist() if entry.filename.endswith("/data.pkl"))
+        return any(__name__.encode() in archive.read(entry) for entry in pickles)
+    return False
+
+
+def verify(path: Path) -> None:
+    """Decode every tensor, and keep none."""
+    token = _IS_VERIFYING.set(True)
+    try:
+        with located(path):
+            torch.load(path, "cpu", weights_only=True, mmap=True)
+    except (pickle.UnpicklingError, RuntimeError, TypeError) as error:
+        raise CorruptCheckpointError(f"{path}: torch.load refuses it ({type(error).__name__})") from error
+    finally:
+        _IS_VERIFYING.reset(token)
 
 
 class Packer:

@@ -87,7 +87,9 @@ def _has_weights(folder: Path) -> bool:
 
 def _subfolders(folder: Path) -> list[Path]:
     found = (Path(entry.path) for entry in _entries(folder) if entry.is_dir(follow_symlinks=False))
-    return sorted(path for path in found if not is_bookkeeping(path) and not path.name.startswith(STAGING_PREFIX))
+    return sorted(
+        path for path in found if not is_bookkeeping(path) and not path.name.startswith((STAGING_PREFIX, names.ANCHORS))
+    )
 
 
 def _entries(folder: Path) -> list[os.DirEntry[str]]:

@@ -7,6 +7,7 @@ from collections.abc import Iterable
 
 SUFFIX = ".safetensors"
 CONFIG = "config.json"
+ANCHORS = "_ptwm-anchors"  # in a run's folder; Trainer pushes nothing that begins with an underscore
 TWIN = ".ptwm-"  # in the name of a cached blob's compressed form
 _KINDS = (SUFFIX, ".bin", ".ptwm")  # in order of preference
 _SHARD_NUMBER = re.compile(r"-\d{5}-of-\d{5}")

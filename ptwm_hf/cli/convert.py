@@ -67,6 +67,8 @@ def run_in_place(location: Location, recipe: Recipe | None, quiet: bool) -> bool
             output.line(f"{outcome.name}: {output.size(outcome.size_before)} -> {output.size(outcome.size_after)}")
         for why in (*outcome.failures, *outcome.skipped):
             print(printable(f"{outcome.name}: left as it was: {why}"), file=sys.stderr)
+        for note in outcome.notes:
+            print(printable(note), file=sys.stderr)
     after, changed = conversion.size(), sum(outcome.is_changed for outcome in outcomes)
     left = sum(bool(outcome.failures or outcome.skipped) for outcome in outcomes)
     if not quiet:
@@ -74,7 +76,13 @@ def run_in_place(location: Location, recipe: Recipe | None, quiet: bool) -> bool
             f"Freed {output.size(before - after)}" if before >= after else f"Took {output.size(after - before)} more"
         )
         done = f"{changed} of {len(outcomes)} model(s) {'compressed' if recipe else 'decompressed'}"
-        rest = f"; {left} with weights left as they were" if left else "" if changed else "; nothing was left to do"
+        rest = (
+            f"; {left} with weights left as they were"
+            if left
+            else ""
+            if before != after
+            else "; nothing was left to do"
+        )
         output.line(f"{effect}: {output.size(before)} -> {output.size(after)}, {done}{rest}.")
         if recipe and (changed or left < len(outcomes)):
             output.line(

@@ -16,8 +16,7 @@ def report(location: Location) -> Report:
     if not (models := inventory.models_to_list(location.name)):
         shards = location.open("headers").shards
         return _describe(location.name, shards, lambda: sampling.estimate(shards, location.threads))
-    found = [inventory.row(model, location.threads) for model in models]
-    rows, shards = [row for row, _ in found], [shard for _, own in found for shard in own]
+    rows, shards = inventory.rows(models, location.threads)
     totals = {"total_bytes": sum(row["bytes"] for row in rows), "would_save": sum(row["would_save"] for row in rows)}
     ratio = 1 - totals["would_save"] / max(sum(shard.plain_size for shard in shards), 1)
     return _describe(location.name, shards, lambda: ratio) | {"models": rows} | totals

@@ -2,8 +2,10 @@
 
 from pathlib import Path
 
-from ptwm_hf.checkpoint import inventory, places
+from ptwm_hf.checkpoint import in_place, inventory
 from ptwm_hf.checkpoint.inventory import Model
+from ptwm_hf.checkpoint.places import Identity, bytes_on_disk, identity
+from ptwm_hf.checkpoint.sharing import Sharing
 from ptwm_hf.cli import output, sampling
 from ptwm_hf.cli.output import Report
 from ptwm_hf.container.shard import Shard
@@ -18,36 +20,57 @@ def models_to_list(name: str) -> list[Model]:
     return models if len(models) > 1 or any(model.repo for model in models) else []
 
 
-def row(model: Model, threads: int | None) -> tuple[Report, list[Shard]]:
-    """Also its shards. A file counts once, however many revisions share it."""
-    shards: dict[object, Shard] = {}
+def rows(models: list[Model], threads: int | None) -> tuple[list[Report], list[Shard]]:
+    """Also all their shards. A file counts once, in the first model that has it."""
+    sharing, counted = Sharing(models), set[Identity | None]()
+    found = [_row(model, sharing, counted, threads) for model in models]
+    return [row for row, _ in found], [shard for _, shards in found for shard in shards]
+
+
+def _row(
+    model: Model, sharing: Sharing, counted: set[Identity | None], threads: int | None
+) -> tuple[Report, list[Shard]]:
+    shards: dict[Identity | None, Shard] = {}
+    fit: set[Identity | None] = set()
     notes: list[str] = []
     for folder in model.folders:
         try:
             found = inventory.open_folder(folder, bases.opener(threads=threads))
-            opened = (shard for weights in found.models for shard in weights.shards.values())
-            shards |= {places.identity(shard.source.name): shard for shard in opened}
             notes += map(str, found.unreadable.values())
             notes += [f"{folder / name}: it is not compressed in place" for name in inventory.other_weights(folder)]
+            for weights in found.models:
+                shards |= (own := {identity(shard.source.name): shard for shard in weights.shards.values()})
+                plain = {key for key, shard in own.items() if shard.format == "safetensors"}
+                if plain and (obstacle := sharing.obstacle(folder, [weights], model.repo, is_to_free=True)):
+                    notes.append(obstacle)
+                elif plain:
+                    in_place.config_after(folder, weights.files, compressed=True)  # which may refuse it
+                    fit |= plain
         except (PtwmError, OSError) as error:
             notes.append(describe(error))
-    plain = [shard for shard in shards.values() if shard.format == "safetensors"]
-    saving = round((1 - sampling.estimate(plain, threads)) * sum(shard.plain_size for shard in plain))
-    files = [path for folder in model.folders for path in folder.glob("*") if path.is_file()]
-    state = "see below"
-    if shards:
-        state = "compressed" if not plain else "plain" if len(plain) == len(shards) else "partly compressed"
-    fields = {"name": model.name, "state": state, "bytes": places.bytes_on_disk(files), "would_save": saving}
-    return fields | {"notes": notes}, list(shards.values())
+    new = {key: shard for key, shard in shards.items() if key not in counted}
+    due = [shard for key, shard in new.items() if key in fit]
+    saving = round((1 - sampling.estimate(due, threads)) * sum(shard.plain_size for shard in due))
+    files = [
+        path
+        for folder in model.folders
+        for path in folder.glob("*")
+        if path.is_file() and identity(path) not in counted
+    ]
+    counted.update(map(identity, files))
+    forms = {"plain" if shard.format == "safetensors" else "compressed" for shard in shards.values()}
+    state = "partly compressed" if len(forms) > 1 else min(forms, default="see below")
+    fields = {"name": model.name, "state": state, "bytes": bytes_on_disk(files), "would_save": saving, "notes": notes}
+    return fields, list(new.values())
 
 
 def render(found: Report) -> None:
     def cells(name: str, state: str, size: int, saving: int) -> tuple[str, ...]:
         return name, state, output.size(size), f"{output.size(saving)} ({saving / size:.0%})" if saving > 0 else "-"
 
-    rows = [cells(row["name"], row["state"], row["bytes"], row["would_save"]) for row in found["models"]]
-    total = cells("Total", f"{len(rows)} model(s)", found["total_bytes"], found["would_save"])
-    output.table(("Model", "Weights", "On disk", "Would save"), [*rows, total])
+    lines = [cells(row["name"], row["state"], row["bytes"], row["would_save"]) for row in found["models"]]
+    total = cells("Total", f"{len(lines)} model(s)", found["total_bytes"], found["would_save"])
+    output.table(("Model", "Weights", "On disk", "Would save"), [*lines, total])
     print()
     for note in (note for row in found["models"] for note in row["notes"]):
         output.line(note)

@@ -2,10 +2,12 @@
 
 import posixpath
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from ptwm_hf.api import packed_state
 from ptwm_hf.api.checkpoints import Checkpoint, Location, progress
 from ptwm_hf.checkpoint import names
 from ptwm_hf.cli import output
@@ -40,6 +42,11 @@ def report(location: Location, against: Location | None) -> Report:
             except PtwmError as error:
                 problems.append({"file": shard.source.name, "tensor": key[1], "error": str(error)})
             bar.update(shard.specs[key[1]].size)
+    for path in _optimizer_states(checkpoint):
+        try:
+            packed_state.verify(path)
+        except PtwmError as error:
+            problems.append({"file": str(path), "tensor": None, "error": str(error)})
     for (_, name), shard in twins.items():
         lacking = f"{location.name}: it lacks tensor {name!r} of {shard.source.name}"
         problems.append({"file": location.name, "tensor": name, "error": lacking})
@@ -66,6 +73,11 @@ def render(found: Report) -> None:
         )
     else:
         output.line(f"OK: the checksums of all {found['tensors']:,} tensors hold")
+
+
+def _optimizer_states(checkpoint: Checkpoint) -> Iterator[Path]:
+    paths = (Path(checkpoint.tree.label, name) for name in checkpoint.files)
+    return (path for path in paths if path.name == packed_state.OPTIMIZER and packed_state.is_packed(path))
 
 
 def _tensors(checkpoint: Checkpoint, by_family: bool) -> Iterator[tuple[tuple[str, str], Shard]]:

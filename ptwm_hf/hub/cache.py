@@ -27,11 +27,6 @@ from ptwm_hf.container.writer import Advance
 from ptwm_hf.errors import PtwmError
 
 
-def has_links(folder: Path, model: WeightSet) -> bool:
-    """Where links are not to be had, the client keeps ordinary files in the snapshot."""
-    return all((folder / file).is_symlink() for file in model.shards)
-
-
 @contextlib.contextmanager
 def opened(repo: Path) -> Iterator[None]:
     """Keeps other runs out of `repo`, and clears away what a killed or failed one has left."""
@@ -58,7 +53,8 @@ def convert(repo: Path, folder: Path, model: WeightSet, recipe: Recipe | None, a
         folder / file: _other_form(repo, folder / file, shard, model, recipe, advance) for file, shard in due.items()
     }
     config = folder / names.CONFIG
-    if (due and recipe) or names.is_twin(config):
+    # The config may have been downloaded after the weights were compressed.
+    if (due and recipe) or names.is_twin(config) or any(names.is_twin(folder / file) for file in model.shards):
         text = in_place.config_after(folder, set(due) and model.files, compressed=bool(recipe))
         if text is not None:
             guarded = {config: _other_config(repo, config, text)}

@@ -171,6 +171,25 @@ def test_a_compressed_cache_works_as_before(cache, hub, tmp_path, monkeypatch):
     assert len(commits) == 3 and not list(cache.glob("models--*"))
 
 
+def test_a_config_that_came_later_gets_its_guard(hub, saved, tmp_path):
+    hub.commit("me/model", contents(saved(compress=False)))
+    for patterns in ("*.safetensors", "*"):
+        folder = snapshot_download("me/model", allow_patterns=patterns)
+        command("compress", "me/model", "--in-place")
+    assert guard.OPENING.encode() in contents(folder)["config.json"]
+    command("decompress", "me/model", "--in-place")
+    assert contents(folder) == contents(saved(compress=False))
+
+
+def test_differences_from_one_of_the_models(models):
+    before = state(models)
+    assert "it is the base model" in command("compress", models, "--in-place", "--base-model", models / "one")
+    assert command("info", models / "deep/sharded", "--json")["base_model"] == str(models / "one")
+    (models / "broken.safetensors").touch()  # plain, so nothing to undo
+    command("decompress", models, "--in-place")
+    assert before.items() < state(models).items()
+
+
 def test_what_was_published_compressed_stays_so(cache, hub, saved):
     hub.commit("me/small", contents(saved()))
     folder = snapshot_download("me/small")
@@ -188,7 +207,11 @@ def test_a_file_that_repos_share_is_stored_once(cache, hub, saved):
         assert store.publish_blob_to_shared_store(
             blob_path=blob, xet_hash="ab" * 32, cache_dir=cache, expected_size=os.path.getsize(blob)
         )
-    size = on_disk(cache)
+    size, before = on_disk(cache), state(cache)
+    assert command("info", cache, "--json")["total_bytes"] == pytest.approx(size, rel=0.02)
+    assert (
+        "convert the whole cache" in command("compress", "me/copy", "--in-place", status=1) and state(cache) == before
+    )
     command("compress", cache, "--in-place")
     assert on_disk(cache) < 0.75 * size and not store.shared_store_blob_paths(cache) and is_sound(cache)
     assert same_weights(Auto.from_pretrained("me/copy"), build())
@@ -214,6 +237,7 @@ def test_what_could_not_be_undone_or_would_free_nothing_is_left(saved, tmp_path)
     torch.save({"w": torch.ones(9)}, tmp_path / "root/pickled/pytorch_model.bin")
     before, said = state(tmp_path), command("compress", tmp_path / "root", "--in-place", status=1)
     assert state(tmp_path) == before and said.count("left as it was") == 3
+    assert command("info", tmp_path / "root", "--json")["would_save"] == 0
 
 
 def test_damage_is_never_passed_on(saved, tmp_path):

@@ -13,6 +13,8 @@ from ptwm_hf import PtwmCallback, PtwmConfig
 from ptwm_hf.api import packed_state
 from ptwm_hf.api.checkpoints import Location
 from ptwm_hf.checkpoint import places
+from ptwm_hf.codec.blob import MAGIC
+from tests.support.commands import command
 from tests.support.files import ROOT, is_compressed, run_code, run_ranks
 from tests.support.models import build, same_weights
 from tests.support.tensors import all_same, same
@@ -59,7 +61,7 @@ def optimizer_tensors(state):
 def test_resuming_gives_the_same_bits(saved, tmp_path, kind, differences):
     plain = train(make(kind, saved), tmp_path / "plain")
     with warnings.catch_warnings():
-        warnings.filterwarnings("error", "PtwmCallback")
+        warnings.filterwarnings("error", "PtwmCallback leaves")
         train(make(kind, saved), tmp_path / "run", PtwmCallback(differences=differences))
     for name in ("*.safetensors", "optimizer.pt"):
         assert size(tmp_path / "run/checkpoint-2", name) < 0.95 * size(tmp_path / "plain/checkpoint-2", name)
@@ -85,6 +87,18 @@ def test_the_optimizer_loads_with_weights_only_after_the_import(tmp_path, monkey
         print(torch.load(sys.argv[1], weights_only=True)["state"][0]["exp_avg"].dtype)
     """
     assert run_code(code, path).stdout.split() == ["True", "torch.bfloat16"]
+
+
+def test_the_commands_mind_the_optimizer_and_the_final_model_is_whole(saved, tmp_path):
+    train(build(), tmp_path, PtwmCallback(PtwmConfig(base_model=saved())), max_steps=1).save_model()
+    checkpoint = tmp_path / "checkpoint-1"
+    assert base_of(checkpoint) and not base_of(tmp_path / "model.safetensors")
+    command("verify", checkpoint)
+    assert "optimizer.pt still needs ptwm_hf" in command("decompress", checkpoint, "--in-place")
+    content = bytearray((checkpoint / "optimizer.pt").read_bytes())
+    content[content.index(MAGIC) + 999] ^= 1
+    (checkpoint / "optimizer.pt").write_bytes(content)
+    assert "optimizer.pt" in command("verify", checkpoint, status=1)
 
 
 def test_state_that_a_blob_would_change_is_left_alone(tmp_path):
@@ -141,7 +155,10 @@ def test_anchors_outlive_rotation_and_no_longer(tmp_path, monkeypatch, links):
 
 def test_differences_that_never_pay_leave_no_anchor(tmp_path):
     watcher = Watching(tmp_path, jolts=range(9))
-    train(build(), tmp_path, PtwmCallback(differences=True), trainer=watched(watcher), max_steps=5, save_total_limit=2)
+    with pytest.warns(UserWarning, match="change too much"):
+        train(
+            build(), tmp_path, PtwmCallback(differences=True), trainer=watched(watcher), max_steps=5, save_total_limit=2
+        )
     assert watcher.bases == [None] * 5 and not (tmp_path / ANCHORS).exists()
 
 

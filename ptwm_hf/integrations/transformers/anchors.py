@@ -19,14 +19,16 @@ from ptwm_hf.container.source import FileSource
 from ptwm_hf.errors import PtwmError
 from ptwm_hf.hub import bases
 
-FOLDER = "_ptwm-anchors"  # Trainer pushes nothing that begins with an underscore
-# The size of a difference, as a share of its anchor's, past which two checkpoints would take more than two whole ones.
-_PAYS = 0.5
+FOLDER = names.ANCHORS
+_MOST_KEPT = 4  # checkpoints that count towards an anchor's worth: a looser bound would put off a new anchor too long
 _LONGEST_PAUSE = 8  # saves
 
 
 class Anchors:
-    def __init__(self, run: Path, recipe: Recipe, resumed_from: Path | None = None) -> None:
+    def __init__(self, run: Path, recipe: Recipe, kept: int | None, resumed_from: Path | None) -> None:
+        """`kept` is how many checkpoints the run keeps."""
+        # Past this share of the anchor's size, it and that many differences take more than as many whole ones.
+        self._pays = 1 - 1 / min(max(kept or _MOST_KEPT, 2), _MOST_KEPT)
         self.run, self._recipe = run, recipe
         self._current: Path | None = None
         self._has_paid, self._pause, self._saves_to_skip = True, 1, 0
@@ -37,10 +39,15 @@ class Anchors:
         """The base for the next checkpoint."""
         return self._current if self._current and self._current.is_dir() and _weights(self._current) else None
 
+    @property
+    def is_in_vain(self) -> bool:
+        """Whether even the difference from a fresh anchor was too large."""
+        return self._pause > 1
+
     def note(self, checkpoint: Path) -> None:
         """Judge the checkpoint that was just saved against `current`."""
         if anchor := self.current():
-            if _size(checkpoint) <= _PAYS * _size(anchor):
+            if _size(checkpoint) <= self._pays * _size(anchor):
                 self._has_paid, self._pause = True, 1
                 return
             self._make_whole(checkpoint)

@@ -30,7 +30,7 @@ from ptwm_hf.integrations.transformers import SAVING
 from ptwm_hf.integrations.transformers.anchors import Anchors
 
 TRAINING = Feature("PtwmCallback", SAVING)
-_TRAINER, _OPTIMIZER = "transformers.trainer", "optimizer.pt"
+_TRAINER = "transformers.trainer"
 _WORTH_A_WORD = 1 << 20  # bytes of a file that is left plain
 _OTHER_LAYOUTS = ("optim", "model")  # in the names of what DeepSpeed, FSDP, XLA and SageMaker write
 
@@ -39,7 +39,7 @@ class PtwmCallback(TrainerCallback):
     """Makes Trainer write compressed checkpoints, with the optimizer's state. Resuming is exact.
 
     Args:
-        config: Its `method`, and any `base_model`, serve the checkpoints and `trainer.save_model`.
+        config: Its `method` serves the checkpoints and `trainer.save_model`; any `base_model`, the checkpoints.
         differences: Store each checkpoint's weights as their difference from an earlier one's, which the
             callback keeps in the run's folder for as long as it is needed.
     """
@@ -96,11 +96,13 @@ class PtwmCallback(TrainerCallback):
             SHARD_WRITER.reset(tokens[1])
         if anchors and folder.is_dir():
             anchors.note(folder)
+            if anchors.is_in_vain:
+                self._say_once("vain", "saves whole checkpoints while the weights change too much for differences")
 
     @contextlib.contextmanager
     def _saving_final(self, model: torch.nn.Module) -> Iterator[None]:
         is_own = hasattr(model, SETTINGS) and not self.config and not self.differences
-        token = COMPRESS.set(None if is_own else PtwmConfig(self._recipe.method, base_model=self._base))
+        token = COMPRESS.set(None if is_own else PtwmConfig(self._recipe.method))
         try:
             yield
         finally:
@@ -134,7 +136,7 @@ class PtwmCallback(TrainerCallback):
             return None
         if self._anchors is None or self._anchors.run != run:
             resumed = run / f"checkpoint-{self._resumed_at}" if self._resumed_at else None
-            self._anchors = Anchors(run, self._recipe, resumed)
+            self._anchors = Anchors(run, self._recipe, args.save_total_limit, resumed)
         return self._anchors
 
     def _file_writer(self, folder: Path, anchor: Path | None) -> Callable[..., bool]:
@@ -158,7 +160,7 @@ class PtwmCallback(TrainerCallback):
 
     def _left_plain(self, checkpoint: Path) -> list[Path]:
         def is_plain(name: str) -> bool:
-            if name == _OPTIMIZER:
+            if name == packed_state.OPTIMIZER:
                 return not self._has_packed
             if name.endswith(names.SUFFIX):
                 return not is_marked(checkpoint / name)
