@@ -212,7 +212,7 @@ def _succeed(old: torch.Tensor, new: torch.Tensor) -> torch.Tensor:
     notes.pop("_is_param", None)
     vars(new).update(notes)
     grad, hooks, late_hooks = old.grad, old._backward_hooks, old._post_accumulate_grad_hooks
-    if old.requires_grad and old._use_count() > 1:
+    if old.requires_grad and old._use_count() > 1:  # type: ignore[attr-defined]
         with torch.enable_grad():
             torch.autograd.graph.get_gradient_edge(old).node.register_prehook(_refuse_backward)
     # As torch.utils.swap_tensors does. But that gives up at any view, graph or weak reference.

@@ -26,7 +26,8 @@ def test_examples(page, tmp_path, monkeypatch):
 def test_links_lead_somewhere():
     for page in [ROOT / "README.md", *ROOT.glob("docs/*.md")]:
         for file, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
-            assert (target := page.parent / file if file else page).exists(), f"{page.name}: {file}"
+            target = page.parent / file if file else page
+            assert target.exists(), f"{page.name}: {file}"
             headings = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE) if anchor else []
             anchors = [re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings]
             assert not anchor or anchor in anchors, f"{page.name}: {file}#{anchor}"
