@@ -26,8 +26,8 @@ def exact_order(x: torch.Tensor, matrix: Matrix, bias: torch.Tensor | None, lead
     batch, (_, inputs, outputs, transposed) = x.shape[0], matrix
     if not transposed or batch > trials.MAX_BATCH or inputs & 63 or outputs <= _KINDS:
         return None
-    is_dense = x.stride() == (inputs, 1) and (bias is None or bias.stride() == (1,))
-    if not (is_dense and x.is_cpu and trials.ARE_POSSIBLE):
+    is_as_tried = x.stride() == (inputs, 1) and not x.data_ptr() & 63 and (bias is None or bias.stride() == (1,))
+    if not (is_as_tried and x.is_cpu and trials.ARE_POSSIBLE):
         return None
     return _try(batch, lead, inputs, outputs, x.dtype, bias is not None, Engine.default(), trials.settings())
 
