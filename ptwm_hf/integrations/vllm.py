@@ -22,6 +22,7 @@ if TYPE_CHECKING:
     Weights = Iterator[tuple[str, torch.Tensor]]
 
 REFUSING = Feature("refusing vLLM's loaders that bypass safetensors")
+BASES = Feature("finding a base model under vLLM's eager strategy")
 DTYPES = Feature("telling vLLM the dtypes in a compressed file")
 
 _LOADERS = "vllm.model_executor.model_loader"
@@ -39,6 +40,21 @@ def raw_weights(original: Callable[..., Weights], hf_weights_files: list[str], *
     for path in filter(is_marked, hf_weights_files):
         _refuse(path)
     return _without_blobs(original(hf_weights_files, *args, **kwargs), hf_weights_files)
+
+
+@patch(f"{_LOADERS}.weight_utils", "safetensors_weights_iterator", BASES, everywhere=True)
+def weights_by_path(
+    original: Callable[..., Weights],
+    hf_weights_files: list[str],
+    use_tqdm_on_load: bool,
+    safetensors_load_strategy: str | None = None,
+    *args: Any,
+    **kwargs: Any,
+) -> Weights:
+    """The eager strategy gives safetensors a file's bytes alone, which tell of neither its index nor its base."""
+    is_blind = safetensors_load_strategy == "eager" and any(map(is_marked, hf_weights_files))
+    strategy = "lazy" if is_blind else safetensors_load_strategy
+    return original(hf_weights_files, use_tqdm_on_load, strategy, *args, **kwargs)
 
 
 @patch(f"{_LOADERS}.modelexpress_loader", "ModelExpressModelLoader.load_model", REFUSING)

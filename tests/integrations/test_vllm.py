@@ -8,7 +8,7 @@ import safetensors.torch
 import torch
 from transformers import AutoConfig
 
-from ptwm_hf import CorruptCheckpointError, UnsupportedFormatError
+from ptwm_hf import CorruptCheckpointError, PtwmConfig, UnsupportedFormatError, compress_checkpoint
 from tests.support.files import contents, damage, run_code, split
 from tests.support.tensors import all_same
 
@@ -53,6 +53,11 @@ def test_the_plugin_needs_no_import(saved):
 def test_the_default_loader(saved, options):
     expected = safetensors.torch.load_file(saved("moe", compress=False) / "model.safetensors")
     assert all_same(weights_of(saved("moe", **SHARDS), **options), expected)
+
+
+def test_a_difference_under_the_eager_strategy(saved, tmp_path):
+    compress_checkpoint(saved(), tmp_path, PtwmConfig(base_model=saved(compress=False)))
+    assert all_same(weights_of(tmp_path, safetensors_load_strategy="eager"), weights_of(saved(compress=False)))
 
 
 def test_damage_is_an_error(saved, tmp_path):

@@ -12,6 +12,8 @@ from torch.overrides import TorchFunctionMode
 
 from ptwm_hf import nn
 from ptwm_hf.api.keeping import Keeper
+from ptwm_hf.codec.nodes.node import windows
+from ptwm_hf.codec.pages import WINDOW
 from ptwm_hf.codec.tensors import CPU, dtype_of
 from ptwm_hf.config import PtwmConfig
 from ptwm_hf.container.shard import Shard
@@ -37,8 +39,9 @@ class _Unread(Payload):
         return self._stored.size
 
     def read_into(self, start: int, stop: int, out: torch.Tensor) -> None:
-        data = self._stored.read_bytes(start * self.dtype.itemsize, stop * self.dtype.itemsize)
-        out.view(-1)[: stop - start] = torch.from_numpy(data).view(self.dtype)
+        unit, target = self.dtype.itemsize, out.view(-1).view(torch.uint8)
+        for low, high in windows(start * unit, stop * unit, WINDOW):
+            target[low - start * unit : high - start * unit] = torch.from_numpy(self._stored.read_bytes(low, high))
 
     def blob(self) -> np.ndarray:
         return HostPayload.encode(self._stored.tensor()).blob()

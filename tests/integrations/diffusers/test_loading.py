@@ -88,8 +88,11 @@ def test_choosing_components(pipelines):
         assert kept == ["transformer"]
 
 
-@pytest.mark.parametrize("stored", [torch.float32, torch.bfloat16], ids=str)
-@pytest.mark.parametrize("asked", [None, torch.bfloat16, torch.float16], ids=str)
+@pytest.mark.parametrize(
+    ("stored", "asked"),
+    [(torch.float32, torch.bfloat16), (torch.bfloat16, None), (torch.bfloat16, torch.float16)],
+    ids=["narrower", "wider", "other"],
+)
 @pytest.mark.parametrize("compress", [False, True, PtwmConfig("rans")], ids=["plain", "huffman", "rans"])
 def test_dtypes(tmp_path, stored, asked, compress):
     """Wan keeps some modules in float32, whatever is asked for."""

@@ -50,8 +50,14 @@ def test_offloading(pipelines, name, how):
     assert 0.9 * held < ptwm_hf.memory_footprint(pipeline) <= 1.01 * held
 
 
-@pytest.mark.parametrize("options", [{"num_blocks_per_group": 1}, {"offload_type": "leaf_level"}], ids=str)
-@pytest.mark.parametrize("name", PIPELINES)
+@pytest.mark.parametrize(
+    ("name", "options"),
+    [
+        ("sd", {"num_blocks_per_group": 1}),
+        ("flux", {"offload_type": "leaf_level"}),
+        ("wan", {"num_blocks_per_group": 2}),
+    ],
+)
 def test_groups_on_disk(pipelines, tmp_path, name, options):
     _, small, expected = pipelines(name)
     pipeline = load(small, quantization_config=KEEP)

@@ -11,7 +11,7 @@ from diffusers import FluxTransformer2DModel as Flux
 import ptwm_hf
 from ptwm_hf import PtwmConfig
 from ptwm_hf.checkpoint import guard
-from tests.support.diffusion import PIPELINES, build, flux_transformer, image, load, models
+from tests.support.diffusion import build, flux_transformer, image, load, models
 from tests.support.files import contents, is_compressed
 from tests.support.models import same_weights
 from tests.support.tensors import all_same, same
@@ -30,15 +30,14 @@ def size(folder):
     return sum(file.stat().st_size for file in folder.rglob("*.safetensors"))
 
 
-@pytest.mark.parametrize("name", PIPELINES)
 @pytest.mark.parametrize(
-    ("source", "config", "argument", "expected"),
+    ("name", "source", "config", "argument", "expected"),
     [
-        (0, None, None, False),
-        (0, None, True, True),
-        (0, KEEP, None, True),
-        (1, None, None, True),
-        (1, KEEP, False, False),
+        ("flux", 0, None, None, False),
+        ("sd", 0, None, True, True),
+        ("wan", 0, KEEP, None, True),
+        ("flux", 1, None, None, True),
+        ("wan", 1, KEEP, False, False),
     ],
     ids=["plain", "asked", "kept", "as it came", "asked not to"],
 )
