@@ -5,6 +5,9 @@ import os
 from collections.abc import Iterator
 from pathlib import Path
 
+from huggingface_hub import hf_hub_download
+from huggingface_hub.errors import EntryNotFoundError, RevisionNotFoundError
+
 from ptwm_hf.checkpoint import names
 from ptwm_hf.container.marks import is_marked
 
@@ -30,3 +33,13 @@ def guarding(config: str | os.PathLike[str]) -> Iterator[None]:
     if is_needed:
         with staging.replacing(path) as draft:
             draft.write_bytes(guard.add(path.read_bytes()))
+
+
+def config_of(repo: str, revision: str | None, token: str | bool | None, name: str = names.CONFIG) -> bytes | None:
+    for branch in dict.fromkeys([revision, None]):  # a new branch starts from the main one
+        with contextlib.suppress(RevisionNotFoundError):
+            try:
+                return Path(hf_hub_download(repo, name, revision=branch, token=token)).read_bytes()
+            except EntryNotFoundError:
+                break
+    return None

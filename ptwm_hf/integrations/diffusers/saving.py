@@ -5,6 +5,8 @@ from __future__ import annotations
 import contextlib
 import inspect
 import os
+import posixpath
+import shutil
 import tempfile
 import warnings
 from collections.abc import Callable, Iterable
@@ -15,11 +17,12 @@ import torch
 
 from ptwm_hf.api.kept import SETTINGS, is_compressed
 from ptwm_hf.api.settings import Settings
-from ptwm_hf.checkpoint import conversion, names
+from ptwm_hf.checkpoint import conversion, guard, names
 from ptwm_hf.checkpoint.tree import Folder
 from ptwm_hf.errors import printable
 from ptwm_hf.integrations import writing
-from ptwm_hf.integrations.diffusers import MODELING, PUSHING, SAVING
+from ptwm_hf.integrations.configs import config_of
+from ptwm_hf.integrations.diffusers import GUARDING, MODELING, PUSHING, SAVING
 from ptwm_hf.integrations.diffusers.loading import WEIGHTS
 from ptwm_hf.integrations.mechanism import patch
 from ptwm_hf.integrations.state import COMPRESS
@@ -75,6 +78,34 @@ def push_to_hub(
     original: Callable[..., object], model: ModelMixin, *args: Any, compress: Compress = None, **kwargs: Any
 ) -> object:
     return push_parts(original, model, [model], compress, args, kwargs)
+
+
+@patch("diffusers.utils.hub_utils", "PushToHubMixin._upload_folder", GUARDING)
+def upload_plain(
+    original: Callable[..., object], whole: object, working_dir: str, repo_id: str, *args: Any, **kwargs: Any
+) -> object:
+    """diffusers' own upload, unless the repo has compressed weights: they would stay, unguarded, and could win."""
+    inside, files = (kwargs.get("subfolder") or "").strip("/"), Folder(working_dir).names()
+    guarded = [
+        name
+        for name in files
+        if posixpath.basename(name) == names.CONFIG
+        and guard.OPENING.encode()
+        in (config_of(repo_id, None, kwargs.get("token"), posixpath.join(inside, name)) or b"")
+    ]
+    if not guarded:
+        return original(whole, working_dir, repo_id, *args, **kwargs)
+    with tempfile.TemporaryDirectory() as root:
+        place = Path(root, inside)
+        shutil.copytree(os.path.abspath(working_dir), place, copy_function=os.symlink, dirs_exist_ok=True)
+        for config in (place / name for name in guarded):
+            if not any(map(names.is_safetensors, os.listdir(config.parent))):  # so the repo's weights stay
+                text = guard.add(config.read_bytes())
+                config.unlink()
+                config.write_bytes(text)
+        if not any(map(names.is_safetensors, files)):
+            return original(whole, str(place), repo_id, *args, **kwargs)
+        return upload(begin_push(whole, [], kwargs | {"repo_id": repo_id}), Path(root), "model_index.json" in files)
 
 
 def push_parts(

@@ -2,17 +2,13 @@
 
 from __future__ import annotations
 
-import contextlib
 import os
 from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from huggingface_hub import hf_hub_download
-from huggingface_hub.errors import EntryNotFoundError, RevisionNotFoundError
-
 from ptwm_hf.checkpoint import names
-from ptwm_hf.integrations.configs import guarding
+from ptwm_hf.integrations.configs import config_of, guarding
 from ptwm_hf.integrations.mechanism import patch
 from ptwm_hf.integrations.transformers import CONFIGURATION, GUARDING
 
@@ -54,13 +50,3 @@ def upload(
         return original(config, working_dir, repo_id, *args, **kwargs)
     finally:
         path.write_bytes(local)
-
-
-def config_of(repo: str, revision: str | None, token: str | bool | None) -> bytes | None:
-    for branch in dict.fromkeys([revision, None]):  # a new branch starts from the main one
-        with contextlib.suppress(RevisionNotFoundError):
-            try:
-                return Path(hf_hub_download(repo, names.CONFIG, revision=branch, token=token)).read_bytes()
-            except EntryNotFoundError:
-                break
-    return None
