@@ -224,7 +224,7 @@ def _alias(func: OpOverload, x: KeptView) -> KeptView:
 
 @shortcut(_TRANSPOSE, traced=True)
 def _transpose(func: OpOverload, x: KeptView) -> object:
-    size = x.shape
+    size = (*x.shape,)  # a torch.Size is slow to reverse
     return x.restrided(size[::-1], x.stride()[::-1], x.storage_offset()) if len(size) <= 2 else NotImplemented  # type: ignore[arg-type]
 
 

@@ -13,6 +13,7 @@ from torch._ops import OpOverload
 
 from ptwm_hf.backends import cpu
 from ptwm_hf.backends.protocol import Matrix, Table
+from ptwm_hf.codec.tensors import CPU
 from ptwm_hf.tensor import banding, orders, trials
 from ptwm_hf.tensor.dispatch import aten, shortcut
 from ptwm_hf.tensor.payloads.base import empty, reached
@@ -64,16 +65,29 @@ def _multiply(x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None) 
     payload = store.own_values()
     if store.fused and payload and (result := payload.product(matrix, x, bias)) is not None:
         return result
-    if inputs * outputs >= orders.SMALLEST:
-        lead = (start + store.skew) % (ALIGNMENT // x.itemsize)
-        order = orders.exact_order(x, matrix, bias, lead) if payload else None
-        if payload and order is not None and (result := payload.ordered_product(matrix, x, bias, order)) is not None:
-            return result
-        if width := banding.exact_width(x, matrix, bias is not None, lead):
-            return banding.banded(x, outputs, bias, width, lambda first, last: _band(store, matrix, first, last))
-        if len(x) > _SHARED_BY_ROWS:
-            return trials.multiply(x, _for_all_threads(weight), bias)
+    count, lead = inputs * outputs, (start + store.skew) % (ALIGNMENT // x.itemsize)
+    if count < orders.SMALLEST and payload and x.is_cpu:
+        flat, values = _small_scratch(inputs, outputs, stride, lead, store.dtype, threading.get_ident())
+        payload.read_into(start, start + count, flat)
+        return trials.multiply(x, values, bias)
+    order = orders.exact_order(x, matrix, bias, lead) if payload else None
+    if payload and order is not None and (result := payload.ordered_product(matrix, x, bias, order)) is not None:
+        return result
+    if width := banding.exact_width(x, matrix, bias is not None, lead):
+        return banding.banded(x, outputs, bias, width, lambda first, last: _band(store, matrix, first, last))
+    if len(x) > _SHARED_BY_ROWS:
+        return trials.multiply(x, _for_all_threads(weight), bias)
     return trials.multiply(x, store.decoded((inputs, outputs), stride, start, _scratch), bias)
+
+
+@functools.lru_cache(32)
+def _small_scratch(
+    inputs: int, outputs: int, stride: tuple[int, ...], lead: int, dtype: torch.dtype, thread: int
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """One thread's memory for a small matrix, flat and in its shape. Making a view takes as long as decoding it."""
+    with torch.inference_mode(False):
+        flat = empty(lead + inputs * outputs, dtype, CPU)[lead:]
+        return flat, flat.as_strided((inputs, outputs), stride)
 
 
 def _for_all_threads(weight: KeptView) -> torch.Tensor:
