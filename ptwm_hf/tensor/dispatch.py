@@ -42,6 +42,9 @@ def shortcut(*operators: OpOverload, eager: bool = True, traced: bool = False) -
 
 
 def run(func: OpOverload, args: Sequence[object], kwargs: dict[str, object]) -> object:
+    # Half the calls of a forward pass. It reads no values, and what follows it is checked.
+    if func is _TRANSPOSE and (result := _transpose(func, args[0])) is not NotImplemented:  # type: ignore[arg-type]
+        return result
     table = _SHORTCUTS
     for argument in args:
         if isinstance(argument, KeptView):
@@ -49,12 +52,11 @@ def run(func: OpOverload, args: Sequence[object], kwargs: dict[str, object]) -> 
                 table = _TRACED_SHORTCUTS
             elif argument.store.is_lent:
                 argument.store.settle()
-    if func is not _TRANSPOSE:  # what follows a transpose is checked
-        with _AsCalled():  # the tracer is suspended by the time that we are called
-            if torch._C._dispatch_tls_is_dispatch_key_included(_TRACER):
-                raise needs_plain("Tracing for TorchScript or ONNX")
-        if table is _SHORTCUTS and torch._C._len_torch_dispatch_stack() and _rule(func) is not _view:
-            return _under_a_mode(func, args, kwargs)
+    with _AsCalled():  # the tracer is suspended by the time that we are called
+        if torch._C._dispatch_tls_is_dispatch_key_included(_TRACER):
+            raise needs_plain("Tracing for TorchScript or ONNX")
+    if table is _SHORTCUTS and torch._C._len_torch_dispatch_stack() and _rule(func) is not _view:
+        return _under_a_mode(func, args, kwargs)
     if (handler := table.get(func)) and (result := handler(func, *args, **kwargs)) is not NotImplemented:
         return result
     # torch has switched off every key above ours. Kernels use these inside, and would ignore a lazy conjugate.
@@ -222,7 +224,6 @@ def _alias(func: OpOverload, x: KeptView) -> KeptView:
     return x.restrided(*Geometry.of(x))
 
 
-@shortcut(_TRANSPOSE, traced=True)
 def _transpose(func: OpOverload, x: KeptView) -> object:
     size = (*x.shape,)  # a torch.Size is slow to reverse
     return x.restrided(size[::-1], x.stride()[::-1], x.storage_offset()) if len(size) <= 2 else NotImplemented  # type: ignore[arg-type]
