@@ -162,9 +162,9 @@ def test_pushing_a_model_does_what_diffusers_does(hub):
 def test_plain_pushes_over_a_compressed_repo(pipelines, hub, tmp_path):
     hub.commit("me/flux", contents(pipelines("flux")[1]))
     model = flux_transformer()
-    model.save_config(str(tmp_path), push_to_hub=True, repo_id="me/flux", subfolder="transformer")
+    model.save_config(str(tmp_path / "alone"), push_to_hub=True, repo_id="me/flux", subfolder="transformer")
     assert guard.OPENING.encode() in hub.files("me/flux")["transformer/config.json"]
-    assert guard.OPENING not in (tmp_path / "config.json").read_text()
+    assert guard.OPENING not in (tmp_path / "alone/config.json").read_text()
     model.push_to_hub("me/flux", subfolder="transformer")
     left = {name: content for name, content in hub.files("me/flux").items() if name.startswith("transformer/")}
     assert len(left) == 2 and not any(b"ptwm" in content for content in left.values())
