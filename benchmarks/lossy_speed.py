@@ -5,24 +5,20 @@ time, so a few rows of tokens reach its peak.
 """
 
 import json
-import os
 import sys
 import tempfile
 from functools import partial
 from pathlib import Path
 
 import torch
-from common import at_least, at_most, in_child, memory, race, random_llama, seconds, table
-from transformers import AutoModelForCausalLM, LlamaConfig
+from common import at_least, at_most, held_to, in_child, instruction_sets, memory, race, random_llama, seconds, table
+from in_memory import LLAMA_1B
+from transformers import AutoModelForCausalLM
 
 import ptwm_hf
 from ptwm_hf import PtwmConfig
 from ptwm_hf.api import texts
-from ptwm_hf.codec.native import isa
 
-SIZES = {"hidden_size": 2048, "intermediate_size": 8192, "num_attention_heads": 32, "num_key_value_heads": 8}
-LLAMA_1B = LlamaConfig(vocab_size=128256, num_hidden_layers=16, tie_word_embeddings=True, **SIZES)
-HELD_TO_AVX2 = {"PTWM_HF_ISA": "avx2", "ATEN_CPU_CAPABILITY": "avx2", "ONEDNN_MAX_CPU_ISA": "AVX2"}
 TOKENS = 12
 
 
@@ -64,11 +60,9 @@ def row(label: str, plain: float, ours: float, target: str = "") -> tuple[str, .
 def main(folder: Path) -> None:
     size, peak = in_child(__file__, "calibrate", folder)
     rows = [row("Peak process MB while calibrating", size / 1e6, peak / 1e6, at_most(peak / size, 2.5))]
-    for name in [name for name in ("avx512", "avx2", "neon") if name in isa.supported()]:
-        is_held = name != isa.default()
-        found = in_child(
-            __file__, "held" if is_held else "run", folder, env=os.environ | (HELD_TO_AVX2 if is_held else {})
-        )
+    for number, name in enumerate(instruction_sets()):
+        is_held = number > 0  # torch has no quick bfloat16 product of matrices then, so prefill would take minutes
+        found = in_child(__file__, "held" if is_held else "run", folder, env=held_to(name))
         plain, exact, fused = (TOKENS / found["steps"][way] for way in ("plain", "exact", "fused"))
         target = at_least(fused / plain, 3.5 if name == "avx512" else 2.2)
         rows += [row(f"Tokens/s, fused, {name}", plain, fused, target), row(f"Tokens/s, exact, {name}", plain, exact)]

@@ -45,6 +45,9 @@ def streaming() -> Iterator[None]:
         _STREAMING.reset(token)
 
 
+is_streaming = _STREAMING.get
+
+
 def decode(stream: HostStream, start: int, stop: int, out: torch.Tensor) -> None:
     node, unit = stream.node, stream.element.size
     node.run(node.stream, stream.origin, start * unit, stop * unit, out.data_ptr(), Engine.default(), _STREAMING.get())

@@ -16,6 +16,7 @@ from typing import NamedTuple
 from ptwm_hf.codec.jobs import Kernel
 
 GROUP, TILE, BLOCK = 16, 4, 64
+RUN = 2 * GROUP  # columns turned into values at a time
 SORTED_TOGETHER = 1 << 16  # columns, so that a place among them takes 16 bits
 CLASS_BITS = 5
 WIDEST = 31
@@ -40,7 +41,7 @@ class PackedBand(NamedTuple):
     words: int
     outliers: int
     excesses: int  # int32, then float32, [outlier's second byte, row]
-    # Padded with zeros to whole blocks and groups. bfloat16 steps and centres; for ROWWISE, float32 minima and maxima.
+    # Padded with zeros to whole blocks and runs. bfloat16 steps and centres; for ROWWISE, float32 minima and maxima.
     row_steps: int
     row_centres: int
     column_steps: int
@@ -60,6 +61,7 @@ class Unpack(NamedTuple):
     last: int
     blocks_per_item: int
     as_integers: int
+    streams: int  # 1: store past the cache
     out: int
 
 

@@ -32,7 +32,7 @@ class Packed:
         index = np.zeros((tiles + 1, 2), np.uint32)
         index[1:, 0] = np.cumsum(widths.sum(1, dtype=np.int64)[classes] // 8) << CLASS_BITS
         index[:-1, 0] |= classes
-        lengths = [self.rows + -self.rows % BLOCK] * 2 + [GROUP * groups] * 2
+        lengths = [self.rows + -self.rows % BLOCK] * 2 + [self.columns + -self.columns % level_jobs.RUN] * 2
         padded = [
             np.pad(part, (0, length - len(part))) if len(part) else part
             for part, length in zip(factors, lengths, strict=True)

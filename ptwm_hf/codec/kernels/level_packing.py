@@ -89,7 +89,7 @@ def pack(job: Pack, item: int, scratch: int) -> int:
     for tile in range(item * per_item, min((item + 1) * per_item, (band.rows + TILE - 1) // TILE)):
         fill(levels, 0, 256 * band.groups)
         for slot in range(min(TILE, band.rows - TILE * tile)):
-            row = job.integers + 4 * band.columns * ((TILE * tile & -BLOCK) + get8(band.order, TILE * tile + slot))
+            row = job.integers + 4 * band.columns * tiles.row_of(band, tile, slot)
             for column in range(band.columns):
                 put32(levels, TILE * tiles.place_of(band, column) + slot, get32(row, column))
         number = tiles.class_of(band, tile)

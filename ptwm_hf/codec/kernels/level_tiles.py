@@ -8,11 +8,12 @@ group's offset in a row of float32. Programs are written to scratch when their c
 from typing import Any
 
 from numba import types
+from numba.extending import intrinsic
 
 from ptwm_hf.codec.language import vector as v
-from ptwm_hf.codec.language.memory import fill, get8, get16, get32, put32, record_reader, routine
+from ptwm_hf.codec.language.memory import call, fill, get8, get16, get32, put32, record_reader, routine
 from ptwm_hf.codec.language.vector import store
-from ptwm_hf.codec.level_jobs import CLASS_BITS, GROUP, MAX_BATCH, SORTED_TOGETHER, TILE, PackedBand
+from ptwm_hf.codec.level_jobs import BLOCK, CLASS_BITS, GROUP, MAX_BATCH, SORTED_TOGETHER, TILE, PackedBand
 
 read_band = record_reader(PackedBand)
 load_words, repeat_word = v.loader(types.uint32, 64), v.repeater(types.uint32, 64)
@@ -53,6 +54,11 @@ def words_of(band: PackedBand, tile: int) -> int:
 
 
 @routine
+def row_of(band: PackedBand, tile: int, slot: int) -> int:
+    return (TILE * tile & -BLOCK) + get8(band.order, TILE * tile + slot)
+
+
+@routine
 def place_of(band: PackedBand, column: int) -> int:
     return (column & -SORTED_TOGETHER) + get16(band.places, column)
 
@@ -88,9 +94,14 @@ def half_range(band: PackedBand, number: int, part: int) -> int:
     return 1 << get8(band.widths + number * band.groups, get32(part, 3) // (4 * GROUP)) >> 1
 
 
+@intrinsic
+def _rotated(_: Any, x: Any, counts: Any) -> Any:
+    return x(x, counts), lambda c, b, s, a: call(b, "llvm.fshl.v64i32", a[0].type, a[0], a[0], a[1])
+
+
 @routine
 def rotated(x: Any, count: int) -> Any:
-    return x << (count & 31) | x >> (-count & 31)
+    return _rotated(x, repeat_word(count))
 
 
 @routine

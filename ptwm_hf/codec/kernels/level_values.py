@@ -9,40 +9,44 @@ from ptwm_hf.codec.kernels import level_tiles as tiles
 from ptwm_hf.codec.language import floats
 from ptwm_hf.codec.language import vector as v
 from ptwm_hf.codec.language.floats import from_signed, to_double
-from ptwm_hf.codec.language.memory import get8, get16, move, prefetch, routine
+from ptwm_hf.codec.language.memory import fence, get16, move, prefetch, routine
 from ptwm_hf.codec.language.vector import store
-from ptwm_hf.codec.level_jobs import BLOCK, CENTRED, GROUP, ROWWISE, SORTED_TOGETHER, STEPS, TILE, PackedBand, Unpack
+from ptwm_hf.codec.level_jobs import BLOCK, CENTRED, GROUP, ROWWISE, RUN, SORTED_TOGETHER, TILE, PackedBand, Unpack
 
-_load_levels, _repeat_double = v.loader(types.uint32, GROUP), v.repeater(types.float64, GROUP)
-_factors, _factor = floats.float_loader("bfloat16", GROUP), floats.float_loader("bfloat16", 1)
-_bound, _spread = v.loader(types.float32, 1), v.shuffler([0] * GROUP)
-_join4, _join8, _join16, _join32 = (v.shuffler(list(range(2 * lanes))) for lanes in (4, 8, 16, 32))
-_row0, _row1, _row2, _row3 = (v.shuffler(list(range(row, 64, TILE))) for row in range(TILE))
+_load_levels, _repeat_double = v.loader(types.uint32, RUN), v.repeater(types.float64, RUN)
+_factors, _factor = floats.float_loader("bfloat16", RUN), floats.float_loader("bfloat16", 1)
+_bound, _spread = v.loader(types.float32, 1), v.shuffler([0] * RUN)
+_join4, _join8 = (v.shuffler(list(range(2 * lanes))) for lanes in (4, 8))
+# The two steps that transpose four vectors within each run of four lanes, where shuffles are cheap.
+_low, _high = (v.shuffler([i // 4 * 4 + i % 4 // 2 + 16 * (i % 2) + at for i in range(16)]) for at in (0, 2))
+_low_pairs, _high_pairs = (
+    v.shuffler([i // 4 * 4 + i % 2 + 16 * (i % 4 // 2) + at for i in range(16)]) for at in (0, 2)
+)
+
+_CHUNK = 256  # columns put back in order at a time, so that they and the whole tile fit the nearest cache
+_ROWS, _SPARE = tiles.OWN, tiles.OWN + 4 * TILE * _CHUNK
 
 
 @routine
-def _four_columns(places: int, levels: int) -> Any:
-    first = _join4(tiles.load_column(levels + 16 * get16(places, 0)), tiles.load_column(levels + 16 * get16(places, 1)))
-    last = _join4(tiles.load_column(levels + 16 * get16(places, 2)), tiles.load_column(levels + 16 * get16(places, 3)))
+def _every_fourth(places: int, levels: int) -> Any:
+    first = _join4(tiles.load_column(levels + 16 * get16(places, 0)), tiles.load_column(levels + 16 * get16(places, 4)))
+    last = _join4(tiles.load_column(levels + 16 * get16(places, 8)), tiles.load_column(levels + 16 * get16(places, 12)))
     return _join8(first, last)
 
 
 @routine
-def _unsort(band: PackedBand, levels: int, rows: int, ahead: int) -> None:
-    """From [sorted column][row] to [row][column]."""
-    stride = 4 * GROUP * band.groups
-    for group in range(band.groups):
-        prefetch(ahead + 192 * group)
-        prefetch(ahead + 192 * group + 64)
-        prefetch(ahead + 192 * group + 128)
-        places, start = band.places + 2 * GROUP * group, levels + 16 * (GROUP * group & -SORTED_TOGETHER)
-        low = _join16(_four_columns(places, start), _four_columns(places + 8, start))
-        both = _join32(low, _join16(_four_columns(places + 16, start), _four_columns(places + 24, start)))
-        at = rows + 4 * GROUP * group
-        store(at, _row0(both, both))
-        store(at + stride, _row1(both, both))
-        store(at + 2 * stride, _row2(both, both))
-        store(at + 3 * stride, _row3(both, both))
+def _unsort(band: PackedBand, levels: int, start: int, rows: int, ahead: int) -> None:
+    """The chunk from column `start`, from [sorted column][row] to [row][column]."""
+    levels += 16 * (start & -SORTED_TOGETHER)
+    for column in range(start, min(start + _CHUNK, band.columns), GROUP):
+        prefetch(ahead + 4 * column)
+        places, at = band.places + 2 * column, rows + 4 * (column - start)
+        a, b = _every_fourth(places, levels), _every_fourth(places + 2, levels)
+        c, d = _every_fourth(places + 4, levels), _every_fourth(places + 6, levels)
+        store(at, _low_pairs(_low(a, b), _low(c, d)))
+        store(at + 4 * _CHUNK, _high_pairs(_low(a, b), _low(c, d)))
+        store(at + 8 * _CHUNK, _low_pairs(_high(a, b), _high(c, d)))
+        store(at + 12 * _CHUNK, _high_pairs(_high(a, b), _high(c, d)))
 
 
 @routine
@@ -51,18 +55,18 @@ def _repeated(one: Any) -> Any:
 
 
 @routine
-def _stepped(band: PackedBand, levels: Any, group: int, step: Any, centre: Any) -> Any:
-    return from_signed(levels) * (step * _factors(band.column_steps + 2 * GROUP * group))
+def _stepped(band: PackedBand, levels: Any, column: int, step: Any, centre: Any) -> Any:
+    return from_signed(levels) * (step * _factors(band.column_steps + 2 * column))
 
 
 @routine
-def _centred(band: PackedBand, levels: Any, group: int, step: Any, centre: Any) -> Any:
-    shifted = from_signed(levels) + centre * _factors(band.column_centres + 2 * GROUP * group)
-    return shifted * (step * _factors(band.column_steps + 2 * GROUP * group))
+def _centred(band: PackedBand, levels: Any, column: int, step: Any, centre: Any) -> Any:
+    shifted = from_signed(levels) + centre * _factors(band.column_centres + 2 * column)
+    return shifted * (step * _factors(band.column_steps + 2 * column))
 
 
 @routine
-def _rowwise(band: PackedBand, levels: Any, group: int, low: Any, high: Any) -> Any:
+def _rowwise(band: PackedBand, levels: Any, column: int, low: Any, high: Any) -> Any:
     levels = levels + (band.top + 1 >> 1)
     step = floats.quotient(to_double(high) - to_double(low), _repeat_double(band.top))
     return v.where(
@@ -73,54 +77,60 @@ def _rowwise(band: PackedBand, levels: Any, group: int, low: Any, high: Any) -> 
 def kernels(variant: str, vectorised: bool) -> dict[jobs.Kernel, Any]:
     size, narrow = 4 if variant == "float32" else 2, floats.narrower(variant, may_be_nan=False)
 
-    def row_writer(values: Any) -> Any:
+    def chunk_writer(values: Any) -> Any:
         @routine
-        def write(band: PackedBand, levels: int, first: Any, second: Any, out: int, scratch: int) -> None:
-            whole = band.columns // GROUP
-            for group in range(whole):
-                found = values(band, _load_levels(levels + 4 * GROUP * group), group, first, second)
-                store(out + size * GROUP * group, narrow(found))
-            if whole < band.groups:
-                store(
-                    scratch + tiles.OWN,
-                    narrow(values(band, _load_levels(levels + 4 * GROUP * whole), whole, first, second)),
-                )
-                move(out + size * GROUP * whole, scratch + tiles.OWN, size * (band.columns % GROUP))
+        def write(job: Unpack, band: PackedBand, row: int, start: int, levels: int, factors: Any, spare: int) -> None:
+            out = job.out + size * (row - job.first) * band.columns
+            for column in range(start, min(start + _CHUNK, band.columns), RUN):
+                found = narrow(values(band, _load_levels(levels + 4 * (column - start)), column, *factors))
+                if column + RUN > band.columns:
+                    store(spare, found)
+                    move(out + size * column, spare, size * (band.columns - column))
+                elif job.streams and out & 63 == 0:
+                    v.store_past_cache(out + size * column, found)
+                else:
+                    store(out + size * column, found)
 
         return write
 
-    write_stepped, write_centred, write_rowwise = map(row_writer, (_stepped, _centred, _rowwise))
+    write_stepped, write_centred, write_rowwise = map(chunk_writer, (_stepped, _centred, _rowwise))
 
     @routine
-    def write_row(job: Unpack, band: PackedBand, row: int, levels: int, scratch: int) -> None:
-        out = job.out + (row - job.first) * band.columns * (4 if job.as_integers else size)
+    def write_chunk(job: Unpack, band: PackedBand, row: int, start: int, levels: int, spare: int) -> None:
         if job.as_integers:
-            move(out, levels, 4 * band.columns)
+            move(
+                job.out + 4 * ((row - job.first) * band.columns + start), levels, 4 * min(_CHUNK, band.columns - start)
+            )
         elif band.kind == ROWWISE:
-            low, high = _repeated(_bound(band.row_steps + 4 * row)), _repeated(_bound(band.row_centres + 4 * row))
-            write_rowwise(band, levels, low, high, out, scratch)
+            bounds = _repeated(_bound(band.row_steps + 4 * row)), _repeated(_bound(band.row_centres + 4 * row))
+            write_rowwise(job, band, row, start, levels, bounds, spare)
         else:
             step = _repeated(_factor(band.row_steps + 2 * row))
-            if band.kind == STEPS:
-                write_stepped(band, levels, step, step, out, scratch)
-            elif band.kind == CENTRED:
-                write_centred(band, levels, step, _repeated(_factor(band.row_centres + 2 * row)), out, scratch)
+            if band.kind == CENTRED:
+                centre = _repeated(_factor(band.row_centres + 2 * row))
+                write_centred(job, band, row, start, levels, (step, centre), spare)
+            else:
+                write_stepped(job, band, row, start, levels, (step, step), spare)
 
     @routine
     def unpack(job: Unpack, item: int, scratch: int) -> int:
-        band, start = tiles.read_band(job.band), (job.first & -BLOCK) + item * job.blocks_per_item * BLOCK
+        band, begin = tiles.read_band(job.band), (job.first & -BLOCK) + item * job.blocks_per_item * BLOCK
         levels = tiles.begin(band, scratch)
-        rows, stop = levels + 256 * band.groups, min(start + job.blocks_per_item * BLOCK, job.last + BLOCK - 1 & -BLOCK)
-        for tile in range(start // TILE, (min(stop, band.rows) + TILE - 1) // TILE):
-            is_unpacked = False
-            for slot in range(min(TILE, band.rows - TILE * tile)):
-                row = (TILE * tile & -BLOCK) + get8(band.order, TILE * tile + slot)
-                if job.first <= row < job.last:
-                    if not is_unpacked:
-                        tiles.unpack_tile(band, tile, levels, scratch)
-                        _unsort(band, levels, rows, tiles.words_of(band, tile + 1))
-                        is_unpacked = True
-                    write_row(job, band, row, rows + 4 * GROUP * band.groups * slot, scratch)
+        stop = min(begin + job.blocks_per_item * BLOCK, job.last + BLOCK - 1 & -BLOCK, band.rows)
+        for tile in range(begin // TILE, (stop + TILE - 1) // TILE):
+            wanted = 0
+            for slot in range(TILE):
+                wanted |= (job.first <= tiles.row_of(band, tile, slot) < job.last) << slot
+            if not wanted:
+                continue
+            tiles.unpack_tile(band, tile, levels, scratch)
+            for start in range(0, band.columns, _CHUNK):
+                _unsort(band, levels, start, scratch + _ROWS, tiles.words_of(band, tile + 1))
+                for slot in range(TILE):
+                    if wanted >> slot & 1:
+                        chunk = scratch + _ROWS + 4 * _CHUNK * slot
+                        write_chunk(job, band, tiles.row_of(band, tile, slot), start, chunk, scratch + _SPARE)
+        fence()
         return 0
 
     return {level_jobs.UNPACK: unpack}

@@ -3,14 +3,15 @@
 from collections.abc import Callable
 from typing import Any
 
+from llvmlite import ir
 from numba import types
 from numba.extending import intrinsic
 
 from ptwm_hf.codec.language import vector as v
-from ptwm_hf.codec.language.memory import routine
+from ptwm_hf.codec.language.memory import I32, routine
 
 as_floats, as_integers = v.viewer(types.float32), v.viewer(types.uint32)
-_to_integers, _to_halves = v.resizer(types.uint32), v.resizer(types.uint16)
+_to_integers, _as_halves = v.resizer(types.uint32), v.viewer(types.uint16)
 
 
 def _converter(instruction: str, dtype: Any) -> Any:
@@ -31,6 +32,13 @@ def quotient(_: Any, x: Any, y: Any) -> Any:
     return x(x, y), lambda c, b, s, a: b.fdiv(*a)
 
 
+@intrinsic
+def _upper_halves(_: Any, x: Any) -> Any:
+    """One shuffle, where a shift and a truncation take several."""
+    odd = ir.VectorType(I32, x.lanes // 2)(list(range(1, x.lanes, 2)))
+    return v.Vector(x.dtype, x.lanes // 2)(x), lambda c, b, s, a: b.shuffle_vector(a[0], a[0], odd)
+
+
 def float_loader(dtype: str, lanes: int) -> Any:
     """`load(address)`: floats of that dtype, as float32."""
     load = v.loader(types.float32 if dtype == "float32" else types.uint16, lanes)
@@ -42,7 +50,7 @@ def float_loader(dtype: str, lanes: int) -> Any:
 @routine
 def _finite_to_bfloat16(x: Any) -> Any:
     bits = as_integers(x)
-    return _to_halves((bits + (bits >> 16 & 1) + 0x7FFF) >> 16)
+    return _upper_halves(_as_halves(bits + (bits >> 16 & 1) + 0x7FFF))
 
 
 @routine

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 import numpy as np
 import torch
 
+from ptwm_hf.backends import cpu
 from ptwm_hf.backends.protocol import Matrix, Table
 from ptwm_hf.codec import level_jobs
 from ptwm_hf.codec.blob import encode_bytes, encode_levels
@@ -88,7 +89,7 @@ class PackedPayload(Payload):
         threads = engine.threads if (last - first) * self._columns >= _WORTH_A_THREAD else 1
         (per_item, items), as_integers = band.shares(first, last, threads), dtype == torch.int32
         variant = "bfloat16" if as_integers else element_of(dtype).name
-        job = Unpack(band.address, first, last, per_item, as_integers, out)
+        job = Unpack(band.address, first, last, per_item, as_integers, cpu.is_streaming(), out)
         engine.run(level_jobs.UNPACK, variant, job, items, band.scratch)
 
 
