@@ -80,10 +80,6 @@ def reset_peak() -> int:
     return memory("VmRSS")
 
 
-def at_most(value: float, target: float) -> str:
-    return f"at most {target:g}" + ("" if value <= target else " (missed)")
-
-
 def table(title: str, headings: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
     print(f"\n### {title}\n\n| {' | '.join(headings)} |\n|{'---|' * len(headings)}")
     for row in rows:

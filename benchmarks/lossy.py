@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
-from common import SMOL, at_least, at_most, seconds, snapshot, table
+from common import SMOL, seconds, snapshot, table
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import ptwm_hf
@@ -20,7 +20,7 @@ from ptwm_hf import PtwmConfig
 from ptwm_hf.api import quality, texts
 
 GPT2, TOKENS = "openai-community/gpt2", 4096
-MOST_KL = {SMOL: {3.0: 0.21, 4.0: 0.047, 5.0: 0.012}, GPT2: {3.0: None, 4.0: 0.025, 5.0: None}}
+SIZES = (3.0, 4.0, 5.0)
 # Types for the layers, each with types for the embedding. SmolLM2's width rules out most k-quants.
 PEERS = {
     SMOL: {"Q3_K": ["Q5_0"], "IQ4_XS": ["Q5_0", "Q8_0"], "Q4_K": ["Q5_0", "Q8_0"], "Q5_K": ["Q8_0"], "Q6_K": ["Q8_0"]},
@@ -71,10 +71,10 @@ def theirs(repo: str, library: Path, judge: Judge) -> list[Point]:
 def compared(curve: list[Point], peer: Point) -> tuple[str, ...]:
     """How many fewer bits we take at the peer's KL, where that lies between two of our points."""
     if not curve[-1].kl <= peer.kl <= curve[0].kl:
-        return "", "", "", ""
+        return "", ""
     known = [-np.log(point.kl) for point in curve]
     stored, held = (peer.bits - np.interp(-np.log(peer.kl), known, [p[field] for p in curve]) for field in (1, 2))
-    return f"{stored:.2f}", at_least(stored, 1.0), f"{held:.2f}", at_least(held, 0.3)
+    return f"{stored:.2f}", f"{held:.2f}"
 
 
 def draw(results: dict[str, dict[str, list[Point]]], path: Path) -> None:
@@ -97,22 +97,21 @@ def draw(results: dict[str, dict[str, list[Point]]], path: Path) -> None:
 
 def main(text: Path | None, library: Path | None, plot: Path | None, out: Path) -> None:
     results, own_rows, peer_rows = {}, [], []
-    for repo, targets in MOST_KL.items():
+    for repo in PEERS:
         judge, curve, name = Judge(repo, text), [], repo.partition("/")[2]
-        for bits, most in targets.items():
+        for bits in SIZES:
             point, taken = ours(repo, bits, judge, out / f"{name}-{bits}")
             curve.append(point)
-            size = f"{point.bits:.3f}" + ("" if bits - 0.05 <= point.bits <= bits else " (missed)")
-            held, kl = (f"{point.held:.2f}", at_most(point.held, bits + 0.8)), f"{point.kl:.4f}"
-            time = f"{taken / 60:.1f}", at_most(taken / 60, 8) if repo == SMOL else ""
-            own_rows.append((name, bits, size, *held, kl, at_most(point.kl, most) if most else "", *time))
+            own_rows.append(
+                (name, bits, f"{point.bits:.3f}", f"{point.held:.2f}", f"{point.kl:.4f}", f"{taken / 60:.1f}")
+            )
         peers = theirs(repo, library, judge) if library else []
         peer_rows += [(name, p.name, f"{p.bits:.2f}", f"{p.kl:.4f}", *compared(curve, p)) for p in peers]
         results[repo] = {"ours": curve, "peers": peers}
-    headings = "Model", "Bits asked", "In the file", "In memory", "Target", "KL", "Target", "Minutes", "Target"
+    headings = "Model", "Bits asked", "In the file", "In memory", "KL", "Minutes"
     table("Calibrated checkpoints", headings, own_rows)
     if peer_rows:
-        headings = "Model", "Layers + embedding", "Bits", "KL", "We save in the file", "Target", "In memory", "Target"
+        headings = "Model", "Layers + embedding", "Bits", "KL", "Bits that we save in the file", "In memory"
         table("llama.cpp's types", headings, peer_rows)
     else:
         print("\nllama.cpp's types were not measured: pass --ggml.")

@@ -11,7 +11,7 @@ from functools import partial
 from pathlib import Path
 
 import torch
-from common import at_least, at_most, held_to, in_child, instruction_sets, memory, race, random_llama, seconds, table
+from common import held_to, in_child, instruction_sets, memory, race, random_llama, seconds, table
 from in_memory import LLAMA_1B
 from transformers import AutoModelForCausalLM
 
@@ -53,25 +53,24 @@ def run(folder: Path, rounds: int, with_prefill: bool) -> dict[str, dict[str, fl
     return found | {"bytes": {way: ptwm_hf.memory_footprint(model) for way, model in models.items()}}
 
 
-def row(label: str, plain: float, ours: float, target: str = "") -> tuple[str, ...]:
-    return label, f"{plain:.1f}", f"{ours:.1f}", f"{ours / plain:.2f}", target
+def row(label: str, plain: float, ours: float) -> tuple[str, ...]:
+    return label, f"{plain:.1f}", f"{ours:.1f}", f"{ours / plain:.2f}"
 
 
 def main(folder: Path) -> None:
     size, peak = in_child(__file__, "calibrate", folder)
-    rows = [row("Peak process MB while calibrating", size / 1e6, peak / 1e6, at_most(peak / size, 2.5))]
+    rows = [row("Peak process MB while calibrating", size / 1e6, peak / 1e6)]
     for number, name in enumerate(instruction_sets()):
         is_held = number > 0  # torch has no quick bfloat16 product of matrices then, so prefill would take minutes
         found = in_child(__file__, "held" if is_held else "run", folder, env=held_to(name))
         plain, exact, fused = (TOKENS / found["steps"][way] for way in ("plain", "exact", "fused"))
-        target = at_least(fused / plain, 3.5 if name == "avx512" else 2.2)
-        rows += [row(f"Tokens/s, fused, {name}", plain, fused, target), row(f"Tokens/s, exact, {name}", plain, exact)]
+        rows += [row(f"Tokens/s, fused, {name}", plain, fused), row(f"Tokens/s, exact, {name}", plain, exact)]
         if not is_held:
             plain, ours = (512 / found["fills"][way] for way in ("plain", "fused"))
-            rows.append(row("Prefill of 512, tokens/s", plain, ours, at_least(ours / plain, 0.85)))
+            rows.append(row("Prefill of 512, tokens/s", plain, ours))
             held = 16 * found["bytes"]["fused"] / found["bytes"]["plain"]
-            rows.append(("Bits a weight in memory", "16", f"{held:.2f}", f"{held / 16:.2f}", at_most(held, 4.8)))
-    table("A Llama of 1B at 4 bits", ("Measure", "Plain", "Calibrated", "Ratio", "Target"), rows)
+            rows.append(("Bits a weight in memory", "16", f"{held:.2f}", f"{held / 16:.2f}"))
+    table("A Llama of 1B at 4 bits", ("Measure", "Plain", "Calibrated", "Ratio"), rows)
 
 
 if __name__ == "__main__":

@@ -185,7 +185,7 @@ def _calibrate(
         raise PtwmError(f"{destination}: it is the source, or not a folder; choose another destination")
     _target(location, checkpoint, destination, None)
     with calibrated_copy(
-        source.path, checkpoint.files, location.name, recipe, location.base_model, data, excluded
+        source.path, checkpoint.files, checkpoint.models, location.name, recipe, location.base_model, data, excluded
     ) as copy:
         checkpoint.watch.check()
         done = run(Location(str(copy), threads=location.threads), destination, Recipe(recipe.method))

@@ -3,16 +3,20 @@
 import contextlib
 import shutil
 import tempfile
+import warnings
 from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from ptwm_hf.api import texts
 from ptwm_hf.api.quantization import Data, quantize_model
-from ptwm_hf.checkpoint import names
+from ptwm_hf.checkpoint import discovery, names
+from ptwm_hf.checkpoint.tree import Folder
+from ptwm_hf.checkpoint.weight_sets import WeightSet
 from ptwm_hf.codec.recipe import Recipe
 from ptwm_hf.config import PtwmConfig
-from ptwm_hf.errors import PtwmError
+from ptwm_hf.errors import PtwmError, printable
+from ptwm_hf.hub import bases, card
 
 if TYPE_CHECKING:
     from transformers import PreTrainedModel
@@ -41,6 +45,7 @@ def load_model(folder: Path, label: str, config: PtwmConfig) -> "PreTrainedModel
 def calibrated_copy(
     source: Path,
     files: list[str],
+    models: list[WeightSet],
     label: str,
     recipe: Recipe,
     base_model: str | None,
@@ -57,9 +62,36 @@ def calibrated_copy(
     quantize_model(model, recipe.lossy_bits, data, PtwmConfig(recipe.method, modules_to_not_convert=excluded))
     with tempfile.TemporaryDirectory() as folder:
         model.save_pretrained(folder)
+        tree, held, prefix = Folder(folder), set(model.state_dict()), f"{model.base_model_prefix}."
         del model
+        rounded = discovery.open_all(tree, tree.names(), bases.opener()).models
+        _warn_of_changes(label, models, rounded, held, prefix)
         for name in files:
             if not (names.is_weights(name) and names.family(name) == "model") and name != names.CONFIG:
                 (target := Path(folder, name)).parent.mkdir(parents=True, exist_ok=True)
                 shutil.copyfile(source / name, target)
+        if (readme := Path(folder, "README.md")).exists():  # or it would pass for the plain model's
+            text = card.updated(readme.read_text("utf-8", "replace"), "path/to/this/folder", rounded, [], None)
+            readme.write_text(text, "utf-8")
         yield Path(folder)
+
+
+def _warn_of_changes(label: str, old: list[WeightSet], new: list[WeightSet], held: set[str], prefix: str) -> None:
+    """What is saved is the model that transformers made of the checkpoint, whose state has the names `held`."""
+
+    def dtypes(models: list[WeightSet]) -> dict[str, str]:
+        shards = (shard for one in models if names.family(one.entry) == "model" for shard in one.shards.values())
+        return {name.removeprefix(prefix): spec.element.name for shard in shards for name, spec in shard.specs.items()}
+
+    before, after = dtypes(old), dtypes(new)
+    changes = {
+        "are left out, as the model does not load them": before.keys()
+        - after.keys()
+        - {n.removeprefix(prefix) for n in held},
+        "have the dtype that the model loads them in": {
+            n for n in before.keys() & after.keys() if before[n] != after[n]
+        },
+    }
+    for what, changed in changes.items():
+        if changed:
+            warnings.warn(printable(f"{label}: {len(changed)} tensors, such as {min(changed)!r}, {what}"), stacklevel=2)

@@ -48,7 +48,7 @@ def quantize_model(
     if not isinstance(model, torch.nn.Module):
         raise TypeError(f"expected a torch.nn.Module, not {type(model).__name__}; of a pipeline, pass one component")
     recipe = _recipe(bits, config)
-    with torch.inference_mode(False), _without_autocast(model):
+    with torch.inference_mode(False), _without_autocast(model), torch.compiler.set_stance("force_eager"):
         _quantize(model, recipe, data, config)
         nn.keep_weights(model, bool(config and config.fused), config and config.modules_to_not_convert)
     return model
@@ -61,6 +61,12 @@ def _quantize(model: torch.nn.Module, recipe: Recipe, data: Data, config: "PtwmC
     }
     if not any(weight.is_wanted and weight.layout.is_roundable for weight in weights):
         raise ValueError(f"{type(model).__name__} has no matrix of 16- or 32-bit floats to round")
+    earlier = [Settings.of(part, True).recipe for part in savers]
+    payloads = [nn.own_payload(weight.slots[0].tensor) for weight in weights]
+    if any(r and r.lossy and r.already_rounded for r in earlier) or any(p and p.levels() for p in payloads):
+        warnings.warn(
+            "This model was rounded before, so the errors add up; the plain one would do better", stacklevel=3
+        )
     with standing_in(model, weights), _eager_experts(model):
         batches, calibration = _batches(model, data)
         recipe = dataclasses.replace(recipe, calibration=calibration)
@@ -93,7 +99,7 @@ def quantize_tensor(tensor: torch.Tensor, bits: float, importance: torch.Tensor 
             "The tensor is left exact, as it or its importance is not finite, or far out of range", stacklevel=2
         )
         return encode(tensor, "rans")
-    columns = (given / (given[given > 0].median() if given.any() else 1) + _COLUMN_FLOOR).clamp(max=1e12)
+    columns = (given / (given[given > 0].median() if given.any() else 1) + _COLUMN_FLOOR).clamp(max=1e8)
     weight = Weight("", values, seen_as=Layout(1, values.numel() // length, length))
     ones = values.new_ones(weight.layout.rows, dtype=torch.float32)
     task = Task(weight, lambda *_: Importance(ones, columns.to(ones)), [weight.layout.rows])
@@ -155,6 +161,8 @@ def _batches(model: Any, data: Data) -> tuple[list[Any], tuple[str, int]]:
         with progress("Writing calibration text", texts.row_length(model) - 1) as advance:
             tokens = texts.written(model, texts.OWN_TOKENS, 0, advance)
         return texts.in_batches(tokens, rows), ("generated", tokens.numel())
+    if not isinstance(data, Iterable):
+        raise TypeError(f"data must hold texts or batches, which a {type(data).__name__} does not; read a file first")
     given = [data] if isinstance(data, str | Mapping | torch.Tensor) else list(data)
     if not given:
         raise ValueError("data is empty")

@@ -55,7 +55,11 @@ def _run(model: torch.nn.Module, batch: Batch) -> object:
         return tensor.detach().to(first.device, dtype if tensor.is_floating_point() else None, copy=True)
 
     batch = tree_map_only(torch.Tensor, placed, dict(batch) if isinstance(batch, Mapping) else batch)
-    return model(**batch) if isinstance(batch, Mapping) else model(*[batch] if torch.is_tensor(batch) else batch)
+    try:
+        return model(**batch) if isinstance(batch, Mapping) else model(*[batch] if torch.is_tensor(batch) else batch)
+    except Exception as error:
+        error.add_note("In a calibration batch. Each one in data= must hold tensors that the model's forward takes.")
+        raise
 
 
 def _probes(

@@ -61,7 +61,13 @@ def rounded(values: torch.Tensor, rows: torch.Tensor, feedback: Feedback, dial: 
     exact /= row_steps[:, None]
     if centres := _centres(exact):
         exact.addcmul_(centres[0][:, None], centres[1], value=-1)
+    peaks, places = exact.abs().max(1)
+    signs = exact.gather(1, places[:, None])[:, 0].sign()
     levels = exact.round_() if feedback.order is None else _with_feedback(exact, feedback)
+    # A row that would vanish keeps its largest weight: DoRA and weight norm divide by a row's length.
+    lost = (~levels.any(1) & (peaks > 0) & (centres[0] == 0 if centres else True)).nonzero()[:, 0]
+    levels[lost, places[lost]] = signs[lost]
+    row_steps[lost] = _shortened(row_steps[lost] * peaks[lost]).clamp(1 / STEP_LIMIT, STEP_LIMIT)
     integers = levels.clamp_(-LARGEST_LEVEL, LARGEST_LEVEL).int()
     return Band(integers, row_steps, feedback.column_steps, *centres)
 

@@ -52,8 +52,9 @@ class Task:
             step = -(-len(values) // 512)
             squares = values[::step].float().square() * columns
             across = squares.mean(0).clamp(min=1e-30)
-            found.append((squares / across).mean(1).mul(rows[::step] * across.log().mean().exp()).sqrt())
-        return torch.cat(found).cpu().quantile((torch.arange(_QUANTILES, dtype=torch.float32) + 0.5) / _QUANTILES)
+            down = (squares / across).mean(1) * rows[::step]
+            found.append(torch.outer(_quantiles(down.sqrt()), _quantiles(across.sqrt())).flatten())
+        return _quantiles(torch.cat(found))
 
     def round(self, dial: float, growth: Callable[[Weight, torch.Tensor], int], engine: Engine) -> None:
         """`growth` says how many bytes a shift adds to a bias."""
@@ -170,3 +171,7 @@ class Search:
             is_over = float(counts @ rounding.expected_bits(spreads / 2**middle).mean(1)) > bits
             low, high = (middle, high) if is_over else (low, middle)
         return 2**high
+
+
+def _quantiles(values: torch.Tensor) -> torch.Tensor:
+    return values.cpu().quantile((torch.arange(_QUANTILES, dtype=torch.float32, device="cpu") + 0.5) / _QUANTILES)

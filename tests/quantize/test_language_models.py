@@ -5,6 +5,7 @@ import shutil
 
 import peft
 import pytest
+import safetensors.torch
 import tokenizers
 import torch
 import transformers
@@ -72,7 +73,7 @@ def test_the_size_is_met_and_nothing_changes_afterwards(name, bits, tmp_path):
     for number, again in enumerate([decoded, kept, ptwm_hf.decompress_model(model)]):
         again.save_pretrained(folder := tmp_path / str(number))
         assert same_weights(type(model).from_pretrained(folder), decoded)
-        assert bits_of(folder, model) < bits_of(tmp_path, model) + 0.03 and manifest_of(folder)["calibration"]
+        assert bits_of(folder, model) < bits_of(tmp_path, model) + 0.01 and manifest_of(folder)["calibration"]
 
 
 def test_its_own_text_is_seeded_and_not_that_of_the_generation_config():
@@ -206,3 +207,20 @@ def test_the_older_modes_save_memory_once_they_are_saved(options, plain, tmp_pat
     assert t.same(run(kept), run(decoded)) and ptwm_hf.memory_footprint(kept) < 0.6 * ptwm_hf.memory_footprint(model)
     kept.save_pretrained(tmp_path / "again")
     assert contents(tmp_path / "again") == contents(tmp_path / "lossy")
+
+
+def test_what_the_model_does_not_keep_is_named_and_the_card_is_marked(plain, tmp_path):
+    file, config = plain / "model.safetensors", PtwmConfig(lossy="calibrated")
+    extra = {"extra.weight": t.weights(8, 8), "model.norm.weight": torch.rand(64)}
+    safetensors.torch.save_file(ptwm_hf.load_file(file) | extra, file, {"format": "pt"})
+    (plain / "README.md").write_text("# Mine\n")
+    with (
+        pytest.warns(UserWarning, match="'extra.weight', are left out"),
+        pytest.warns(UserWarning, match="norm.*dtype"),
+    ):
+        ptwm_hf.compress_checkpoint(plain, tmp_path / "out", config, data=BATCHES)
+    assert "**Lossy:**" in (card := (tmp_path / "out/README.md").read_text()) and "# Mine" in card
+    converted = AutoModelForCausalLM.from_pretrained(tmp_path / "out", quantization_config=KEPT).float()
+    with pytest.warns(UserWarning, match="another dtype"):
+        converted.save_pretrained(tmp_path / "wide")
+    assert same_weights(AutoModelForCausalLM.from_pretrained(tmp_path / "wide"), converted)

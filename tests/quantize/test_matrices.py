@@ -98,3 +98,14 @@ def test_what_steps_cannot_hold_stays_exact(scale, weight, importance):
 def test_bad_input(tensor, bits, importance, cause):
     with pytest.raises(ValueError, match=cause):
         ptwm_hf.quantize_tensor(tensor, bits, importance)
+
+
+def test_no_row_vanishes():
+    matrix = t.weights(128, 128) * torch.logspace(-4, 0, 128).bfloat16()[:, None]
+    values = ptwm_hf.decode(ptwm_hf.quantize_tensor(matrix, 2))
+    assert ((values - matrix).float().norm(dim=1) < matrix.float().norm(dim=1)).all()
+
+
+def test_importance_of_any_range():
+    matrix = t.weights(256, 256)
+    assert 3.95 <= bits_of(ptwm_hf.quantize_tensor(matrix, 4, torch.logspace(-30, 30, 256)), matrix) <= 4

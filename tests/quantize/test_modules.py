@@ -221,6 +221,8 @@ def test_excluded_modules_stay_exact_or_the_size_is_refused():
     [
         ({}, ValueError, "not a causal language model.*data="),
         ({"data": []}, ValueError, "empty"),
+        ({"data": 3}, TypeError, "data must"),
+        ({"data": [{"text": "a"}]}, TypeError, "data="),
         ({"data": [1, 2]}, TypeError, "not int"),
         ({"data": ["some text"]}, ptwm_hf.PtwmError, "takes no text"),
         ({"bits": 9}, ValueError, "from 2 to 8"),
@@ -231,3 +233,11 @@ def test_excluded_modules_stay_exact_or_the_size_is_refused():
 def test_bad_input(arguments, error, cause):
     with pytest.raises(error, match=cause):
         ptwm_hf.quantize_model(stack()[0], **arguments)
+
+
+def test_a_compiled_module_still_runs_and_a_second_rounding_is_warned_of():
+    model, data = stack()
+    compiled = ptwm_hf.quantize_model(torch.compile(model.eval(), backend="eager"), 5, data)
+    assert t.same(compiled(data[0]), model(data[0]))
+    with pytest.warns(UserWarning, match="rounded before"):
+        ptwm_hf.quantize_model(model, 4, data)
