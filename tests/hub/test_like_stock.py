@@ -60,7 +60,7 @@ def test_push_to_hub(hub, options):
 @pytest.mark.parametrize("options", [{}, {"repo_id": "me/other"}, *({k: v} for k, v in SAVE.items())], ids="+".join)
 def test_save_pretrained(hub, tmp_path, options):
     def save(folder, **more):
-        return effects(hub, lambda: build().save_pretrained(folder / "model", push_to_hub=True, **options, **more))
+        return effects(hub, lambda: build().save_pretrained(str(folder / "model"), push_to_hub=True, **options, **more))
 
     assert save(tmp_path / "ours", compress=True) == save(tmp_path / "stock")
     assert contents(tmp_path / "ours").keys() == contents(tmp_path / "stock").keys()
@@ -75,7 +75,7 @@ def test_the_folders_own_card_stays_private(hub, tmp_path):
 @pytest.mark.parametrize("compress", [None, False])
 def test_a_plain_push_to_a_compressed_repo(hub, saved, tmp_path, compress):
     hub.commit("me/model", contents(saved()))
-    build(seed=1).save_pretrained(tmp_path, variant="v", push_to_hub=True, repo_id="me/model", compress=compress)
+    build(seed=1).save_pretrained(str(tmp_path), variant="v", push_to_hub=True, repo_id="me/model", compress=compress)
     assert b"compressed with ptwm" in hub.files("me/model")["config.json"]
     build(seed=2).push_to_hub("me/model", compress=compress, **SHARDS)
     assert same_weights(Auto.from_pretrained("me/model"), build(seed=2))

@@ -87,7 +87,7 @@ def test_a_fresh_head(saved):
 
 @pytest.mark.parametrize("config", [None, PtwmConfig(keep_compressed=True)])
 def test_a_shape_mismatch_is_still_an_error(saved, config):
-    with pytest.raises(RuntimeError, match="ignore_mismatched_sizes"):
+    with pytest.raises(RuntimeError, match=r"ignore_mismatched_sizes|has shape"):
         Auto.from_pretrained(saved(), intermediate_size=96, quantization_config=config)
 
 

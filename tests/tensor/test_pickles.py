@@ -2,7 +2,6 @@
 
 import copy
 import io
-import json
 import pickle
 
 import pytest
@@ -11,8 +10,9 @@ import torch
 import ptwm_hf
 from ptwm_hf.tensor import pickling
 from ptwm_hf.tensor.subclass import CompressedTensor, compress
-from tests.support.files import ROOT, run_code
-from tests.support.tensors import same, weights
+from tests.support.files import ROOT, is_compressed, run_code
+from tests.support.models import same_weights
+from tests.support.tensors import all_same, same, weights
 
 GOLDEN = ROOT / "tests/golden"
 READER = """
@@ -41,21 +41,25 @@ for folder in sys.argv[1:]:
     reads = [call.args[2] - call.args[1] for call in read.call_args_list]
     assert reads == [32] or ptwm_hf.codec.native.isa.default() == "scalar"  # one row; the product was fused
 
-    model = torch.load(f"{folder}/model.pt", weights_only=False)
-    assert described(model.state_dict()) == expected["state_dict"]
-    assert model.lm_head.weight is model.model.embed_tokens.weight and model(torch.tensor([[1]])).logits.any()
-    model.save_pretrained("saved")
-    assert described(type(model).from_pretrained("saved").state_dict()) == expected["state_dict"]
     config = ptwm_hf.PtwmConfig("rans", keep_compressed=True, fused=True, modules_to_not_convert=["o_proj"])
     assert pickle.load(open(f"{folder}/config.pkl", "rb")) == config
 """
 
 
-def test_stored_pickles_open_in_a_new_process(tmp_path):
+def test_stored_pickles_open_in_a_new_process():
     folders = sorted(GOLDEN.glob("pickles-*"))
     assert len(folders) == 2
-    run_code(READER, *folders, cwd=tmp_path)
-    assert json.loads((tmp_path / "saved/config.json").read_text())["transformers_weights"]
+    run_code(READER, *folders)
+
+
+@pytest.mark.parametrize("release", ["cfff760", "format2"])
+def test_a_stored_model_runs_and_saves_compressed(release, tmp_path):
+    pytest.importorskip("kernels", reason="transformers has put objects of that package into the pickle")
+    model = torch.load(GOLDEN / f"pickles-{release}/model.pt", weights_only=False)
+    assert all_same(model.state_dict(), torch.load(GOLDEN / f"pickles-{release}/state_dict.pt"))
+    assert model.lm_head.weight is model.model.embed_tokens.weight and model(torch.tensor([[1]])).logits.any()
+    model.save_pretrained(tmp_path)
+    assert is_compressed(tmp_path / "model.safetensors") and same_weights(type(model).from_pretrained(tmp_path), model)
 
 
 def through_torch(value, map_location=None, **options):

@@ -229,7 +229,8 @@ def test_parametrizations_control_flow_and_scalars():
         torch.nn.utils.parametrize.register_parametrization(each[0], "weight", torch.nn.Tanh())
     assert same(model(X), plain(X))
     with torch.no_grad():
-        assert same(*(torch.cond(X.sum() > 0, m[2], lambda x, m=m: -m[2](x), (X,)) for m in (model, plain)))
+        if torch.__version__ >= "2.13":  # 2.11 raises an error of its own
+            assert same(*(torch.cond(X.sum() > 0, m[2], lambda x, m=m: -m[2](x), (X,)) for m in (model, plain)))
         assert same(*(torch.tensor([m[2].weight[0, 0], m[2].weight[1, 1]]) for m in (model, plain)))
 
 
