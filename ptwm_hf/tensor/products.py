@@ -6,6 +6,7 @@ or the weight is decoded into scratch memory, and torch's kernel runs on it with
 
 import contextlib
 import functools
+import mmap
 import threading
 
 import torch
@@ -13,6 +14,7 @@ from torch._ops import OpOverload
 
 from ptwm_hf.backends import cpu
 from ptwm_hf.backends.protocol import Matrix, Table
+from ptwm_hf.codec.native import huge_pages
 from ptwm_hf.codec.tensors import CPU
 from ptwm_hf.tensor import banding, orders, trials
 from ptwm_hf.tensor.dispatch import aten, shortcut
@@ -32,11 +34,17 @@ def _scratch(count: int, dtype: torch.dtype, device: torch.device) -> torch.Tens
     if device.type != "cpu" or count * dtype.itemsize > _KEPT_SCRATCH:
         return empty(count, dtype, device)
     held = getattr(_local, "buffer", None)
-    if held is None or held.dtype != dtype or held.numel() < count:
-        _local.buffer = held = None
+    if held is None or held.dtype != dtype:
         with torch.inference_mode(False):
-            _local.buffer = held = empty(count, dtype, device)
+            _local.buffer = held = (_reserve() if held is None else held).view(dtype)
     return held
+
+
+def _reserve() -> torch.Tensor:
+    """Pages cost nothing until they are written. A buffer that grew through malloc would leave holes in its heap."""
+    buffer = torch.frombuffer(mmap.mmap(-1, _KEPT_SCRATCH, access=mmap.ACCESS_COPY), dtype=torch.uint8)
+    huge_pages.after_allocating(buffer.data_ptr(), _KEPT_SCRATCH)
+    return buffer
 
 
 def _is_ordinary(x: torch.Tensor, weight: KeptView) -> bool:
