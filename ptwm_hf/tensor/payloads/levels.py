@@ -1,6 +1,7 @@
 """A rounded tensor's levels, packed in the CPU's memory."""
 
-from collections.abc import Iterator
+from array import array
+from collections.abc import Callable, Iterator
 
 import numpy as np
 import torch
@@ -11,7 +12,7 @@ from ptwm_hf.codec import level_jobs
 from ptwm_hf.codec.blob import encode_bytes, encode_levels
 from ptwm_hf.codec.level_jobs import CENTRED, MAX_BATCH, PARTIAL_SUMS, ROWWISE, STEPS, LevelProduct, Unpack
 from ptwm_hf.codec.levels import Band, Levels, band_rows, from_words, to_words
-from ptwm_hf.codec.native.engine import Engine
+from ptwm_hf.codec.native.engine import Engine, launch
 from ptwm_hf.codec.nodes.lossy import Rowwise
 from ptwm_hf.codec.nodes.node import windows
 from ptwm_hf.codec.packing import Packed
@@ -19,6 +20,7 @@ from ptwm_hf.codec.recipe import Recipe
 from ptwm_hf.codec.tensors import CPU, bytes_of, element_of
 from ptwm_hf.tensor.payloads.base import Payload, empty
 
+_Launch = tuple[Callable[[int], None], int, array, int]
 _NONE = np.empty(0, np.uint16)
 _WORTH_A_THREAD = 1 << 16  # weights
 
@@ -30,6 +32,7 @@ class PackedPayload(Payload):
         super().__init__(dtype, shape, CPU)
         self._bands, self._columns, self._height = bands, bands[0].columns, bands[0].rows
         self._variant = element_of(dtype).name
+        self._plans: dict[tuple[Matrix, int, Engine], list[_Launch]] = {}
 
     @property
     def nbytes(self) -> int:
@@ -63,21 +66,31 @@ class PackedPayload(Payload):
         rows, columns = (outputs, inputs) if transposed else (inputs, outputs)
         if columns != self._columns or start % columns or batch > MAX_BATCH or engine.isa == "scalar":
             return None
-        x, size, spans = x.contiguous(), x.itemsize, self._spans(start // columns, start // columns + rows)
+        x, size = x.contiguous(), x.itemsize
         if transposed:
             out, bias = x.new_empty((batch, outputs)), None if bias is None else bias.contiguous()
-            for band, low, high, done in spans:
-                per_item, items = band.shares(low, high, engine.threads)
-                places = 0 if bias is None else bias.data_ptr() + done * size, out.data_ptr() + done * size
-                job = LevelProduct(band.address, low, high, per_item, batch, x.data_ptr(), inputs, outputs, *places)
-                engine.run(level_jobs.LEVEL_DOT, self._variant, job, items, band.scratch)
+            vectors, sums, shifts = x.data_ptr(), out.data_ptr(), 0 if bias is None else bias.data_ptr()
+            key = (matrix, batch, engine)
+            for function, workers, head, done in self._plans.get(key) or self._plan(*key):
+                operands = vectors, inputs, outputs, shifts and shifts + done * size, sums + done * size
+                launch(function, workers, head + array("q", operands))
             return out
-        sums = x.new_zeros((PARTIAL_SUMS, batch, outputs), dtype=torch.float32)
-        for band, low, high, done in spans:
+        parts = x.new_zeros((PARTIAL_SUMS, batch, outputs), dtype=torch.float32)
+        for band, low, high, done in self._spans(start // columns, start // columns + rows):
             (per_item, items), vectors = band.shares(low, high, PARTIAL_SUMS), x.data_ptr() + done * size
-            job = LevelProduct(band.address, low, high, per_item, batch, vectors, inputs, outputs, 0, sums.data_ptr())
+            job = LevelProduct(band.address, low, high, per_item, batch, vectors, inputs, outputs, 0, parts.data_ptr())
             engine.run(level_jobs.LEVEL_ROWS, self._variant, job, items, band.scratch)
-        return (sums.sum(0) if bias is None else sums.sum(0) + bias).to(x.dtype)
+        return (parts.sum(0) if bias is None else parts.sum(0) + bias).to(x.dtype)
+
+    def _plan(self, matrix: Matrix, batch: int, engine: Engine) -> list[_Launch]:
+        """Each band's launch less its operands, and how many rows precede it. Every token asks for the same."""
+        first, plan = matrix.start // self._columns, []
+        for band, low, high, done in self._spans(first, first + matrix.outputs):
+            per_item, items = band.shares(low, high, engine.threads)
+            job = LevelProduct(band.address, low, high, per_item, batch, 0, 0, 0, 0, 0)
+            function, workers, control = engine.prepare(level_jobs.LEVEL_DOT, self._variant, job, items, band.scratch)
+            plan.append((function, workers, control[: LevelProduct._fields.index("x") - len(job)], done))
+        return self._plans.setdefault((matrix, batch, engine), plan)
 
     def _spans(self, first: int, last: int) -> Iterator[tuple[Packed, int, int, int]]:
         """Each band with some of these rows, their range in it, and how many of them precede it."""
