@@ -40,6 +40,8 @@ def hub(monkeypatch, tmp_path):
     import transformers.utils.hub
     from huggingface_hub import constants
 
+    shared = getattr(transformers.utils.hub, "hf_api", None)
+    clients = [huggingface_hub.hf_api.api, *([shared()] if callable(shared) else [])]  # before the endpoint changes
     server, cache = Hub(), str(tmp_path / "hub-cache")
     for name, value in {"HF_ENDPOINT": server.url, "HF_HUB_CACHE": cache, "HF_TOKEN": "hf_loopback"}.items():
         monkeypatch.setenv(name, value)
@@ -49,8 +51,7 @@ def hub(monkeypatch, tmp_path):
     monkeypatch.setattr(constants, "HF_HUB_CACHE", cache)
     if hasattr(constants, "HF_URL_HOSTS"):
         monkeypatch.setattr(constants, "HF_URL_HOSTS", {*constants.HF_URL_HOSTS, "127.0.0.1"})
-    shared = getattr(transformers.utils.hub, "hf_api", None)
-    for api in (huggingface_hub.hf_api.api, *([shared()] if callable(shared) else [])):
+    for api in clients:
         monkeypatch.setattr(api, "endpoint", server.url)
     assert huggingface_hub.HfApi().endpoint == server.url
     yield server

@@ -93,7 +93,7 @@ def write_compressed(
         assert len(raw) == room and parsed.metadata
         file.seek(0)
         file.write(room.to_bytes(8, "little") + raw)
-    if how.recipe.steps and not how.index and 4 * in_levels < sum(spec.size for spec in specs.values()):
+    if how.recipe.steps and not how.index and 2 * in_levels < sum(spec.size for spec in specs.values()):
         cause = "Most calibrated weights were converted to another dtype or changed"
         warnings.warn(
             f"{cause}, so they are stored exactly, in far more than {how.recipe.lossy_bits:g} bits", stacklevel=2

@@ -7,7 +7,7 @@ lazy, `fused` applies, and all that backward saves of a weight is its handle.
 
 import itertools
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch._ops import OpOverload
@@ -113,17 +113,8 @@ def _call(
     return _run(name, kind.over(_real(handle, cast), size, stride, offset, dtype), others)
 
 
-def _fake_call(
-    name: str,
-    handle: torch.Tensor,
-    size: Sequence[int],
-    stride: Sequence[int],
-    offset: int,
-    dtype: torch.dtype,
-    cast: torch.dtype | None,
-    use: int,
-    others: Sequence[torch.Tensor],
-) -> torch.Tensor:
+def _fake_call(name: str, handle: torch.Tensor, size: Sequence[int], stride: Sequence[int], *rest: Any) -> torch.Tensor:
+    _offset, dtype, _cast, _use, others = rest
     return _run(name, handle.new_empty_strided(size, stride, dtype=dtype), others)
 
 

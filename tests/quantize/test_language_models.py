@@ -211,7 +211,7 @@ def test_the_older_modes_save_memory_once_they_are_saved(options, plain, tmp_pat
 
 def test_what_the_model_does_not_keep_is_named_and_the_card_is_marked(plain, tmp_path):
     file, config = plain / "model.safetensors", PtwmConfig(lossy="calibrated")
-    extra = {"extra.weight": t.weights(8, 8), "model.norm.weight": torch.rand(64)}
+    extra = {"extra.weight": t.weights(8, 8), "model.norm.weight": torch.linspace(0.1, 1, 64)}
     safetensors.torch.save_file(ptwm_hf.load_file(file) | extra, file, {"format": "pt"})
     (plain / "README.md").write_text("# Mine\n")
     with (
