@@ -11,7 +11,7 @@ import ptwm_hf
 from ptwm_hf import PtwmConfig, compress_model, decompress_model, memory_footprint
 from ptwm_hf.tensor.view import is_kept
 from tests.support.files import is_compressed, run_code
-from tests.support.models import ARCHITECTURES, build, run, same_weights
+from tests.support.models import ARCHITECTURES, build, needs_a_plain_round_trip, run, same_weights
 from tests.support.tensors import same, weights
 
 nn = torch.nn
@@ -43,6 +43,7 @@ def test_torchs_own_modules(name):
 
 @pytest.mark.parametrize("name", ARCHITECTURES)
 def test_transformers_models_then_save_compressed(name, tmp_path):
+    needs_a_plain_round_trip(name)
     model, plain = compress_model(build(name)), build(name)
     assert same(run(model), run(plain)) and memory_footprint(model) < 0.78 * memory_footprint(plain)
     model.save_pretrained(tmp_path)

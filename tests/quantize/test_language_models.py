@@ -19,7 +19,7 @@ from tests.cli.test_commands import cli  # noqa: F401
 from tests.support import reference
 from tests.support import tensors as t
 from tests.support.files import contents, split
-from tests.support.models import PIXELS, TOKENS, build, run, same_weights
+from tests.support.models import PIXELS, TOKENS, build, needs_a_plain_round_trip, run, same_weights
 
 TEXT = "A model that is rounded on text should do well on such text. " * 40
 KEPT, FUSED = PtwmConfig(keep_compressed=True), PtwmConfig(keep_compressed=True, fused=True)
@@ -61,6 +61,7 @@ def manifest_of(folder):
     ("name", "bits"), [("llama", 2), ("llama", 8), ("gpt2", 3.3), ("moe", 4), ("t5", 4), ("vit", 5), ("mamba", 4)]
 )
 def test_the_size_is_met_and_nothing_changes_afterwards(name, bits, tmp_path):
+    needs_a_plain_round_trip(name)
     model = ptwm_hf.quantize_model(build(name), bits, DATA.get(name))
     model.save_pretrained(tmp_path)
     assert bits - 0.05 <= bits_of(tmp_path, model) <= bits

@@ -1,5 +1,6 @@
 """Tiny models of real architectures, with inputs for them."""
 
+import pytest
 import torch
 import transformers as t
 
@@ -50,6 +51,11 @@ def run(model):
     if kind == "whisper":
         return model(pixels[:, 0, :8], decoder_input_ids=TOKENS).logits
     return model(TOKENS, decoder_input_ids=TOKENS).logits if kind == "t5" else model(TOKENS).logits
+
+
+def needs_a_plain_round_trip(name):
+    if t.__version__.startswith("5.0.") and name in ("gpt2", "t5", "mamba"):
+        pytest.skip("transformers 5.0 itself widens some of these weights on load, or holds masks larger than them")
 
 
 def same_weights(a, b):
