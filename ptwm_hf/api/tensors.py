@@ -7,9 +7,8 @@ from torch.utils.weak import WeakTensorKeyDictionary
 
 from ptwm_hf.backends import choice
 from ptwm_hf.codec import one_call
-from ptwm_hf.codec.blob import Blob, check_magic, encode_bytes
+from ptwm_hf.codec.blob import encode_bytes, parse_bytes
 from ptwm_hf.codec.native.engine import Engine
-from ptwm_hf.codec.pages import MemoryPages
 from ptwm_hf.codec.recipe import Recipe
 from ptwm_hf.codec.tensors import bytes_of, dtype_of, element_of, is_row_major, read_tensor
 
@@ -56,7 +55,7 @@ def decode(
             return out
         result = payload.read(0, payload.numel).view(payload.shape)
     else:
-        parsed = _parse(blob, engine)
+        parsed = parse_bytes(bytes_of(blob), engine)
         if out is None:
             return read_tensor(parsed, engine) if blob.is_cpu else read_tensor(parsed, engine).to(blob.device)
         _check_out(out, dtype_of(parsed.element), parsed.shape)
@@ -71,12 +70,6 @@ def decode(
         return out.copy_(result)
 
 
-def _parse(blob: torch.Tensor, engine: Engine) -> Blob:
-    data = bytes_of(blob)
-    check_magic(data[:5].tobytes())
-    return Blob(MemoryPages(data, engine))
-
-
 def _device_payload(blob: torch.Tensor, backend: str | None) -> "Payload":
     """A device blob is verified and laid out on the host once; later decodes do not wait for the host."""
     from ptwm_hf.tensor.payloads import forms, transfer
@@ -87,7 +80,7 @@ def _device_payload(blob: torch.Tensor, backend: str | None) -> "Payload":
     known = _uploaded.get(blob)
     if known and known[:2] == (version, decoder):
         return known[2]
-    payload = transfer.sent(forms.of_blob(_parse(blob, Engine.default())), blob.device, backend)
+    payload = transfer.sent(forms.of_blob(parse_bytes(bytes_of(blob), Engine.default())), blob.device, backend)
     if version is not None:
         _uploaded[blob] = (version, decoder, payload)
     return payload

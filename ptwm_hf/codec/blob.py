@@ -98,6 +98,12 @@ class Blob:
             self.root.read(start, stop, out, engine)
 
 
+def parse_bytes(data: np.ndarray, engine: Engine) -> Blob:
+    """A blob of unknown origin, where it lies."""
+    check_magic(data[:5].tobytes())
+    return Blob(pages.MemoryPages(data, engine))
+
+
 def largest_size(size: int, rank: int) -> int:
     """The most that the blob of a tensor of `size` bytes takes."""
     return pages.sealed_size(_HEADER.size + 8 * rank + NODE_HEADER.size + size + MAX_PADDING)

@@ -14,7 +14,7 @@ import numpy as np
 import torch
 
 from ptwm_hf import limits
-from ptwm_hf.codec.blob import Blob, check_magic
+from ptwm_hf.codec.blob import Blob, parse_bytes
 from ptwm_hf.codec.native.engine import Engine
 from ptwm_hf.codec.pages import MemoryPages
 from ptwm_hf.codec.tensors import bytes_of
@@ -71,9 +71,7 @@ def view_of(store: Storage, view: Geometry, requires_grad: bool, attributes: dic
 
 
 def _parse(blob: torch.Tensor) -> Blob:
-    data = bytes_of(blob)
-    check_magic(data[:5].tobytes())
-    return Blob(MemoryPages(data, Engine.default()))
+    return parse_bytes(bytes_of(blob), Engine.default())
 
 
 def _reduce(tensor: CompressedTensor) -> Reduced:

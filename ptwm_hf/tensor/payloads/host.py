@@ -5,7 +5,7 @@ import torch
 
 from ptwm_hf.backends import cpu
 from ptwm_hf.backends.protocol import Matrix
-from ptwm_hf.codec.blob import Blob, check_magic, encode_bytes
+from ptwm_hf.codec.blob import Blob, encode_bytes, parse_bytes
 from ptwm_hf.codec.native import heap
 from ptwm_hf.codec.native.engine import Engine, address
 from ptwm_hf.codec.nodes.tiered import Tiered
@@ -67,6 +67,4 @@ class HostPayload(Payload):
 
 def parse_copy(blob: torch.Tensor) -> Blob:
     """From a private copy of `blob`, so that it cannot change once it is verified."""
-    data = bytes_of(blob).copy()
-    check_magic(data[:5].tobytes())
-    return Blob(MemoryPages(data, Engine.default()))
+    return parse_bytes(bytes_of(blob).copy(), Engine.default())
