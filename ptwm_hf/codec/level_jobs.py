@@ -2,11 +2,12 @@
 
 Entropy-coded levels are too slow to multiply from, so in memory each gets a field of fixed width:
 
-- Columns are sorted by spread, into groups of 16: a vector's lanes. Rows are sorted within blocks of 64, into
-  tiles of 4, and tiles of like spread form a class. A class has one width for each group.
-- A lane's fields follow one another through 32-bit words, and a field may continue in the next word. A tile is
-  `[word][row][lane]`, then up to three planes `[row][lane]` of the bytes that fill no word. Words have their top
-  bit flipped, so that a signed conversion reads them as unsigned, less a constant.
+- Columns are sorted by spread, into groups of 32. Rows are sorted within blocks of 64, into tiles of 4, and tiles
+  of like spread form a class. A class has one width for each group, and a sequence in which its groups are stored.
+- A column's fields follow one another through 16-bit words. A field may continue in the next word, but the sequence
+  makes that rare. Columns i and i + 16 of a group are the halves of a 32-bit lane. A word of a tile is
+  `[run][row][lane of 8][half]`. Up to three planes follow, with 4 bits of each half of a word that is not full.
+  Whole words have their top bit flipped, so that a signed product reads them as unsigned, less a constant.
 - A field holds its level plus half its range. From a level that does not fit, the tile's outliers take enough off:
   each is a byte of columns to move on, then a byte with the row and, above it, an index into `EXCESSES`.
 """
@@ -15,8 +16,8 @@ from typing import NamedTuple
 
 from ptwm_hf.codec.jobs import Kernel
 
-GROUP, TILE, BLOCK = 16, 4, 64
-RUN = 2 * GROUP  # columns turned into values at a time
+GROUP, TILE, BLOCK = 32, 4, 64
+LANES, WORD_BITS = 16, 16
 SORTED_TOGETHER = 1 << 16  # columns, so that a place among them takes 16 bits
 CLASS_BITS = 5
 WIDEST = 31
@@ -35,13 +36,14 @@ class PackedBand(NamedTuple):
     top: int  # the highest level of a ROWWISE band
     classes: int
     widths: int  # uint8 [class, group]
+    sequences: int  # uint32 [class, group]
     places: int  # uint16 [column]: where it was sorted to
     order: int  # uint8 [tile, row]: which of its block's rows
     tiles: int  # uint32 [tile + 1, 2]: start in 64 bytes << CLASS_BITS | class; first pair of outliers
     words: int
     outliers: int
     excesses: int  # int32, then float32, [outlier's second byte, row]
-    # Padded with zeros to whole blocks and runs. bfloat16 steps and centres; for ROWWISE, float32 minima and maxima.
+    # Padded with zeros to whole blocks and groups. bfloat16 steps and centres; for ROWWISE, float32 minima and maxima.
     row_steps: int
     row_centres: int
     column_steps: int
@@ -80,7 +82,7 @@ class LevelProduct(NamedTuple):
 
 def scratch_size(groups: int, classes: int, batch: int) -> int:
     """What any of the kernels needs; see `kernels.level_tiles`."""
-    return 8192 + classes * (32 * groups + 128 + 64 * MAX_BATCH) + (groups + 1) * 256 * (batch + 1)
+    return 8192 + classes * (96 * groups + 128) * (batch + 1) + (groups + 1) * 512 * (batch + 1)
 
 
 PACK = Kernel("level_packing", "pack", Pack)

@@ -14,6 +14,7 @@ from ptwm_hf.codec.native.engine import Engine, address
 
 _CLASSES_PER_OCTAVE = 4
 _SURVEYED = 48  # tiles of each class, from which its widths are chosen
+_LONG_ROW = 64  # groups
 _OUTLIER_BITS = 20  # an entry takes 16, and as much time as 20 fields
 
 
@@ -30,14 +31,20 @@ class Packed:
         classes = _classes(row_spreads[rows.clip(max=self.rows - 1)].reshape(tiles, TILE))
         widths = _widths(integers, rows.reshape(tiles, TILE), columns, classes)
         index = np.zeros((tiles + 1, 2), np.uint32)
-        index[1:, 0] = np.cumsum(widths.sum(1, dtype=np.int64)[classes] // 8) << CLASS_BITS
+        index[1:, 0] = np.cumsum(widths.sum(1, dtype=np.int64)[classes] // 4) << CLASS_BITS
         index[:-1, 0] |= classes
-        lengths = [self.rows + -self.rows % BLOCK] * 2 + [self.columns + -self.columns % level_jobs.RUN] * 2
+        lengths = [self.rows + -self.rows % BLOCK] * 2 + [self.columns + -self.columns % GROUP] * 2
         padded = [
             np.pad(part, (0, length - len(part))) if len(part) else part
             for part, length in zip(factors, lengths, strict=True)
         ]
-        small = [widths, columns.argsort().astype(np.uint16), (rows % BLOCK).astype(np.uint8), index]
+        small = [
+            widths,
+            np.stack(list(map(_sequence, widths))),
+            columns.argsort().astype(np.uint16),
+            (rows % BLOCK).astype(np.uint8),
+            index,
+        ]
 
         head = (self.rows, self.columns, groups, kind, top, len(widths))
         self.record = array(
@@ -54,10 +61,10 @@ class Packed:
         words, _, *places = np.split(self.memory, np.cumsum(sizes[:-1]))
         for place, part in zip(places, arrays, strict=True):
             place[:] = part.reshape(-1).view(np.uint8)
-        self.factors = [place.view(part.dtype)[: len(part)] for place, part in zip(places[4:], factors, strict=True)]
+        self.factors = [place.view(part.dtype)[: len(part)] for place, part in zip(places[5:], factors, strict=True)]
         starts = [address(place) if len(place) else 0 for place in places]
         middle = (address(self.memory), address(self.memory) + len(words), address(_excesses()))
-        self.record = array("q", PackedBand._make((*head, *starts[:4], *middle, *starts[4:])))
+        self.record = array("q", PackedBand._make((*head, *starts[:5], *middle, *starts[5:])))
         self._pack(integers, 0, engine)
 
     @property
@@ -89,7 +96,7 @@ def _classes(tiles: np.ndarray) -> np.ndarray:
 
 
 def _widths(integers: np.ndarray, tiles: np.ndarray, columns: np.ndarray, classes: np.ndarray) -> np.ndarray:
-    """For each class and group, the width that costs least, outliers included. A class's fill whole bytes."""
+    """For each class and group, the width that costs least, outliers included. A class's fill whole planes."""
     groups, lengths = len(columns) // GROUP, np.arange(33)
     group_of = columns.argsort()[: integers.shape[1]] // GROUP * len(lengths)
     shares = []  # [class, group, length]: the levels that need a field of that length
@@ -104,16 +111,20 @@ def _widths(integers: np.ndarray, tiles: np.ndarray, columns: np.ndarray, classe
     needed, width = lengths[:, None], lengths[: WIDEST + 1]
     entries = (needed > width) * (1 + (needed - np.maximum(width + 1.5, 5)).clip(0) / 2)
     costs = width + _OUTLIER_BITS * np.einsum("cgl,lw->cgw", np.stack(shares), entries)
-    return np.stack([_in_whole_bytes(part) for part in costs]).astype(np.uint8)
+    return np.stack([_in_whole_planes(part) for part in costs]).astype(np.uint8)
 
 
-def _in_whole_bytes(costs: np.ndarray) -> np.ndarray:
-    """From the cheapest widths, go up or down to a multiple of 8, a bit at a time where it costs least."""
+def _in_whole_planes(costs: np.ndarray) -> np.ndarray:
+    """From the cheapest widths, go up or down to whole planes, a bit at a time where it costs least.
+
+    A long row goes on to whole words, which are quicker, as that costs next to nothing for each weight.
+    """
+    multiple = level_jobs.WORD_BITS if len(costs) >= _LONG_ROW else 4
     groups, best = np.arange(len(costs)), costs.argmin(1)
     fenced, options = np.pad(costs, ((0, 0), (1, 1)), constant_values=1e9), []
     for direction in (1, -1):
         widths, total = best.copy(), 0.0
-        for _ in range(-direction * int(best.sum()) % 8):
+        for _ in range(-direction * int(best.sum()) % multiple):
             rises = fenced[groups, widths + 1 + direction] - fenced[groups, widths + 1]
             total += rises.min()
             if total > 1e8:
@@ -121,6 +132,29 @@ def _in_whole_bytes(costs: np.ndarray) -> np.ndarray:
             widths[rises.argmin()] += direction
         options.append((total, direction, widths))
     return min(options)[2]
+
+
+def _sequence(widths: np.ndarray) -> np.ndarray:
+    """The groups in an order in which few fields cross the end of a word: each that does is multiplied twice."""
+    left, (fillings, needs) = np.bincount(widths, minlength=WIDEST + 1), _fillings()
+    wanted: list[int] = []
+    while (times := np.where(needs, left // needs.clip(1), len(widths)).min(1)).any():
+        best = times.argmax()
+        wanted += fillings[best] * times[best]
+        left -= needs[best] * times[best]
+    wanted += np.arange(WIDEST + 1).repeat(left)[::-1].tolist()
+    return widths.argsort(stable=True)[np.argsort(wanted, stable=True).argsort()].astype(np.uint32)
+
+
+@functools.cache
+def _fillings() -> tuple[list[list[int]], np.ndarray]:
+    """The sets of widths that fill a word, and how many of each width they take."""
+
+    def splits(bits: int, widest: int) -> list[list[int]]:
+        return [[w, *rest] for w in range(min(bits, widest), 0, -1) for rest in splits(bits - w, w)] if bits else [[]]
+
+    found = splits(level_jobs.WORD_BITS, WIDEST)
+    return found, np.stack([np.bincount(widths, minlength=WIDEST + 1) for widths in found])
 
 
 @functools.cache

@@ -6,11 +6,11 @@ from numba import types
 
 from ptwm_hf.codec import jobs, level_jobs
 from ptwm_hf.codec.kernels import level_tiles as tiles
-from ptwm_hf.codec.kernels.level_tiles import PART, PARTS, TOP, load_words, repeat_word
+from ptwm_hf.codec.kernels.level_tiles import BOTH, HALF, PART, PARTS, TOP, WORD, load_words, repeat_word
 from ptwm_hf.codec.language import vector as v
-from ptwm_hf.codec.language.memory import fill, get8, get32, popcount, put16, put32, routine
+from ptwm_hf.codec.language.memory import fill, get32, popcount, put16, put32, routine
 from ptwm_hf.codec.language.vector import store
-from ptwm_hf.codec.level_jobs import BLOCK, EXCESSES, GROUP, TILE, Pack, PackedBand
+from ptwm_hf.codec.level_jobs import BLOCK, EXCESSES, LANES, TILE, WORD_BITS, Pack, PackedBand
 
 _LAST_SIZE = len(EXCESSES) - 4
 
@@ -42,14 +42,14 @@ def _nearest(band: PackedBand, size: int) -> int:
 def _fit(band: PackedBand, number: int, levels: int, out: int) -> int:
     """Turn levels into fields, and list what does not fit at `out`, if any. Returns the number of pairs listed."""
     count = column = 0
-    for group in range(band.groups):
-        width, fields = get8(band.widths + number * band.groups, group), levels + 256 * group
+    for run in range(2 * band.groups):
+        width, fields = tiles.width_of(band, number, run // 2), levels + HALF * run
         half = 1 << width >> 1
         outside = v.bits(v.differs(load_words(fields) + half >> width, 0))
         while outside:
             lane = popcount(~outside & outside - 1)
             outside &= outside - 1
-            level, move = _signed(fields, lane), GROUP * group + lane // TILE - column
+            level, move = _signed(fields, lane), LANES * run + lane // TILE - column
             column += move
             while move > 255:
                 count, move = _emit(out, count, 255, 0), move - 255
@@ -63,23 +63,25 @@ def _fit(band: PackedBand, number: int, levels: int, out: int) -> int:
 
 
 @routine
-def _write_words(band: PackedBand, number: int, fields: int, words: int, scratch: int) -> None:
+def _write_words(band: PackedBand, tile: int, fields: int, scratch: int) -> None:
+    number, words = tiles.class_of(band, tile), tiles.words_of(band, tile)
     program = tiles.program_at(band, number, scratch)
-    if not get8(scratch, number):
-        fill(scratch + number, 1, 1)
-        tiles.write_program(band, number, program)
-    whole, tail = 8 * (get32(program, tiles.BITS) & -32), scratch + tiles.TAIL
+    if tiles.is_new(number, scratch):
+        tiles.write_program(band, tile, program)
+    whole, tail = tiles.whole_words(program), scratch + tiles.TAIL
     store(tail, repeat_word(0))
-    for at in range(0, whole, 256):
-        store(words + at, repeat_word(TOP))
+    for at in range(0, whole, WORD):
+        store(words + at, repeat_word(TOP * BOTH))
     for index in range(get32(program, tiles.IN_ALL)):
         part = program + PARTS + PART * index
-        field, word = load_words(fields + TILE * get32(part, 3)), words + get32(part, 0)
-        word = word if get32(part, 0) < whole else tail
-        bits = tiles.rotated(tiles.by_row(field, field), -tiles.distance(part)) & get32(part, 1)
-        store(word, load_words(word) ^ bits)
-    for plane in range(get32(program, tiles.BITS) >> 3 & 3):
-        store(words + whole + 64 * plane, v.to_bytes(load_words(tail) >> 8 * plane))
+        word = words + get32(part, 0) if get32(part, 0) < whole else tail
+        for half in range(2):
+            field = load_words(fields + HALF * (2 * get32(part, 3) + half))
+            bits = tiles.rotated(tiles.by_row(field, field), WORD_BITS * half - tiles.distance(part))
+            store(word, load_words(word) ^ bits & get32(part, 1) << WORD_BITS * half)
+    for plane in range(get32(program, tiles.BITS) >> 2 & 3):
+        nibbles = load_words(tail) >> 4 * plane & 15 * BOTH
+        store(words + whole + 64 * plane, v.to_bytes(nibbles | nibbles >> 12))
 
 
 @routine
@@ -87,7 +89,7 @@ def pack(job: Pack, item: int, scratch: int) -> int:
     band, per_item = tiles.read_band(job.band), job.blocks_per_item * (BLOCK // TILE)
     levels = tiles.begin(band, scratch)
     for tile in range(item * per_item, min((item + 1) * per_item, (band.rows + TILE - 1) // TILE)):
-        fill(levels, 0, 256 * band.groups)
+        fill(levels, 0, 2 * HALF * band.groups)
         for slot in range(min(TILE, band.rows - TILE * tile)):
             row = job.integers + 4 * band.columns * tiles.row_of(band, tile, slot)
             for column in range(band.columns):
@@ -97,7 +99,7 @@ def pack(job: Pack, item: int, scratch: int) -> int:
         if job.counts:
             put32(job.counts, tile, pairs)
         else:
-            _write_words(band, number, levels, tiles.words_of(band, tile), scratch)
+            _write_words(band, tile, levels, scratch)
     return 0
 
 

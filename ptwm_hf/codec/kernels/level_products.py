@@ -1,7 +1,8 @@
 """Matrix products straight from packed levels, for a few vectors at a time, accumulating in float32.
 
-Column steps fold into x, and row steps into the result. A field is never shifted down: it is masked where it
-lies, and x is scaled to match. That leaves three instructions for 16 weights, and memory sets the pace.
+Column steps fold into x, and row steps into the result. A field is never shifted down: it is masked where it lies,
+multiplied by x as 16-bit integers (see `level_inputs`), and scaled as it is added to the sum. That leaves seven
+instructions for two registers of 16-bit words, and memory sets the pace.
 """
 
 from typing import Any
@@ -9,28 +10,31 @@ from typing import Any
 from numba import types
 
 from ptwm_hf.codec import jobs, level_jobs
+from ptwm_hf.codec.kernels import level_inputs as inputs
 from ptwm_hf.codec.kernels import level_tiles as tiles
-from ptwm_hf.codec.kernels.level_tiles import CONSTANTS, PART, PARTS, TOP, load_words
+from ptwm_hf.codec.kernels.level_tiles import HALF, PART, PARTS, load_words
 from ptwm_hf.codec.language import floats
 from ptwm_hf.codec.language import vector as v
 from ptwm_hf.codec.language.floats import from_signed
 from ptwm_hf.codec.language.memory import fill, get8, get32, move, prefetch, put32, routine
 from ptwm_hf.codec.language.vector import fma, store
-from ptwm_hf.codec.level_jobs import BLOCK, CENTRED, GROUP, MAX_BATCH, ROWWISE, TILE, LevelProduct, PackedBand
+from ptwm_hf.codec.level_jobs import BLOCK, CENTRED, GROUP, LANES, MAX_BATCH, ROWWISE, TILE, LevelProduct, PackedBand
 
-_one, _four, _group, _block = (v.loader(types.float32, lanes) for lanes in (1, TILE, GROUP, 64))
-_fill4, _fill16, _fill64 = (v.repeater(types.float32, lanes) for lanes in (TILE, GROUP, 64))
-_to4, _to16, _to64 = (v.shuffler([0] * lanes) for lanes in (TILE, GROUP, 64))
-_for_each_row, _for_each_column = (v.shuffler([i % lanes for i in range(64)]) for lanes in (GROUP, TILE))
+_one, _four, _block = (v.loader(types.float32, lanes) for lanes in (1, TILE, 64))
+_pairs = v.loader(types.uint32, LANES)
+_fill4, _fill_group, _fill64 = (v.repeater(types.float32, lanes) for lanes in (TILE, GROUP, 64))
+_to4, _to32, _to64 = (v.shuffler([0] * lanes) for lanes in (TILE, 32, 64))
+_for_each_row = v.shuffler([i // 32 * 8 + i % 8 for i in range(64)])
+_for_each_column = v.shuffler([i % TILE for i in range(64)])
+_first_run, _second_run = (v.shuffler(list(range(at, at + 32))) for at in (0, 32))
 _group_factors, _block_factors = (floats.float_loader("bfloat16", lanes) for lanes in (GROUP, 64))
 _factor = floats.float_loader("bfloat16", 1)
 # Halving each row's lanes in turn; the last two steps stay within 128 bits, where shuffles are cheap.
-_low8, _high8 = (v.shuffler([i // 8 * 16 + i % 8 + at for i in range(32)]) for at in (0, 8))
 _low4, _high4 = (v.shuffler([i // 4 * 8 + i % 4 + at for i in range(16)]) for at in (0, 4))
 _swap2, _swap1 = (v.shuffler([i ^ bit for i in range(16)]) for bit in (2, 1))
 _firsts = v.shuffler([0, 4, 8, 12])
 
-_AHEAD = 3072  # bytes between the words being used and those being fetched
+_AHEAD = 8192  # bytes between the words being used and those being fetched
 # In the kernel's own scratch: a block's sums for each vector, x's product with the centres, and a partial block.
 _SUMS = tiles.OWN
 _CENTRES = _SUMS + 4 * BLOCK * MAX_BATCH
@@ -38,8 +42,7 @@ _SPARE = _CENTRES + 64
 
 
 @routine
-def _row_totals(x: Any) -> Any:
-    eights = _low8(x, x) + _high8(x, x)
+def _row_totals(eights: Any) -> Any:
     fours = _low4(eights, eights) + _high4(eights, eights)
     twos = fours + _swap2(fours, fours)
     ones = twos + _swap1(twos, twos)
@@ -58,29 +61,13 @@ def _row_factors(band: PackedBand, first: int) -> Any:
 
 
 @routine
-def _prepare_class(band: PackedBand, number: int, program: int, batch: int, vectors: int) -> None:
-    """Write the program, and the sums to start from: they take out each field's offset, and the flipped bits."""
-    tiles.write_program(band, number, program)
-    for vector in range(batch):
-        x, sums, group = vectors + 4 * GROUP * band.groups * vector, _fill16(0), -1
-        for index in range(get32(program, tiles.IN_ALL)):
-            part = program + PARTS + PART * index
-            offset = (get32(part, 1) & TOP) >> -min(tiles.distance(part), 0)  # a part at the top only moves right
-            offset -= tiles.half_range(band, number, part) if get32(part, 3) != group else 0
-            group = get32(part, 3)
-            sums = fma(_group(x + group), _fill16(offset), sums)
-        store(program + CONSTANTS + 64 * vector, sums)
-
-
-@routine
-def _add_parts(part: int, stop: int, words: int, x: int, ahead: int, sums: Any) -> Any:
-    while part < stop:
-        at, scale = get32(part, 0), _one(part + 8)
-        prefetch(ahead + at + (part & 48) * 4)  # a word has four lines, and as a rule at least four parts
-        scaled = _group(x + get32(part, 3)) * _to16(scale, scale)
-        sums = fma(from_signed(load_words(words + at) & get32(part, 1)), _for_each_row(scaled, scaled), sums)
-        part += PART
-    return sums
+def _add_part(part: int, words: int, x: int, ahead: int, pace: int, sums: Any) -> Any:
+    prefetch(ahead)
+    prefetch(ahead + (pace >> 1))
+    pairs, scale = _pairs(x + get32(part, 3)), _one(part + 8)
+    products = v.pair_products(load_words(words + get32(part, 0)) & get32(part, 1), _for_each_row(pairs, pairs))
+    fours = _first_run(products, products) + _second_run(products, products)
+    return part + PART, ahead + pace, fma(from_signed(fours), _to32(scale, scale), sums)
 
 
 @routine
@@ -91,50 +78,58 @@ def _add_outlier(entry: int, x: int, excesses: int, sums: Any) -> Any:
 
 
 @routine
-def _outlier_sums(band: PackedBand, tile: int, x: int) -> Any:
-    at, stop = band.outliers + 4 * get32(band.tiles, 2 * tile + 1), band.outliers + 4 * get32(band.tiles, 2 * tile + 3)
-    excesses = band.excesses + 4096
-    a = b = c = d = _fill4(0)  # four sums, so that none waits for the last
-    for line in range(4):
-        prefetch(stop + 512 + 64 * line)
-    while at + 8 <= stop:
-        x, a = _add_outlier(at, x, excesses, a)
-        x, b = _add_outlier(at + 2, x, excesses, b)
-        x, c = _add_outlier(at + 4, x, excesses, c)
-        x, d = _add_outlier(at + 6, x, excesses, d)
-        at += 8
-    if at < stop:
-        x, a = _add_outlier(at, x, excesses, a)
-        x, b = _add_outlier(at + 2, x, excesses, b)
-    return (a + b) + (c + d)
+def _tile_sums(band: PackedBand, tile: int, program: int, tail: int, x: int) -> Any:
+    """Outliers are added among the parts. In a loop of their own, they would leave the memory idle."""
+    part, pace, constant = program + PARTS, get32(program, inputs.PACE), _one(program + inputs.CONSTANT)
+    middle, last = part + PART * get32(program, tiles.IN_WORDS), part + PART * get32(program, tiles.IN_ALL)
+    entry = band.outliers + 4 * get32(band.tiles, 2 * tile + 1)
+    stop = band.outliers + 4 * get32(band.tiles, 2 * tile + 3)
+    words, excesses, column = tiles.words_of(band, tile), band.excesses + 4096, x
+    ahead, sums, even, odd = words + _AHEAD, _fill_group(0), _fill4(0), _fill4(0)
+    with_outliers = min(middle, part + PART // 4 * (stop - entry))
+    while part < with_outliers:
+        part, ahead, sums = _add_part(part, words, x, ahead, pace, sums)
+        prefetch(entry + _AHEAD // 8)
+        column, even = _add_outlier(entry, column, excesses, even)
+        column, odd = _add_outlier(entry + 2, column, excesses, odd)
+        entry += 4
+    while part < middle:
+        part, ahead, sums = _add_part(part, words, x, ahead, pace, sums)
+    while part < last:
+        part, ahead, sums = _add_part(part, tail, x, ahead, pace, sums)
+    while entry < stop:
+        column, even = _add_outlier(entry, column, excesses, even)
+        column, odd = _add_outlier(entry + 2, column, excesses, odd)
+        entry += 4
+    return _row_totals(sums) + _to4(constant, constant) + (even + odd)
 
 
 @routine
 def _dot_tile(band: PackedBand, tile: int, batch: int, vectors: int, scratch: int) -> None:
-    number, words = tiles.class_of(band, tile), tiles.words_of(band, tile)
-    program = tiles.program_at(band, number, scratch)
-    if not get8(scratch, number):
-        fill(scratch + number, 1, 1)
-        _prepare_class(band, number, program, batch, vectors)
-    parts, tail = program + PARTS, tiles.open_tail(program, words, scratch)
-    middle, stop = parts + PART * get32(program, tiles.IN_WORDS), parts + PART * get32(program, tiles.IN_ALL)
+    number, size = tiles.class_of(band, tile), tiles.program_size(band)
+    parts = tiles.program_at(band, number, scratch)
+    if tiles.is_new(number, scratch):
+        tiles.write_program(band, tile, parts)
+        for vector in range(batch):
+            x = vectors + inputs.size_of(band) * vector
+            inputs.write_program(band, number, parts, x, parts + size * (vector + 1))
+    tail = tiles.open_tail(parts, tiles.words_of(band, tile), scratch)
     for vector in range(batch):
-        x, start = vectors + 4 * GROUP * band.groups * vector, _group(program + CONSTANTS + 64 * vector)
-        sums = _add_parts(parts, middle, words, x, words + _AHEAD, _for_each_row(start, start))
-        sums = _add_parts(middle, stop, tail, x, words + _AHEAD, sums)
-        store(scratch + _SPARE, _row_totals(sums) + _outlier_sums(band, tile, x))
+        x = vectors + inputs.size_of(band) * vector
+        store(scratch + _SPARE, _tile_sums(band, tile, parts + size * (vector + 1), tail, x))
         for slot in range(TILE):
             put32(scratch + _SUMS, BLOCK * vector + get8(band.order, TILE * tile + slot), get32(scratch + _SPARE, slot))
 
 
 def kernels(variant: str, vectorised: bool) -> dict[jobs.Kernel, Any]:
     size, narrow = 4 if variant == "float32" else 2, floats.narrower(variant)
+    precision = {"bfloat16": 9, "float16": 12, "float32": 25}[variant]  # a bit more than the dtype's own
     load_group, load_block = floats.float_loader(variant, GROUP), floats.float_loader(variant, BLOCK)
 
     @routine
     def sort_vector(band: PackedBand, x: int, out: int, centres: int, scratch: int) -> None:
         """x times the column steps, in the columns' order; and the product of that with their centres."""
-        sums, spare = _fill16(0), scratch + _SPARE
+        sums, spare = _fill_group(0), scratch + _SPARE
         for group in range(band.groups):
             source, count = x + size * GROUP * group, band.columns - GROUP * group
             if count < GROUP:
@@ -148,6 +143,7 @@ def kernels(variant: str, vectorised: bool) -> dict[jobs.Kernel, Any]:
             for lane in range(GROUP):
                 put32(out, tiles.place_of(band, GROUP * group + lane), get32(spare, lane))
         store(centres, v.total(sums))
+        inputs.to_integers(band, out, precision)
 
     @routine
     def block_of(job: LevelProduct, values: int, start: int, scratch: int) -> Any:
@@ -164,8 +160,10 @@ def kernels(variant: str, vectorised: bool) -> dict[jobs.Kernel, Any]:
         """out[b, r] = sum over c of x[b, c] * band[r, c], plus bias[r]."""
         band, begin = tiles.read_band(job.band), (job.first & -BLOCK) + item * job.blocks_per_item * BLOCK
         vectors = tiles.begin(band, scratch)
+        for at in range(0, _AHEAD, 64):
+            prefetch(tiles.words_of(band, begin // TILE) + at)
         for vector in range(job.batch):
-            x, out = job.x + size * job.x_stride * vector, vectors + 4 * GROUP * band.groups * vector
+            x, out = job.x + size * job.x_stride * vector, vectors + inputs.size_of(band) * vector
             sort_vector(band, x, out, scratch + _CENTRES + 4 * vector, scratch)
         for start in range(begin, min(begin + job.blocks_per_item * BLOCK, job.last), BLOCK):
             for tile in range(start // TILE, (min(start + BLOCK, band.rows) + TILE - 1) // TILE):
@@ -183,7 +181,7 @@ def kernels(variant: str, vectorised: bool) -> dict[jobs.Kernel, Any]:
     def weighted_rows(job: LevelProduct, item: int, scratch: int) -> int:
         """out[item, b, c] += sum over the item's r of x[b, r] * band[r, c], in float32."""
         band, begin = tiles.read_band(job.band), (job.first & -BLOCK) + item * job.blocks_per_item * BLOCK
-        levels, stride = tiles.begin(band, scratch), 256 * band.groups
+        levels, stride = tiles.begin(band, scratch), 2 * HALF * band.groups
         fill(levels + stride, 0, stride * job.batch)
         fill(scratch + _CENTRES, 0, 4 * MAX_BATCH)
         for start in range(begin, min(begin + job.blocks_per_item * BLOCK, job.last), BLOCK):
@@ -201,7 +199,7 @@ def kernels(variant: str, vectorised: bool) -> dict[jobs.Kernel, Any]:
                         put32(scratch + _SPARE, slot, get32(scratch + _SUMS, BLOCK * vector + row))
                     four, sums = _four(scratch + _SPARE), levels + stride * (vector + 1)
                     factors = _for_each_column(four, four)
-                    for at in range(0, stride, 256):
+                    for at in range(0, stride, HALF):
                         store(sums + at, fma(from_signed(load_words(levels + at)), factors, _block(sums + at)))
         for vector in range(job.batch):
             sums, out = levels + stride * (vector + 1), job.out + 4 * job.out_stride * (item * job.batch + vector)

@@ -1,8 +1,8 @@
 """What the kernels of packed levels share: a class's program, and a tile as integers (see `level_jobs`).
 
-A program lists the parts of a lane's fields, so that no kernel branches on a width. Each is four 32-bit values:
-the word's offset, the part's mask, the float that scales the masked word to its place in the field, and the
-group's offset in a row of float32. Programs are written to scratch when their class is first met.
+A program lists the parts of a column's fields, so that no kernel branches on a width. Each is four 32-bit values:
+the word's offset, the part's mask, how far left it moves from its word to its field, and its group. Programs are
+written to scratch when their class is first met.
 """
 
 from typing import Any
@@ -11,24 +11,26 @@ from numba import types
 from numba.extending import intrinsic
 
 from ptwm_hf.codec.language import vector as v
-from ptwm_hf.codec.language.memory import call, fill, get8, get16, get32, put32, record_reader, routine
+from ptwm_hf.codec.language.memory import call, fill, get8, get16, get32, put8, put32, record_reader, routine
 from ptwm_hf.codec.language.vector import store
-from ptwm_hf.codec.level_jobs import BLOCK, CLASS_BITS, GROUP, MAX_BATCH, SORTED_TOGETHER, TILE, PackedBand
+from ptwm_hf.codec.level_jobs import BLOCK, CLASS_BITS, MAX_BATCH, SORTED_TOGETHER, TILE, WORD_BITS, PackedBand
 
 read_band = record_reader(PackedBand)
 load_words, repeat_word = v.loader(types.uint32, 64), v.repeater(types.uint32, 64)
 load_column, _widen = v.loader(types.uint32, TILE), v.resizer(types.uint32)
-# Between [row][lane], in which words lie, and [lane][row], in which one move or add serves a whole column.
-by_column = v.shuffler([i % TILE * GROUP + i // TILE for i in range(64)])
-by_row = v.shuffler([i % GROUP * TILE + i // GROUP for i in range(64)])
+# Between [run][row][lane of 8], in which words lie, and [lane][row], in which one move or add serves a whole column.
+_PLACES = [i // 32 * 32 + i % TILE * 8 + i // TILE % 8 for i in range(64)]
+by_column, by_row = v.shuffler(_PLACES), v.shuffler([_PLACES.index(i) for i in range(64)])
 
-TOP = 1 << 31
-PART = 16  # bytes
+TOP = 1 << WORD_BITS - 1
+BOTH = 1 << WORD_BITS | 1  # times a word, gives it in both halves of a lane
+PART, WORD, HALF = 16, 256, 256  # bytes; the last is of half a group's levels in a tile
 # Scratch: a flag for each class, the tile's last word, room for the kernel, the programs, then its large arrays.
 TAIL, OWN, _PROGRAMS = 64, 512, 8192
-# A program: the counts of parts in whole words, of all parts, and of bits; a vector for each of a batch; the parts.
+# A program: the counts of parts in whole words, of all parts, and of bits; then the parts. Each class has room
+# after it for one of the kernel's own for each vector.
 IN_WORDS, IN_ALL, BITS = range(3)
-CONSTANTS, PARTS = 64, 64 + 64 * MAX_BATCH
+PARTS = 32
 
 
 @routine
@@ -39,8 +41,14 @@ def begin(band: PackedBand, scratch: int) -> int:
 
 
 @routine
+def program_size(band: PackedBand) -> int:
+    """A field has up to three parts, and a product may take each twice."""
+    return PARTS + 6 * PART * band.groups + 63 & -64
+
+
+@routine
 def program_at(band: PackedBand, number: int, scratch: int) -> int:
-    return scratch + _PROGRAMS + number * (PARTS + (2 * PART * band.groups + 63 & -64))
+    return scratch + _PROGRAMS + number * program_size(band) * (1 + MAX_BATCH)
 
 
 @routine
@@ -64,22 +72,27 @@ def place_of(band: PackedBand, column: int) -> int:
 
 
 @routine
-def write_program(band: PackedBand, number: int, program: int) -> None:
-    widths, total = band.widths + number * band.groups, 0
-    for group in range(band.groups):
-        total += get8(widths, group)
+def width_of(band: PackedBand, number: int, group: int) -> int:
+    return get8(band.widths, number * band.groups + group)
+
+
+@routine
+def write_program(band: PackedBand, tile: int, program: int) -> None:
+    """That of the tile's class."""
+    number, total = class_of(band, tile), (words_of(band, tile + 1) - words_of(band, tile)) * WORD_BITS // WORD
     at = count = in_words = 0
-    for group in range(band.groups):
-        width, done = get8(widths, group), 0
+    for index in range(band.groups):
+        group = get32(band.sequences, number * band.groups + index)
+        width, done = width_of(band, number, group), 0
         while True:  # once even for a width of 0, so that every group has a part
-            shift, part = at & 31, program + PARTS + PART * count
-            taken = min(width - done, 32 - shift)
-            put32(part, 0, 8 * (at - shift))
+            shift, part = at & WORD_BITS - 1, program + PARTS + PART * count
+            taken = min(width - done, WORD_BITS - shift)
+            put32(part, 0, WORD // WORD_BITS * (at - shift))
             put32(part, 1, (1 << taken) - 1 << shift)
-            put32(part, 2, 127 + done - shift << 23)
-            put32(part, 3, 4 * GROUP * group)
+            put32(part, 2, done - shift)
+            put32(part, 3, group)
             count += 1
-            if at < total & -32:
+            if at < total & -WORD_BITS:
                 in_words = count
             at, done = at + taken, done + taken
             if done == width:
@@ -90,8 +103,11 @@ def write_program(band: PackedBand, number: int, program: int) -> None:
 
 
 @routine
-def half_range(band: PackedBand, number: int, part: int) -> int:
-    return 1 << get8(band.widths + number * band.groups, get32(part, 3) // (4 * GROUP)) >> 1
+def is_new(number: int, scratch: int) -> bool:
+    """Whether this class is met for the first time."""
+    was_met = get8(scratch, number)
+    put8(scratch, number, 1)
+    return not was_met
 
 
 @intrinsic
@@ -106,16 +122,22 @@ def rotated(x: Any, count: int) -> Any:
 
 @routine
 def distance(part: int) -> int:
-    """How far left a part moves from its word to its field."""
-    return (get32(part, 2) >> 23) - 127
+    return types.int64(types.int32(get32(part, 2)))
+
+
+@routine
+def whole_words(program: int) -> int:
+    """The bytes of a tile before its tail."""
+    return WORD // WORD_BITS * (get32(program, BITS) & -WORD_BITS)
 
 
 @routine
 def open_tail(program: int, words: int, scratch: int) -> int:
-    """Join the tile's byte planes into a word. Returns what its parts' offsets count from."""
-    whole, tail = 8 * (get32(program, BITS) & -32), repeat_word(TOP)
-    for plane in range(get32(program, BITS) >> 3 & 3):
-        tail = tail | _widen(v.load_bytes(words + whole + 64 * plane)) << 8 * plane
+    """Join the tile's planes into a word. Returns what its parts' offsets count from."""
+    whole, tail = whole_words(program), repeat_word(TOP * BOTH)
+    for plane in range(get32(program, BITS) >> 2 & 3):
+        nibbles = _widen(v.load_bytes(words + whole + 64 * plane))
+        tail = tail | ((nibbles | nibbles << 12) & 15 * BOTH) << 4 * plane
     store(scratch + TAIL, tail)
     return scratch + TAIL - whole
 
@@ -125,19 +147,19 @@ def unpack_tile(band: PackedBand, tile: int, out: int, scratch: int) -> None:
     """The tile's levels as int32 [sorted column][row]."""
     number, words = class_of(band, tile), words_of(band, tile)
     program = program_at(band, number, scratch)
-    if not get8(scratch, number):
-        fill(scratch + number, 1, 1)
-        write_program(band, number, program)
+    if is_new(number, scratch):
+        write_program(band, tile, program)
     tail, in_words = open_tail(program, words, scratch), get32(program, IN_WORDS)
-    levels, group = repeat_word(0), -1
-    for index in range(get32(program, IN_ALL)):
-        part = program + PARTS + PART * index
-        word = load_words((words if index < in_words else tail) + get32(part, 0))
-        keep = -1 if get32(part, 3) == group else 0
-        levels = (levels & keep) + rotated((word ^ TOP) & get32(part, 1), distance(part))
-        group = get32(part, 3)
-        centred = levels - half_range(band, number, part)
-        store(out + TILE * group, by_column(centred, centred))
+    for half in range(2):
+        levels, group = repeat_word(0), -1
+        for index in range(get32(program, IN_ALL)):
+            part = program + PARTS + PART * index
+            word = load_words((words if index < in_words else tail) + get32(part, 0)) ^ TOP * BOTH
+            keep, group = -1 if get32(part, 3) == group else 0, get32(part, 3)
+            bits = word & get32(part, 1) << WORD_BITS * half
+            levels = (levels & keep) + rotated(bits, distance(part) - WORD_BITS * half)
+            centred = levels - (1 << width_of(band, number, group) >> 1)
+            store(out + HALF * (2 * group + half), by_column(centred, centred))
     for entry in range(2 * get32(band.tiles, 2 * tile + 1), 2 * get32(band.tiles, 2 * tile + 3)):
         out += 4 * TILE * get8(band.outliers, 2 * entry)
         store(out, load_column(out) + load_column(band.excesses + 4 * TILE * get8(band.outliers, 2 * entry + 1)))

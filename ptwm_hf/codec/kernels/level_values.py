@@ -11,11 +11,11 @@ from ptwm_hf.codec.language import vector as v
 from ptwm_hf.codec.language.floats import from_signed, to_double
 from ptwm_hf.codec.language.memory import fence, get16, move, prefetch, routine
 from ptwm_hf.codec.language.vector import store
-from ptwm_hf.codec.level_jobs import BLOCK, CENTRED, GROUP, ROWWISE, RUN, SORTED_TOGETHER, TILE, PackedBand, Unpack
+from ptwm_hf.codec.level_jobs import BLOCK, CENTRED, GROUP, LANES, ROWWISE, SORTED_TOGETHER, TILE, PackedBand, Unpack
 
-_load_levels, _repeat_double = v.loader(types.uint32, RUN), v.repeater(types.float64, RUN)
-_factors, _factor = floats.float_loader("bfloat16", RUN), floats.float_loader("bfloat16", 1)
-_bound, _spread = v.loader(types.float32, 1), v.shuffler([0] * RUN)
+_load_levels, _repeat_double = v.loader(types.uint32, GROUP), v.repeater(types.float64, GROUP)
+_factors, _factor = floats.float_loader("bfloat16", GROUP), floats.float_loader("bfloat16", 1)
+_bound, _spread = v.loader(types.float32, 1), v.shuffler([0] * GROUP)
 _join4, _join8 = (v.shuffler(list(range(2 * lanes))) for lanes in (4, 8))
 # The two steps that transpose four vectors within each run of four lanes, where shuffles are cheap.
 _low, _high = (v.shuffler([i // 4 * 4 + i % 4 // 2 + 16 * (i % 2) + at for i in range(16)]) for at in (0, 2))
@@ -38,7 +38,7 @@ def _every_fourth(places: int, levels: int) -> Any:
 def _unsort(band: PackedBand, levels: int, start: int, rows: int, ahead: int) -> None:
     """The chunk from column `start`, from [sorted column][row] to [row][column]."""
     levels += 16 * (start & -SORTED_TOGETHER)
-    for column in range(start, min(start + _CHUNK, band.columns), GROUP):
+    for column in range(start, min(start + _CHUNK, band.columns), LANES):
         prefetch(ahead + 4 * column)
         places, at = band.places + 2 * column, rows + 4 * (column - start)
         a, b = _every_fourth(places, levels), _every_fourth(places + 2, levels)
@@ -81,9 +81,9 @@ def kernels(variant: str, vectorised: bool) -> dict[jobs.Kernel, Any]:
         @routine
         def write(job: Unpack, band: PackedBand, row: int, start: int, levels: int, factors: Any, spare: int) -> None:
             out = job.out + size * (row - job.first) * band.columns
-            for column in range(start, min(start + _CHUNK, band.columns), RUN):
+            for column in range(start, min(start + _CHUNK, band.columns), GROUP):
                 found = narrow(values(band, _load_levels(levels + 4 * (column - start)), column, *factors))
-                if column + RUN > band.columns:
+                if column + GROUP > band.columns:
                     store(spare, found)
                     move(out + size * column, spare, size * (band.columns - column))
                 elif job.streams and out & 63 == 0:

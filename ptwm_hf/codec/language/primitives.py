@@ -25,6 +25,7 @@ def module_for(isa: str) -> ir.Module:
         return module
     _hardware_crc(module, isa)
     _lookup_and_gather(module, isa)
+    _pair_products(module, isa)
     if isa == "avx512":
         _masked_moves(module)
         _bfloat16_pairs(module)
@@ -108,6 +109,18 @@ def _lookup_and_gather(module: ir.Module, isa: str) -> None:
             index = b.zext(b.load(pointer(b, indices, I32, I64(i)), align=4), I64)
             result = b.insert_element(result, b.load(pointer(b, address, I32, index), align=4), I32(i))
         b.ret(result)
+
+
+def _pair_products(module: ir.Module, isa: str) -> None:
+    with _define(module, "pair_products", V(I32, 64), V(I32, 64), V(I32, 64)) as (b, *operands):
+        x, y = (b.bitcast(operand, V(I16, 128)) for operand in operands)
+        if isa == "neon":
+            products = b.mul(b.sext(x, V(I32, 128)), b.sext(y, V(I32, 128)))
+            b.ret(b.add(_pick(b, products, range(0, 128, 2)), _pick(b, products, range(1, 128, 2))))
+        else:
+            name, lanes = ("avx512.pmaddw.d.512", 32) if isa == "avx512" else ("avx2.pmadd.wd", 16)
+            pairs = zip(_cut(b, x, lanes), _cut(b, y, lanes), strict=True)
+            b.ret(_join(b, [call(b, f"llvm.x86.{name}", V(I32, lanes // 2), *pair) for pair in pairs]))
 
 
 def _masked_moves(module: ir.Module) -> None:

@@ -13,7 +13,7 @@ from llvmlite import ir
 from numba import types
 from numba.extending import intrinsic, models, overload, register_model
 
-from ptwm_hf.codec.language.memory import I8, I32, INT, call, hide, pointer
+from ptwm_hf.codec.language.memory import I8, I32, I64, INT, call, hide, pointer
 
 UNSIGNED = {1: types.uint8, 2: types.uint16, 4: types.uint32, 8: types.uint64}
 
@@ -196,6 +196,12 @@ def fma(_: Any, x: Any, y: Any, z: Any) -> Any:
     return x(x, y, z), lambda c, b, s, a: call(b, f"llvm.fma.v{x.lanes}f32", a[0].type, *a)
 
 
+@intrinsic
+def largest(_: Any, x: Any) -> Any:
+    """The largest of unsigned 32-bit lanes."""
+    return INT(x), lambda c, b, s, a: b.zext(call(b, f"llvm.vector.reduce.umax.v{x.lanes}i32", I32, a[0]), I64)
+
+
 def totaller(places: list[int] | None = None) -> Any:
     """`total(x)`: the sum of the lanes, as a vector of one lane. Lane i counts as being at `places[i]`, or at i.
 
@@ -268,7 +274,7 @@ def _primitive(name: str, signature: Any) -> Any:
 
 
 _BYTES, _FLAGS, _STATES = Vector(types.uint8, 64), Vector(types.boolean, 64), Vector(types.uint32, 16)
-_SUMS = Vector(types.float32, 16)
+_SUMS, _PAIRS = Vector(types.float32, 16), Vector(types.uint32, 64)
 load_bytes, repeat_byte, to_bytes = loader(types.uint8, 64), repeater(types.uint8, 64), resizer(types.uint8)
 
 # lookup(table, x): table[x] for lanes below 16.
@@ -293,6 +299,8 @@ compress16 = _primitive("compress16", INT(INT, INT, _STATES))
 # add_pairs(sums, columns, address): for each of `load_columns` in turn, adds the products of a lane's two bfloat16
 # values with the next two in memory. It is x86's vdpbf16ps, and exists only with AVX-512.
 add_pairs = _primitive("add_pairs", _SUMS(_SUMS, types.UniTuple(_STATES, 16), INT))
+# pair_products(x, y): in each lane, the sum of the products of its two signed 16-bit halves. It is x86's pmaddwd.
+pair_products = _primitive("pair_products", _PAIRS(_PAIRS, _PAIRS))
 # crc8(crc, byte) and crc64(crc, word): CRC-32C steps.
 crc8 = _primitive("crc8", INT(INT, INT))
 crc64 = _primitive("crc64", INT(INT, INT))

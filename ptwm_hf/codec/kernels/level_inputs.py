@@ -1,0 +1,108 @@
+"""A vector of inputs as 15-bit integers, and a class's program for multiplying by it.
+
+With 15 bits, four products with 16-bit words fit an int32. Each group of columns has a power of two as its unit, so
+an input is off by at most 2**-14 of its group's largest. Where that is much beside the largest of the quietest group,
+what is left over is multiplied as well, as a second limb.
+"""
+
+from typing import Any
+
+from numba import types
+
+from ptwm_hf.codec.kernels import level_tiles as tiles
+from ptwm_hf.codec.kernels.level_tiles import BOTH, IN_ALL, IN_WORDS, PART, PARTS, TOP
+from ptwm_hf.codec.language import vector as v
+from ptwm_hf.codec.language.floats import as_floats, as_integers
+from ptwm_hf.codec.language.memory import get32, put32, routine
+from ptwm_hf.codec.language.vector import fma, store
+from ptwm_hf.codec.level_jobs import GROUP, LANES, WORD_BITS, PackedBand
+
+_one, _group = (v.loader(types.float32, lanes) for lanes in (1, GROUP))
+_fill1, _fill_group = (v.repeater(types.float32, lanes) for lanes in (1, GROUP))
+_bits1, _bits_group = (v.repeater(types.uint32, lanes) for lanes in (1, GROUP))
+_low, _high = (v.shuffler(list(range(at, at + LANES))) for at in (0, LANES))
+
+_ROUNDER = 1.5 * 2**23  # adding it leaves the nearest integer in a float's low bits
+_LEAST_EXPONENT, _INFINITE = 32, 255  # as float32 stores them. The first keeps every unit and scale a normal number
+# A vector: float32 [sorted column], then integers [limb][group][lane], then a note for each [limb][group].
+_NOTE = 8  # bytes: the unit's bits, or 0 for a limb that is not needed; and the sum of the limb's values
+# In the head of a program for one vector: what takes the fields' offsets out of a row's sum, and the bytes for each
+# part that keep fetching abreast of the words.
+CONSTANT, PACE = 12, 4
+
+
+@routine
+def size_of(band: PackedBand) -> int:
+    return (8 * GROUP + 2 * _NOTE) * band.groups + 63 & -64
+
+
+@routine
+def _integers_at(band: PackedBand, limb: int, group: int) -> int:
+    return 4 * GROUP * band.groups + 2 * GROUP * (limb * band.groups + group)
+
+
+@routine
+def _note_at(band: PackedBand, limb: int, group: int) -> int:
+    return 8 * GROUP * band.groups + _NOTE * (limb * band.groups + group)
+
+
+@routine
+def _exponent(values: Any) -> int:
+    """That of the largest magnitude; the next, if it would round up to 2**14 units."""
+    return min(v.largest(as_integers(values) & 0x7FFFFFFF) + 0x400 >> 23, _INFINITE)
+
+
+@routine
+def _write_limb(band: PackedBand, x: int, limb: int, group: int, values: Any, exponent: int) -> Any:
+    """Returns what is left over. If a value is not finite, nor is the limb's sum, and so no result."""
+    unit, note = max(exponent, _LEAST_EXPONENT) - 13, x + _note_at(band, limb, group)
+    shifted = fma(values, as_floats(_bits_group(254 - unit << 23)), _fill_group(_ROUNDER))
+    bits, rounded = as_integers(shifted), (shifted - _ROUNDER) * as_floats(_bits_group(unit << 23))
+    store(x + _integers_at(band, limb, group), _low(bits, bits) & 0xFFFF | _high(bits, bits) << WORD_BITS)
+    put32(note, 0, unit << 23 if exponent else 0)
+    store(note + 4, v.total(rounded))
+    return values - rounded
+
+
+@routine
+def to_integers(band: PackedBand, x: int, precision: int) -> None:
+    """From the vector's floats. None is off by more than 2**-precision of the quietest group, if two limbs suffice."""
+    quietest = _INFINITE
+    for group in range(band.groups):
+        exponent = _exponent(_group(x + 4 * GROUP * group))
+        put32(x + _note_at(band, 0, group), 0, exponent)
+        quietest = min(quietest, exponent or _INFINITE)
+    for group in range(band.groups):
+        exponent = get32(x + _note_at(band, 0, group), 0)
+        left = _write_limb(band, x, 0, group, _group(x + 4 * GROUP * group), exponent)
+        put32(x + _note_at(band, 1, group), 0, 0)
+        if exponent - 14 > quietest - precision:
+            _write_limb(band, x, 1, group, left, _exponent(left))
+
+
+@routine
+def write_program(band: PackedBand, number: int, parts: int, x: int, program: int) -> None:
+    """From the class's program `parts`. Here a part has the word's offset, its mask for both halves of a lane, the
+    float that scales its product, and the offset of its integers in `x`. Parts that add nothing are left out.
+    """
+    count, in_words, group, constant = 0, 0, -1, _fill1(0)
+    for index in range(get32(parts, IN_ALL)):
+        part = parts + PARTS + PART * index
+        mask, distance, is_first = get32(part, 1), tiles.distance(part), get32(part, 3) != group
+        group = get32(part, 3)
+        offset = (mask & TOP) << distance + WORD_BITS >> WORD_BITS
+        offset -= 1 << tiles.width_of(band, number, group) >> 1 if is_first else 0
+        for limb in range(2):
+            note, step = x + _note_at(band, limb, group), program + PARTS + PART * count
+            if mask and get32(note, 0):
+                put32(step, 0, get32(part, 0))
+                put32(step, 1, mask * BOTH)
+                store(step + 8, _one(note) * as_floats(_bits1(127 + distance << 23)))
+                put32(step, 3, _integers_at(band, limb, group))
+                constant, count = fma(_one(note + 4), _fill1(offset), constant), count + 1
+        if index < get32(parts, IN_WORDS):
+            in_words = count
+    put32(program, IN_WORDS, in_words)
+    put32(program, IN_ALL, count)
+    store(program + CONSTANT, constant)
+    put32(program, PACE, tiles.WORD // WORD_BITS * get32(parts, tiles.BITS) // max(count, 1))
