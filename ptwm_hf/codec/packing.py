@@ -14,8 +14,10 @@ from ptwm_hf.codec.native.engine import Engine, address
 
 _CLASSES_PER_OCTAVE = 4
 _SURVEYED = 48  # tiles of each class, from which its widths are chosen
-_LONG_ROW = 64  # groups
-_OUTLIER_BITS = 20  # an entry takes 16, and as much time as 20 fields
+_LONG_ROW = 64  # groups. With so many, a row's steps and index take little memory, and some is spent on speed
+# An outlier takes 16 bits, and as much time as 20 fields. So it is priced higher, where there is memory to spare:
+# narrow fields have none, as they lose the most against entropy coding.
+_OUTLIER_BITS, _PRICE_PER_BIT, _DEAREST, _DEAREST_IF_LONG = 16, 7, 20, 32
 
 
 class Packed:
@@ -110,7 +112,10 @@ def _widths(integers: np.ndarray, tiles: np.ndarray, columns: np.ndarray, classe
         shares.append(counts.reshape(groups, -1) / (GROUP * len(rows)))
     needed, width = lengths[:, None], lengths[: WIDEST + 1]
     entries = (needed > width) * (1 + (needed - np.maximum(width + 1.5, 5)).clip(0) / 2)
-    costs = width + _OUTLIER_BITS * np.einsum("cgl,lw->cgw", np.stack(shares), entries)
+    outliers = np.einsum("cgl,lw->cgw", np.stack(shares), entries)
+    smallest = (width + _OUTLIER_BITS * outliers).argmin(2, keepdims=True)
+    prices = (_PRICE_PER_BIT * smallest).clip(_OUTLIER_BITS, _DEAREST_IF_LONG if groups >= _LONG_ROW else _DEAREST)
+    costs = width + prices * outliers
     return np.stack([_in_whole_planes(part) for part in costs]).astype(np.uint8)
 
 

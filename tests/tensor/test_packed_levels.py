@@ -9,6 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from ptwm_hf.backends.protocol import Matrix, Table
+from ptwm_hf.codec import packing
 from ptwm_hf.codec.blob import encode_levels
 from ptwm_hf.codec.levels import DTYPES, Band, Levels
 from ptwm_hf.codec.native import heap, isa
@@ -94,11 +95,63 @@ def test_rows_are_looked_up():
         payload.gather(Table(0, 299, 50), torch.tensor([299]))
 
 
-@pytest.mark.parametrize("bits", [3, 4, 5.5, 8])
-def test_memory_is_close_to_the_file(bits):
+def multiplied(integers, x):
+    matrix = Matrix(0, integers.shape[1], len(integers), True)
+    return LevelsPayload(one_band(integers, x.dtype)).product(matrix, x, None)
+
+
+def spread_levels(rows, columns, spread=4.0):
     generator = torch.Generator().manual_seed(0)
-    octaves = torch.randn(1024, 1, generator=generator) / 2 + torch.randn(1024, generator=generator) / 3
-    levels = one_band((torch.randn(1024, 1024, generator=generator) * 2 ** (bits - 2.05 + octaves)).round().int())
+    spreads = spread * 2 ** torch.randn(columns, generator=generator)
+    return (torch.randn(rows, columns, generator=generator) * spreads).round().int()
+
+
+@pytest.mark.parametrize("columns", [20, 300, 2100])
+def test_a_huge_input_does_not_drown_its_neighbours(columns, dtype):
+    """Its weights are zero, so the result is the others' alone, to within float32's rounding of the huge one."""
+    integers, x = spread_levels(70, columns), t.weights(2, columns, dtype=torch.float32).sign().to(dtype) / 3
+    integers[:, 5], x[0, 5] = 0, 2.0**14
+    if (result := multiplied(integers, x)) is None:
+        pytest.skip("no vector instructions")
+    expected = x.double() @ integers.double().t()
+    assert ((result - expected).abs() <= expected.abs() * torch.finfo(dtype).eps + 0.25).all()
+    assert t.same(result[1:], multiplied(integers, x[1:]))  # nor does it reach the rest of its batch
+
+
+@pytest.mark.parametrize("scale", [2.0**-60, 1.0, 2.0**60])
+@pytest.mark.parametrize("size", [1, 2 - 2**-13, 2 - 2**-14, 2 - 2**-23])
+def test_the_largest_products_do_not_overflow(size, scale):
+    for level in (-128, 127):
+        integers, x = torch.full((8, 512), level, dtype=torch.int32), torch.full((2, 512), size * scale)
+        x[1] *= -1
+        torch.testing.assert_close(multiplied(integers, x), x @ integers.float().t(), rtol=1e-5, atol=0)
+
+
+@pytest.mark.parametrize("bad", [torch.nan, torch.inf, -torch.inf])
+def test_an_input_that_is_not_finite_shows_in_its_results(bad, dtype):
+    integers, x = spread_levels(70, 400), t.weights(3, 400, dtype=dtype)
+    integers[:, :64] = 0  # whole groups with no bits at all
+    x[0, 100], x[1, 63] = bad, bad
+    if (result := multiplied(integers, x)) is None:
+        pytest.skip("no vector instructions")
+    assert not result[:2].isfinite().any() and result[2].isfinite().all()
+
+
+def test_long_rows_multiply_and_seldom_split_a_field(dtype):
+    levels = t.levels(70, 2100, dtype, centred=True)
+    check_products(LevelsPayload(levels), t.values_of(levels), 1, 70, 3)
+    widths = np.repeat([6, 5, 4, 3, 0], [9, 25, 21, 7, 2]).astype(np.uint8)
+    sequence = packing._sequence(widths)
+    ends = widths[sequence].cumsum(dtype=np.int64)
+    assert sorted(sequence) == list(range(64)) and ((ends - widths[sequence]) // 16 < (ends - 1) // 16).sum() <= 2
+
+
+@pytest.mark.parametrize("columns", [1024, 2048])
+@pytest.mark.parametrize("bits", [2.5, 3, 4, 5.5, 8])
+def test_memory_is_close_to_the_file(bits, columns):
+    generator = torch.Generator().manual_seed(0)
+    octaves = torch.randn(1024, 1, generator=generator) / 2 + torch.randn(columns, generator=generator) / 3
+    levels = one_band((torch.randn(1024, columns, generator=generator) * 2 ** (bits - 2.05 + octaves)).round().int())
     blob, payload = encode_levels(levels, Engine.default()), LevelsPayload(levels)
     assert 8 * (payload.nbytes - len(blob)) / payload.numel < 0.8
     assert np.array_equal(payload.blob(), blob)
@@ -155,7 +208,7 @@ def test_neon_packs_decodes_and_multiplies_alike(neon, monkeypatch):  # noqa: F8
 
 def test_no_kernel_leaves_its_buffers(guarded_scratch, monkeypatch):  # noqa: F811
     monkeypatch.setattr(heap, "lasting_copy", lambda data: guarded(len(data)))
-    for rows, columns in [(1, 1), (67, 17), (130, 1000)]:
+    for rows, columns in [(1, 1), (67, 17), (130, 1000), (5, 2100)]:
         levels = t.levels(rows, columns, spread=30, centred=True)
         payload, out = LevelsPayload(levels), torch.from_numpy(guarded(2 * rows * columns)).view(torch.bfloat16)
         payload.read_into(0, payload.numel, out)

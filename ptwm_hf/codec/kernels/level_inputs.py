@@ -23,6 +23,7 @@ _bits1, _bits_group = (v.repeater(types.uint32, lanes) for lanes in (1, GROUP))
 _low, _high = (v.shuffler(list(range(at, at + LANES))) for at in (0, LANES))
 
 _ROUNDER = 1.5 * 2**23  # adding it leaves the nearest integer in a float's low bits
+_FEW_GROUPS = 8  # of fewer, each may hold one input far above the rest; so all get two limbs
 _LEAST_EXPONENT, _INFINITE = 32, 255  # as float32 stores them. The first keeps every unit and scale a normal number
 # A vector: float32 [sorted column], then integers [limb][group][lane], then a note for each [limb][group].
 _NOTE = 8  # bytes: the unit's bits, or 0 for a limb that is not needed; and the sum of the limb's values
@@ -67,7 +68,7 @@ def _write_limb(band: PackedBand, x: int, limb: int, group: int, values: Any, ex
 @routine
 def to_integers(band: PackedBand, x: int, precision: int) -> None:
     """From the vector's floats. None is off by more than 2**-precision of the quietest group, if two limbs suffice."""
-    quietest = _INFINITE
+    quietest = _INFINITE if band.groups >= _FEW_GROUPS else 0
     for group in range(band.groups):
         exponent = _exponent(_group(x + 4 * GROUP * group))
         put32(x + _note_at(band, 0, group), 0, exponent)
@@ -94,12 +95,12 @@ def write_program(band: PackedBand, number: int, parts: int, x: int, program: in
         offset -= 1 << tiles.width_of(band, number, group) >> 1 if is_first else 0
         for limb in range(2):
             note, step = x + _note_at(band, limb, group), program + PARTS + PART * count
-            if mask and get32(note, 0):
+            if get32(note, 0):
                 put32(step, 0, get32(part, 0))
                 put32(step, 1, mask * BOTH)
                 store(step + 8, _one(note) * as_floats(_bits1(127 + distance << 23)))
                 put32(step, 3, _integers_at(band, limb, group))
-                constant, count = fma(_one(note + 4), _fill1(offset), constant), count + 1
+                constant, count = fma(_one(note + 4), _fill1(offset), constant), count + (mask != 0)
         if index < get32(parts, IN_WORDS):
             in_words = count
     put32(program, IN_WORDS, in_words)
