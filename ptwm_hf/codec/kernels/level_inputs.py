@@ -20,7 +20,7 @@ from ptwm_hf.codec.level_jobs import GROUP, LANES, WORD_BITS, PackedBand
 _one, _group = (v.loader(types.float32, lanes) for lanes in (1, GROUP))
 _fill1, _fill_group = (v.repeater(types.float32, lanes) for lanes in (1, GROUP))
 _bits1, _bits_group = (v.repeater(types.uint32, lanes) for lanes in (1, GROUP))
-_low, _high = (v.shuffler(list(range(at, at + LANES))) for at in (0, LANES))
+_low, _high = (v.shuffler([at + tiles.LANE_OF.index(lane) for lane in range(LANES)]) for at in (0, LANES))
 
 _ROUNDER = 1.5 * 2**23  # adding it leaves the nearest integer in a float's low bits
 _FEW_GROUPS = 8  # of fewer, each may hold one input far above the rest; so all get two limbs
@@ -86,19 +86,18 @@ def write_program(band: PackedBand, number: int, parts: int, x: int, program: in
     """From the class's program `parts`. Here a part has the word's offset, its mask for both halves of a lane, the
     float that scales its product, and the offset of its integers in `x`. Parts that add nothing are left out.
     """
-    count, in_words, group, constant = 0, 0, -1, _fill1(0)
+    count, in_words, constant = 0, 0, _fill1(0)
     for index in range(get32(parts, IN_ALL)):
         part = parts + PARTS + PART * index
-        mask, distance, is_first = get32(part, 1), tiles.distance(part), get32(part, 3) != group
-        group = get32(part, 3)
-        offset = (mask & TOP) << distance + WORD_BITS >> WORD_BITS
-        offset -= 1 << tiles.width_of(band, number, group) >> 1 if is_first else 0
+        mask, (shift, done), group = get32(part, 1), tiles.places_of(part), get32(part, 3)
+        half_range = 0 if done else 1 << tiles.width_of(band, number, group) >> 1
+        offset = ((mask & TOP) >> shift << done) - half_range
         for limb in range(2):
             note, step = x + _note_at(band, limb, group), program + PARTS + PART * count
             if get32(note, 0):
                 put32(step, 0, get32(part, 0))
                 put32(step, 1, mask * BOTH)
-                store(step + 8, _one(note) * as_floats(_bits1(127 + distance << 23)))
+                store(step + 8, _one(note) * as_floats(_bits1(127 + done - shift << 23)))
                 put32(step, 3, _integers_at(band, limb, group))
                 constant, count = fma(_one(note + 4), _fill1(offset), constant), count + (mask != 0)
         if index < get32(parts, IN_WORDS):

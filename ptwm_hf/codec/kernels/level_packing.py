@@ -75,10 +75,9 @@ def _write_words(band: PackedBand, tile: int, fields: int, scratch: int) -> None
     for index in range(get32(program, tiles.IN_ALL)):
         part = program + PARTS + PART * index
         word = words + get32(part, 0) if get32(part, 0) < whole else tail
-        for half in range(2):
-            field = load_words(fields + HALF * (2 * get32(part, 3) + half))
-            bits = tiles.rotated(tiles.by_row(field, field), WORD_BITS * half - tiles.distance(part))
-            store(word, load_words(word) ^ bits & get32(part, 1) << WORD_BITS * half)
+        (shift, done), low = tiles.places_of(part), fields + 2 * HALF * get32(part, 3)
+        bits = (load_words(low) >> done & 0xFFFF | load_words(low + HALF) >> done << WORD_BITS) << shift
+        store(word, load_words(word) ^ tiles.by_row(bits, bits) & get32(part, 1) * BOTH)
     for plane in range(get32(program, tiles.BITS) >> 2 & 3):
         nibbles = load_words(tail) >> 4 * plane & 15 * BOTH
         store(words + whole + 64 * plane, v.to_bytes(nibbles | nibbles >> 12))

@@ -1,25 +1,24 @@
 """What the kernels of packed levels share: a class's program, and a tile as integers (see `level_jobs`).
 
 A program lists the parts of a column's fields, so that no kernel branches on a width. Each is four 32-bit values:
-the word's offset, the part's mask, how far left it moves from its word to its field, and its group. Programs are
-written to scratch when their class is first met.
+the word's offset, the part's mask, its lowest bit's place in the word and in the field (a byte each), and its group.
+Programs are written to scratch when their class is first met.
 """
 
-from typing import Any
-
 from numba import types
-from numba.extending import intrinsic
 
 from ptwm_hf.codec.language import vector as v
-from ptwm_hf.codec.language.memory import call, fill, get8, get16, get32, put8, put32, record_reader, routine
+from ptwm_hf.codec.language.memory import fill, get8, get16, get32, put8, put32, record_reader, routine
 from ptwm_hf.codec.language.vector import store
-from ptwm_hf.codec.level_jobs import BLOCK, CLASS_BITS, MAX_BATCH, SORTED_TOGETHER, TILE, WORD_BITS, PackedBand
+from ptwm_hf.codec.level_jobs import BLOCK, CLASS_BITS, LANES, MAX_BATCH, SORTED_TOGETHER, TILE, WORD_BITS, PackedBand
 
 read_band = record_reader(PackedBand)
 load_words, repeat_word = v.loader(types.uint32, 64), v.repeater(types.uint32, 64)
 load_column, _widen = v.loader(types.uint32, TILE), v.resizer(types.uint32)
-# Between [run][row][lane of 8], in which words lie, and [lane][row], in which one move or add serves a whole column.
-_PLACES = [i // 32 * 32 + i % TILE * 8 + i // TILE % 8 for i in range(64)]
+# The lane of each column of half a group. In this order, `by_column` stays within 128 bits, where shuffles are cheap.
+LANE_OF = [column // 8 * 8 + column % 8 // 2 + column % 2 * 4 for column in range(LANES)]
+# Between [run][row][lane of 8], in which words lie, and [column][row], in which one move or add serves a whole column.
+_PLACES = [lane // 8 * 32 + row * 8 + lane % 8 for lane in LANE_OF for row in range(TILE)]
 by_column, by_row = v.shuffler(_PLACES), v.shuffler([_PLACES.index(i) for i in range(64)])
 
 TOP = 1 << WORD_BITS - 1
@@ -89,7 +88,7 @@ def write_program(band: PackedBand, tile: int, program: int) -> None:
             taken = min(width - done, WORD_BITS - shift)
             put32(part, 0, WORD // WORD_BITS * (at - shift))
             put32(part, 1, (1 << taken) - 1 << shift)
-            put32(part, 2, done - shift)
+            put32(part, 2, done << 8 | shift)
             put32(part, 3, group)
             count += 1
             if at < total & -WORD_BITS:
@@ -110,19 +109,10 @@ def is_new(number: int, scratch: int) -> bool:
     return not was_met
 
 
-@intrinsic
-def _rotated(_: Any, x: Any, counts: Any) -> Any:
-    return x(x, counts), lambda c, b, s, a: call(b, "llvm.fshl.v64i32", a[0].type, a[0], a[0], a[1])
-
-
 @routine
-def rotated(x: Any, count: int) -> Any:
-    return _rotated(x, repeat_word(count))
-
-
-@routine
-def distance(part: int) -> int:
-    return types.int64(types.int32(get32(part, 2)))
+def places_of(part: int) -> tuple[int, int]:
+    """In its word, and in its field."""
+    return get8(part, 8), get8(part, 9)
 
 
 @routine
@@ -150,16 +140,18 @@ def unpack_tile(band: PackedBand, tile: int, out: int, scratch: int) -> None:
     if is_new(number, scratch):
         write_program(band, tile, program)
     tail, in_words = open_tail(program, words, scratch), get32(program, IN_WORDS)
-    for half in range(2):
-        levels, group = repeat_word(0), -1
-        for index in range(get32(program, IN_ALL)):
-            part = program + PARTS + PART * index
-            word = load_words((words if index < in_words else tail) + get32(part, 0)) ^ TOP * BOTH
-            keep, group = -1 if get32(part, 3) == group else 0, get32(part, 3)
-            bits = word & get32(part, 1) << WORD_BITS * half
-            levels = (levels & keep) + rotated(bits, distance(part) - WORD_BITS * half)
-            centred = levels - (1 << width_of(band, number, group) >> 1)
-            store(out + HALF * (2 * group + half), by_column(centred, centred))
+    for index in range(get32(program, IN_ALL)):
+        part = program + PARTS + PART * index
+        (shift, done), group = places_of(part), get32(part, 3)
+        word = load_words((words if index < in_words else tail) + get32(part, 0)) ^ TOP * BOTH
+        bits, low = (by_column(word, word) & get32(part, 1) * BOTH) >> shift, out + 2 * HALF * group
+        if done:
+            store(low, load_words(low) + ((bits & 0xFFFF) << done))
+            store(low + HALF, load_words(low + HALF) + (bits >> WORD_BITS << done))
+        else:
+            half_range = 1 << width_of(band, number, group) >> 1
+            store(low, (bits & 0xFFFF) - half_range)
+            store(low + HALF, (bits >> WORD_BITS) - half_range)
     for entry in range(2 * get32(band.tiles, 2 * tile + 1), 2 * get32(band.tiles, 2 * tile + 3)):
         out += 4 * TILE * get8(band.outliers, 2 * entry)
         store(out, load_column(out) + load_column(band.excesses + 4 * TILE * get8(band.outliers, 2 * entry + 1)))
