@@ -38,6 +38,7 @@ lint: $(VENV)/with-dev
 sweep: $(VENV)/with-dev
 	PYTHONPATH=. $(BIN)/python tests/scripts/operators.py
 	PYTHONPATH=. $(BIN)/python tests/scripts/architectures.py
+	PYTHONPATH=. $(BIN)/python tests/scripts/architectures.py --calibrated
 	PYTHONPATH=. $(BIN)/python tests/scripts/triton_kernels.py compile --all
 
 notebooks: $(VENV)/with-dev

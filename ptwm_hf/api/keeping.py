@@ -1,5 +1,6 @@
 """Reads a file's tensors as kept ones: their blobs as they are, in private memory or where they lie."""
 
+import functools
 import os
 import shlex
 import warnings
@@ -8,8 +9,12 @@ from collections.abc import Iterable
 import torch
 
 from ptwm_hf import nn
+from ptwm_hf.codec.levels import DTYPES
 from ptwm_hf.codec.native import heap
+from ptwm_hf.codec.recipe import Recipe
+from ptwm_hf.codec.step_book import StepBook
 from ptwm_hf.codec.tensors import dtype_of
+from ptwm_hf.container.rounding import recipe_after
 from ptwm_hf.container.shard import Shard
 from ptwm_hf.container.stored import CodedTensor, StoredTensor
 from ptwm_hf.errors import printable
@@ -17,6 +22,7 @@ from ptwm_hf.tensor.payloads import forms, transfer
 from ptwm_hf.tensor.payloads.base import Payload
 from ptwm_hf.tensor.payloads.deferred import MappedPayload
 from ptwm_hf.tensor.payloads.host import HostPayload
+from ptwm_hf.tensor.payloads.levels import LevelsPayload
 from ptwm_hf.tensor.view import is_kept
 
 _NOTABLE_SHARE = 0.01  # of the kept bytes: a file holds its smallest matrices plain, and those are not worth a warning
@@ -29,7 +35,8 @@ class Keeper:
     """
 
     def __init__(self, shards: Iterable[Shard], fused: bool = False, mmap: bool = False, waits: bool = False) -> None:
-        obstacles = {shard.source.name: _obstacle(shard) for shard in shards}
+        self._shards = list(shards)
+        obstacles = {shard.source.name: _obstacle(shard) for shard in self._shards}
         self._fused, self._mmap, self._waits = fused, mmap, waits
         self._mappable = {name for name, obstacle in obstacles.items() if mmap and not obstacle}
         self._folder = os.path.dirname(next(iter(obstacles), "")) or "."
@@ -55,6 +62,17 @@ class Keeper:
             return None
         with stored.located:
             return forms.of_blob(blob)
+
+    def levelled(self, tensor: torch.Tensor) -> torch.Tensor | None:
+        """`tensor` as its levels again, if a library has made it by transposing or joining calibrated ones."""
+        if is_kept(tensor) or not tensor.is_cpu or tensor.dtype not in DTYPES or not self._steps:
+            return None
+        levels = self._steps.find(tensor.detach().contiguous())
+        return nn.adopt(LevelsPayload(levels), self._fused) if levels else None
+
+    @functools.cached_property
+    def _steps(self) -> StepBook | None:
+        return recipe_after(Recipe(), self._shards).steps
 
     def finish(self, tensors: Iterable[torch.Tensor], source: str | os.PathLike[str] | None) -> None:
         """Return the load's free memory, and warn if `tensors` were to be mapped but are not."""

@@ -49,8 +49,11 @@ class FileLedger:
         rounded = {_identity(weight.values) for weight in weights}
         return 8 + header + sum(self._size(name, x) for name, x in self._state.items() if _identity(x) not in rounded)
 
+    def exact_size(self, weight: Weight) -> int:
+        return self._size(weight.name, weight.values)
+
     def growth(self, bias: Weight, shift: torch.Tensor) -> int:
-        return self._size(bias.name, shifted(bias, shift)) - self._size(bias.name, bias.values)
+        return self._size(bias.name, shifted(bias, shift)) - self.exact_size(bias)
 
     def _size(self, name: str, tensor: torch.Tensor) -> int:
         return writer.stored_size(name, writer.Item(_spec(tensor), functools.partial(bytes_of, tensor)), self._how)

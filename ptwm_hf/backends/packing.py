@@ -44,7 +44,7 @@ def pack_floats(read_into: Callable[[int, int, torch.Tensor], object], dtype: to
 
 
 def pack_levels(levels: Levels, layout: Layout | None = None) -> DeviceStream:
-    """By default in the layout that makes the stream smallest."""
+    """By default in the layout that makes the stream smallest. The bands must be even."""
     samples, row_factors, column_factors, largest = [], [], [], 0
     for band in levels.bands():
         integers = band.integers.numpy().reshape(-1)
@@ -54,7 +54,7 @@ def pack_levels(levels: Levels, layout: Layout | None = None) -> DeviceStream:
         column_factors.append(_factors(band.column_steps, band.column_centres))
     rows, columns = torch.cat(row_factors, 1), torch.stack(column_factors, 1)
     layout = layout or _level_layout(levels.dtype, 2 if rows[1].any() else 1, np.concatenate(samples), largest)
-    grid = Grid(levels.rows, levels.columns, levels.band_rows, levels.fixed_point)
+    grid = Grid(levels.rows, levels.columns, levels.heights[0], levels.fixed_point)
     length = levels.rows * levels.columns
     stream = _pack((band.integers.numpy().reshape(-1) for band in levels.bands()), layout, length, grid)
     stream.parts.headers[:, 1] = torch.arange(0, length, TILE, device="cpu") // levels.columns

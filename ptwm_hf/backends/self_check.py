@@ -8,7 +8,7 @@ import torch
 from ptwm_hf.backends import packing
 from ptwm_hf.backends.device_stream import DeviceStream, Layout
 from ptwm_hf.backends.protocol import DeviceBackend, Matrix, Table
-from ptwm_hf.codec.levels import Band, Levels
+from ptwm_hf.codec.levels import Band, Levels, even_heights
 from ptwm_hf.codec.tensors import CPU, SAME_SIZE_INTEGER
 
 _EXPERTS, _ROWS = 2, 6  # a specimen has one row, then two such matrices
@@ -107,4 +107,4 @@ def _levels(layout: Layout, integers: torch.Tensor, random: np.random.Generator)
     for part in integers.split(5):
         centres = [factors(len(part), -1), factors(columns, 1)] if layout.factors == 2 else []
         bands.append(Band(part, factors(len(part), step), factors(columns, step), *centres))
-    return Levels(layout.dtype, tuple(integers.shape), columns, 5, lambda: iter(bands))
+    return Levels(layout.dtype, tuple(integers.shape), columns, even_heights(len(integers), 5), lambda: iter(bands))

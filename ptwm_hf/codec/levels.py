@@ -4,15 +4,16 @@ The tensor's elements are rows of `columns`, cut into bands. A band has steps of
 experts is a run of bands, and nothing ever needs a whole large tensor's integers at once.
 """
 
+import bisect
 import itertools
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
 import torch
 
-from ptwm_hf.limits import BAND_ELEMENTS
+from ptwm_hf.limits import BAND_ELEMENTS, BANDS
 
 DTYPES = (torch.bfloat16, torch.float16, torch.float32)
 # Steps and centres are bfloat16 numbers within these, so the product of two is exact in float32 and no
@@ -49,7 +50,7 @@ class Levels(NamedTuple):
     dtype: torch.dtype
     shape: tuple[int, ...]
     columns: int
-    band_rows: int  # the last band may be short
+    heights: tuple[int, ...]  # the rows of each band
     bands: Callable[[], Iterator[Band]]
     fixed_point: int = 0  # the bits of a "fixed_point" tensor, whose steps are all alike; 0 if calibrated
 
@@ -57,15 +58,53 @@ class Levels(NamedTuple):
     def rows(self) -> int:
         return math.prod(self.shape) // self.columns
 
+    @property
+    def is_even(self) -> bool:
+        """Whether the bands are of one height, but for a short last one."""
+        return self.heights == even_heights(self.rows, self.heights[0])
+
+    def between(self, first: int, last: int) -> "Levels":
+        """Some of the rows."""
+        parts = list(Cuts(self.heights).spans(first, last))
+
+        def bands() -> Iterator[Band]:
+            wanted = itertools.islice(self.bands(), parts[0][0], parts[-1][0] + 1)
+            return (band.rows(low, high) for band, (_, low, high, _) in zip(wanted, parts, strict=True))
+
+        heights = tuple(high - low for _, low, high, _ in parts)
+        return self._replace(shape=(last - first, self.columns), heights=heights, bands=bands)
+
+
+class Cuts:
+    """Where bands of these sizes lie, one after another."""
+
+    def __init__(self, sizes: Iterable[int]) -> None:
+        self._starts = list(itertools.accumulate(sizes, initial=0))
+
+    def spans(self, first: int, last: int) -> Iterator[tuple[int, int, int, int]]:
+        """For each band with some of this range: its number, that range in it, and how much of the range precedes."""
+        number, at = bisect.bisect_right(self._starts, first) - 1, first
+        while at < last:
+            start, end = self._starts[number], min(self._starts[number + 1], last)
+            yield number, at - start, end - start, at - first
+            number, at = number + 1, end
+
+
+def even_heights(rows: int, height: int) -> tuple[int, ...]:
+    return tuple(min(height, rows - first) for first in range(0, rows, height))
+
 
 def joined(parts: Sequence[Levels | None], shape: tuple[int, ...]) -> Levels | None:
-    """The levels of a tensor whose elements are those of `parts` in turn, if their bands line up."""
+    """The levels of a tensor whose elements are those of `parts` in turn, if their rows are alike."""
     found = [part for part in parts if part]
-    if len(found) < len(parts) or len({(p.dtype, p.columns, p.band_rows, p.fixed_point) for p in found}) != 1:
+    heights = tuple(height for part in found for height in part.heights)
+    if len(found) < len(parts) or len({(p.dtype, p.columns, p.fixed_point) for p in found}) != 1:
         return None
-    if any(part.rows % part.band_rows for part in found[:-1]):
-        return None
-    return found[0]._replace(shape=shape, bands=lambda: itertools.chain.from_iterable(p.bands() for p in found))
+
+    def bands() -> Iterator[Band]:
+        return itertools.chain.from_iterable(part.bands() for part in found)
+
+    return found[0]._replace(shape=shape, heights=heights, bands=bands) if len(heights) <= BANDS else None
 
 
 def to_words(vector: torch.Tensor) -> np.ndarray:

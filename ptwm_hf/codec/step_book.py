@@ -5,12 +5,14 @@ transposes it for saving. With its steps the levels follow from the values. Band
 since names change on the way, and what is recovered is compared bit for bit: a wrong guess costs only time.
 """
 
+import itertools
 import math
 
 import torch
 import xxhash
 
 from ptwm_hf.codec.levels import LARGEST_LEVEL, Band, Levels
+from ptwm_hf.limits import BANDS
 
 CORNER = 16  # a band is recognised by this many of its first rows and columns
 
@@ -38,31 +40,25 @@ class StepBook:
         for columns in {math.prod(shape[axis:]) for axis in range(1, len(shape))}:
             rows = values.view(-1, columns)
             if found := self._cover(rows):
-                return Levels(
-                    values.dtype,
-                    shape,
-                    columns,
-                    len(found[0][1][0]),
-                    lambda: (_levelled(part, factors) for part, factors in found),
-                )
+                heights = tuple(len(part) for part, _ in found)
+                return Levels(values.dtype, shape, columns, heights, lambda: itertools.starmap(_levelled, found))
         return None
 
     def _cover(self, rows: torch.Tensor) -> list[tuple[torch.Tensor, list[torch.Tensor]]]:
-        """The rows as known bands of one height, but for a short last one; or nothing."""
+        """The rows as known bands, or nothing."""
         found: list[tuple[torch.Tensor, list[torch.Tensor]]] = []
         while len(rows):
-            height = min(len(found[0][0]), len(rows)) if found else None
-            if not (factors := self._first_band(rows, height)):
+            if len(found) == BANDS or not (factors := self._first_band(rows)):
                 return []
             found.append((rows[: len(factors[0])], factors))
             rows = rows[len(factors[0]) :]
         return found
 
-    def _first_band(self, rows: torch.Tensor, height: int | None) -> list[torch.Tensor] | None:
-        for corner in [height] if height else range(min(CORNER, len(rows)), 0, -1):  # the band may be lower than it
+    def _first_band(self, rows: torch.Tensor) -> list[torch.Tensor] | None:
+        for corner in range(min(CORNER, len(rows)), 0, -1):  # the band may be lower than it
             for known in self._factors.get(_key(rows[:corner]), ()):
                 for factors in (known, [known[i ^ 1] for i in range(len(known))]):  # as it was, or transposed
-                    part = rows[: height or len(factors[0])]
+                    part = rows[: len(factors[0])]
                     if part.shape == (len(factors[0]), len(factors[1])) and _is_exact(part, factors):
                         return factors
         return None

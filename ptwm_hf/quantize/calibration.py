@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torch._ops import OpOverload
+from torch.autograd.graph import GradientEdge
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
@@ -35,7 +36,7 @@ def observe(
             outputs, probes, curvature = _probes(output, batch, generator)
             uses, logits = recorder.uses, outputs[0].numel() if curvature is not None else 0
             edges = [use.edge for use in uses if use.edge]
-            found = torch.autograd.grad(outputs, edges, probes, allow_unused=True) if outputs and edges else ()
+            found = _gradients(outputs, edges, probes) if outputs and edges else ()
         gradients = dict(zip((use for use in uses if use.edge), found, strict=False))
         del output, outputs, probes, found, edges, recorder
         with torch.no_grad():
@@ -59,6 +60,16 @@ def _run(model: torch.nn.Module, batch: Batch) -> object:
         return model(**batch) if isinstance(batch, Mapping) else model(*[batch] if torch.is_tensor(batch) else batch)
     except Exception as error:
         error.add_note("In a calibration batch. Each one in data= must hold tensors that the model's forward takes.")
+        raise
+
+
+def _gradients(
+    outputs: list[torch.Tensor], edges: list[GradientEdge], probes: list[torch.Tensor]
+) -> tuple[torch.Tensor | None, ...]:
+    try:
+        return torch.autograd.grad(outputs, edges, probes, allow_unused=True)
+    except RuntimeError as error:
+        error.add_note("Calibration needs a backward pass. If the model keeps a cache, put use_cache=False in data=.")
         raise
 
 

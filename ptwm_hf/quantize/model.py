@@ -46,6 +46,8 @@ class Ledger(Protocol):
     def besides(self, weights: Sequence[Weight]) -> int:
         """The bytes of everything but these weights' blobs."""
 
+    def exact_size(self, weight: Weight) -> int: ...
+
     def growth(self, bias: Weight, shift: torch.Tensor) -> int: ...
 
 
@@ -100,7 +102,7 @@ def round_model(
             ) from None
         for found in gathered.values():
             found.drop_moments()
-    return tasks
+    return [task for task in tasks if task.blobs]
 
 
 def commit(tasks: list[Task], fused: bool, then: Callable[[StepBook], object]) -> None:
@@ -131,7 +133,8 @@ def shifted(bias: Weight, shift: torch.Tensor) -> torch.Tensor:
 
 def _task(weight: Weight, found: Statistics | None, ledger: Ledger) -> Task:
     importance = found.importance if found and found.is_informed else functools.partial(_by_size, weight)
-    return Task(weight, importance, ledger.pieces(weight), found.means if found else {})
+    exact_size = functools.cache(functools.partial(ledger.exact_size, weight))
+    return Task(weight, importance, ledger.pieces(weight), found.means if found else {}, exact_size=exact_size)
 
 
 def _by_size(weight: Weight, matrix: int, with_moments: bool) -> Importance:

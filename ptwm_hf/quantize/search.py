@@ -1,11 +1,11 @@
 """Turns the one dial until the blobs have the size that was asked for."""
 
-import functools
 import itertools
 import math
 import statistics
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 
 import numpy as np
 import torch
@@ -22,6 +22,7 @@ from ptwm_hf.quantize.weights import Weight
 TOLERANCE = 0.05  # bits a parameter by which a result may fall short
 _MARGIN = 0.004  # bits a parameter, for the headers of further shards
 _FEWEST_BITS = 0.5  # a weight; with less, most of a model is zeros
+_ABOUT_EXACT = 10  # bits a weight; with more, levels may be larger than the weight itself
 _QUANTILES = 16
 _ATTEMPTS = 20
 
@@ -39,7 +40,8 @@ class Task:
     pieces: Sequence[int]
     means: dict[BiasUse, Mean] = field(default_factory=dict)
     boost: float = 1.0  # its steps are this many times finer
-    blobs: list[np.ndarray] = field(default_factory=list)
+    exact_size: Callable[[], float] = lambda: math.inf
+    blobs: list[np.ndarray] = field(default_factory=list)  # none, if it stays exact
     shifts: dict[Weight, torch.Tensor] = field(default_factory=dict)  # for each bias, flat
     size: int = 0
     surplus: float | None = None  # bits a weight above what was expected
@@ -66,11 +68,14 @@ class Task:
             for start, piece, height in zip(starts, self.pieces, heights, strict=False)
         ]
         bands = self._bands(itertools.chain(*spans), dial / self.boost)
-        for piece, height, own in zip(self.pieces, heights, spans, strict=True):
+        for piece, own in zip(self.pieces, spans, strict=True):
             shape = tuple(values.shape) if len(self.pieces) == 1 else (piece, columns)
-            levels = Levels(values.dtype, shape, columns, height, functools.partial(itertools.islice, bands, len(own)))
+            sizes, next_bands = tuple(last - first for first, last in own), partial(itertools.islice, bands, len(own))
+            levels = Levels(values.dtype, shape, columns, sizes, next_bands)
             self.blobs.append(heap.lasting_copy(encode_levels(levels, engine)))
         self.size = sum(map(len, self.blobs)) + sum(itertools.starmap(growth, self.shifts.items()))
+        if 8 * self.size > _ABOUT_EXACT * values.numel() and self.size >= self.exact_size():
+            self.shifts, self.blobs, self.size = {}, [], int(self.exact_size())
 
     def _bands(self, spans: Iterator[tuple[int, int]], dial: float) -> Iterator[Band]:
         layout = self.weight.layout
@@ -123,7 +128,7 @@ class Search:
         def spare_at(dial: float) -> float:
             round_all(dial)
             for task in group:
-                expected = float(rounding.expected_bits(self._spreads[task] / dial).mean())
+                expected = float(_expected_bits([task], self._spreads[task][None] / dial))
                 task.surplus = 8 * task.size / task.weight.values.numel() - expected
             return (left - sum(task.size for task in group)) / self._bit
 
@@ -165,12 +170,18 @@ class Search:
         if bits < fewest:
             raise OutOfReach(self._spent + (fewest + surplus) / 8)
         largest = math.log2(float(spreads.max()) or 1)
-        low, high = largest - 40, largest + 4
-        for _ in range(24):
+        low, high = math.log2(float(spreads.where(spreads > 0, 2**largest).min())) - 24, largest + 4
+        for _ in range(28):
             middle = (low + high) / 2
-            is_over = float(counts @ rounding.expected_bits(spreads / 2**middle).mean(1)) > bits
+            is_over = float(counts @ _expected_bits(tasks, spreads / 2**middle)) > bits
             low, high = (middle, high) if is_over else (low, middle)
         return 2**high
+
+
+def _expected_bits(tasks: Sequence[Task], spreads: torch.Tensor) -> torch.Tensor:
+    """For a weight of each task. None takes more than its dtype."""
+    widths = spreads.new_tensor([8 * task.weight.values.itemsize for task in tasks])
+    return rounding.expected_bits(spreads).mean(1).minimum(widths)
 
 
 def _quantiles(values: torch.Tensor) -> torch.Tensor:

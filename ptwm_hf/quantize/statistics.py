@@ -13,6 +13,7 @@ from ptwm_hf.quantize.weights import Layout, Weight
 
 LARGEST_BLOCK = 1536
 _BY_GRADIENT = 0.7  # the share of a token's weight that follows how much its output matters
+_FAINTEST = 1e-28  # an importance that is fainter would underflow on its way to a step
 # Each keeps what the calibration data seldom reached from being neglected. The floors are shares of the mean.
 _DAMPING = 0.25  # of the median input's
 _ROW_FLOOR, _EXPERT_FLOOR = 0.1, 0.25
@@ -152,7 +153,7 @@ class Statistics:
         return Importance(parts[0].rows + parts[1].rows, parts[1].columns.lerp(parts[0].columns, share), moments)
 
     def _informed(self) -> list[Role]:
-        return [role for role in self._roles.values() if (role.rows.any(1) & role.columns.any(1)).any()]
+        return [role for role in self._roles.values() if (role.rows.mean(1) * role.columns.mean(1) > _FAINTEST).any()]
 
     def _role(self, is_lookup: bool) -> Role:
         if is_lookup not in self._roles:

@@ -12,10 +12,13 @@ from ptwm_hf import PtwmConfig, nn
 from ptwm_hf.backends import packing, torch_backend
 from ptwm_hf.backends.protocol import Table
 from ptwm_hf.codec.blob import encode_levels
+from ptwm_hf.codec.levels import joined
 from ptwm_hf.codec.native.engine import Engine
 from ptwm_hf.tensor.payloads import transfer
 from ptwm_hf.tensor.payloads.device import UncodedPayload
 from ptwm_hf.tensor.payloads.host import HostPayload
+from ptwm_hf.tensor.payloads.joined import Run, join
+from ptwm_hf.tensor.payloads.levels import LevelsPayload
 from tests.support import devices
 from tests.support import tensors as t
 from tests.support.files import ROOT, run_python
@@ -97,6 +100,14 @@ def test_levels_come_back_as_they_went(centred):
     payload, values = devices.packed_levels(levels, CPU, "torch")
     assert payload.nbytes < 0.6 * values.nbytes
     assert payload.blob().tobytes() == encode_levels(levels, Engine.default()).tobytes()
+
+
+def test_bands_of_different_heights_reach_a_device_exactly():
+    levels = joined([t.levels(3, 333), t.levels(20, 333, seed=1)], (23, 333))
+    payload, values = LevelsPayload(levels), t.values_of(levels)
+    assert same(transfer.sent(payload, CPU).read(0, values.numel()), values.view(-1))
+    keys = transfer.sent(join([Run(payload, 3 * 333, 20 * 333)], (20, 333)), CPU)
+    assert keys.levels() and same(keys.read(0, 20 * 333), values[3:].view(-1))
 
 
 @pytest.mark.parametrize("kind", ["float32", "levels"])

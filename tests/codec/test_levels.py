@@ -21,7 +21,7 @@ ENGINE = Engine.default()
 
 def one_band(integers, *vectors, dtype=torch.float32):
     band = Band(integers, *(vectors or (torch.ones(length) for length in integers.shape)))
-    return Levels(dtype, tuple(integers.shape), integers.shape[1], len(integers), lambda: iter([band]))
+    return Levels(dtype, tuple(integers.shape), integers.shape[1], (len(integers),), lambda: iter([band]))
 
 
 def contents(levels):
@@ -85,10 +85,29 @@ def test_format_1_has_no_such_node():
         ptwm_hf.decode(torch.from_numpy(t.resealed(blob)))
 
 
-def test_parts_join_only_where_their_bands_line_up():
-    whole, short = t.levels(8, 40, band_rows=4), t.levels(6, 40, band_rows=4, seed=1)
-    assert t.same(t.values_of(joined([whole, short], (14, 40))), torch.cat([t.values_of(whole), t.values_of(short)]))
-    assert not any(joined(parts, (14, 40)) for parts in ([short, whole], [whole, None], [whole, t.levels(6, 40)]))
+def test_bands_may_have_any_heights():
+    """As when a library joins the weights of queries, keys and values to save them."""
+    parts = [t.levels(6, 400, band_rows=4), t.levels(40, 400, centred=True, seed=1), t.levels(3, 400, seed=2)]
+    levels, values = joined(parts, (49, 400)), torch.cat(list(map(t.values_of, parts)))
+    blob = encode_levels(levels, ENGINE)
+    assert t.same(t.decode(blob), values) and reference.decode_blob(blob.tobytes()) == ([49, 400], t.raw(values))
+    assert contents(t.parse(blob).levels(ENGINE)) == contents(levels)
+    for first, last in [(0, 49), (3, 7), (6, 46), (45, 47)]:
+        out = torch.empty(last - first, 400, dtype=values.dtype)
+        t.parse(blob).read(800 * first, 800 * last, out.data_ptr(), ENGINE)
+        assert t.same(out, values[first:last]) and t.same(t.values_of(levels.between(first, last)), out)
+    again = t.encode(values, t.calibrated(levels)[1])
+    assert t.parse(again).levels(ENGINE).heights == (4, 2, 40, 3) and t.same(t.decode(again), values)
+    assert not joined([parts[0], None], (7, 400)) and not joined([parts[0], t.levels(5, 80)], (7, 400))
+
+
+@pytest.mark.parametrize("content", [b"\2\0\0\0\0", b"\2\x09\0\0\0", b"\6\2\0\0\0"])
+def test_a_band_that_is_empty_or_too_high_or_has_unknown_flags_is_refused(content):
+    blob = encode_levels(joined([t.levels(2, 8), t.levels(8, 8)], (10, 8)), ENGINE)
+    assert blob[41:46].tobytes() == b"\2\2\0\0\0"
+    blob[41:46] = list(content)
+    with pytest.raises(CorruptCheckpointError, match="invalid band"):
+        t.parse(t.resealed(blob))
 
 
 @pytest.mark.parametrize("dtype", DTYPES)

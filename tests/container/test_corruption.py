@@ -11,6 +11,7 @@ from transformers import AutoModelForCausalLM
 
 import ptwm_hf
 from ptwm_hf import CorruptCheckpointError, PtwmConfig, PtwmError, UnsupportedFormatError
+from ptwm_hf.codec import levels
 from ptwm_hf.container.marks import is_marked
 from tests.support import tensors as t
 from tests.support.files import damage, forged, joined, sealed, split
@@ -46,7 +47,8 @@ def test_every_flip_and_truncation(kind, tmp_path, monkeypatch):
     safetensors.torch.save_file(base, "base.safetensors")
     safetensors.torch.save_file(base | {"w": t.tuned(base["w"])} | skewed, "plain.safetensors")
     if kind == "calibrated":
-        ptwm_hf.save_file(base | {"w": t.kept_levels(t.levels(8, 40, band_rows=5, centred=True))}, "good")
+        bands = levels.joined([t.levels(3, 40, centred=True), t.levels(5, 40)], (8, 40))
+        ptwm_hf.save_file(base | {"w": t.kept_levels(bands)}, "good")
     else:
         ptwm_hf.compress_checkpoint("plain.safetensors", "good", PtwmConfig(**CONFIGS[kind]))
     good, expected, bad = (tmp_path / "good").read_bytes(), ptwm_hf.load_file("good"), tmp_path / "bad"

@@ -2,6 +2,8 @@
 
 import json
 import shutil
+import subprocess
+import sys
 
 import peft
 import pytest
@@ -18,7 +20,7 @@ from ptwm_hf.tensor.payloads.levels import PackedPayload
 from tests.cli.test_commands import cli  # noqa: F401
 from tests.support import reference
 from tests.support import tensors as t
-from tests.support.files import contents, split
+from tests.support.files import ROOT, contents, split
 from tests.support.models import PIXELS, TOKENS, build, needs_a_plain_round_trip, run, same_weights
 
 TEXT = "A model that is rounded on text should do well on such text. " * 40
@@ -75,6 +77,16 @@ def test_the_size_is_met_and_nothing_changes_afterwards(name, bits, tmp_path):
         again.save_pretrained(folder := tmp_path / str(number))
         assert same_weights(type(model).from_pretrained(folder), decoded)
         assert bits_of(folder, model) < bits_of(tmp_path, model) + 0.01 and manifest_of(folder)["calibration"]
+
+
+def test_weights_that_transformers_joins_or_transposes_keep_their_levels():
+    """One saves four weights of different heights as one tensor; the other saves some transposed."""
+    names = ["lara_mini", "ergo"]
+    if not all(name in transformers.CONFIG_MAPPING for name in names):
+        pytest.skip("this transformers lacks the architectures")
+    command = [sys.executable, "-m", "tests.scripts.architectures", "--calibrated", *names]
+    done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
+    assert "2 passed, 0 failed" in done.stdout, done.stderr
 
 
 def test_its_own_text_is_seeded_and_not_that_of_the_generation_config():

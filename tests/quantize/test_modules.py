@@ -109,6 +109,27 @@ def test_outputs_that_matter_more_are_kept_closer():
     assert errors[:16].max() < 0.5 * errors[16:].min()
 
 
+def test_a_weight_whose_levels_would_outgrow_it_stays_exact(tmp_path):
+    class Lopsided(nn.Sequential):
+        def forward(self, x):
+            return self[0](x) + self[1](x) / 1e4
+
+    torch.manual_seed(0)
+    plain = Lopsided(nn.Linear(256, 64), nn.Sequential(nn.Linear(256, 512), nn.Linear(512, 64))).bfloat16()
+    model = ptwm_hf.quantize_model(copy.deepcopy(plain), 5, torch.randn(999, 256))
+    assert t.same(model[0].weight, plain[0].weight) and t.same(model[0].bias, plain[0].bias)
+    ptwm_hf.save_file(model.state_dict(), tmp_path / "file")
+    assert 4.95 <= 8 * (tmp_path / "file").stat().st_size / sum(x.numel() for x in plain.parameters()) <= 5
+
+
+def test_statistics_that_underflow_count_as_none():
+    torch.manual_seed(0)
+    plain = nn.Sequential(nn.Linear(128, 128, bias=False), nn.Linear(128, 128, bias=False))
+    plain.register_forward_hook(lambda module, inputs, output: output * 1e-18)
+    model = ptwm_hf.quantize_model(copy.deepcopy(plain), 5, torch.randn(99, 128) * 1e-15)
+    assert all(0 < relative_error(new.weight, old.weight) < 0.1 for new, old in zip(model, plain, strict=True))
+
+
 def test_what_calibration_never_reached_keeps_its_values():
     class Partly(nn.Module):
         def __init__(self):

@@ -1,12 +1,15 @@
 """A tiny model of each transformers architecture that shrinks without help, kept and mapped, beside the plain one.
 
-architectures.py [MODEL_TYPE...]
+architectures.py [--calibrated] [MODEL_TYPE...]
+
+With --calibrated, the model is rounded instead: it must meet its size, and keep its bits and its size through files.
 """
 
 import multiprocessing
 import sys
 import tempfile
 import warnings
+from pathlib import Path
 
 import torch
 import transformers
@@ -31,12 +34,17 @@ FAMILIES = [
     (modeling_auto.MODEL_FOR_IMAGE_CLASSIFICATION_MAPPING_NAMES, transformers.AutoModelForImageClassification),
 ]
 MOST_PARAMETERS, SKIPPED = 40e6, 77
+IS_CALIBRATED, BITS = sys.argv[1:2] == ["--calibrated"], 6
+
+
+def batch(model, tokens):
+    torch.manual_seed(0)
+    is_vision = model.main_input_name == "pixel_values"
+    return torch.randn(1, 3, 224, 224).bfloat16() if is_vision else torch.arange(3, 3 + tokens)[None]
 
 
 def logits(model):
-    torch.manual_seed(0)
-    is_vision = model.main_input_name == "pixel_values"
-    return model(torch.randn(1, 3, 224, 224).bfloat16() if is_vision else torch.arange(3, 11)[None]).logits
+    return model(batch(model, 8)).logits
 
 
 def tiny(model_type, auto, folder):
@@ -49,6 +57,23 @@ def tiny(model_type, auto, folder):
     return auto.from_pretrained(folder)
 
 
+def check_calibrated(plain, auto, folder):
+    def saved_bits(model):
+        model.save_pretrained(folder)
+        return 8 * Path(folder, "model.safetensors").stat().st_size / model.num_parameters()
+
+    data = {plain.main_input_name: batch(plain, 100)} | ({"use_cache": False} if plain.can_generate() else {})
+    expected = logits(rounded := ptwm_hf.quantize_model(plain, BITS, data))
+    least = BITS - 0.05 - 8 * 512 / rounded.num_parameters()
+    assert least <= (bits := saved_bits(rounded)) <= BITS, f"saved in {bits:.3f} bits"
+    for keep in (False, True):
+        model = auto.from_pretrained(folder, quantization_config=ptwm_hf.PtwmConfig(keep_compressed=keep))
+        assert same(logits(model), expected), "other results after a reload"
+        assert abs((again := saved_bits(model)) - bits) < 0.02, f"saved again in {again:.3f} bits, {keep=}"
+    growth = ptwm_hf.memory_footprint(model) / ptwm_hf.memory_footprint(rounded)
+    assert growth < 1.05, f"{growth:.2f} times the memory after a reload"
+
+
 def check(model_type, auto):
     with tempfile.TemporaryDirectory() as folder, torch.no_grad():
         try:
@@ -56,6 +81,8 @@ def check(model_type, auto):
             assert same(logits(auto.from_pretrained(folder)), expected)
         except Exception:
             sys.exit(SKIPPED)  # the plain model fails, or does not repeat itself
+        if IS_CALIBRATED:
+            return check_calibrated(plain, auto, folder)
         config = ptwm_hf.PtwmConfig(keep_compressed=True, mmap=True)
         for model in (auto.from_pretrained(folder, quantization_config=config), ptwm_hf.compress_model(plain)):
             assert same(logits(model), expected)
@@ -71,7 +98,7 @@ transformers.logging.disable_progress_bar()
 torch.set_num_threads(1)
 check("llama", transformers.AutoModelForCausalLM)  # imports, once for all children
 cases, statuses = {name: auto for names, auto in FAMILIES for name in names}, {}
-for name in sys.argv[1:] or cases:
+for name in sys.argv[1 + IS_CALIBRATED :] or cases:
     (child := multiprocessing.get_context("fork").Process(target=check, args=(name, cases[name]))).start()
     child.join()
     statuses[name] = child.exitcode

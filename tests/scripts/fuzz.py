@@ -19,7 +19,7 @@ with atheris.instrument_imports(include=["ptwm_hf"]):
     from ptwm_hf.checkpoint import guard
     from ptwm_hf.checkpoint.index import Index
     from ptwm_hf.checkpoint.weight_sets import Opener
-    from ptwm_hf.codec import one_call
+    from ptwm_hf.codec import levels, one_call
     from ptwm_hf.codec.native.engine import Engine
     from ptwm_hf.container import writer
     from ptwm_hf.container.source import MemorySource
@@ -88,7 +88,8 @@ def seeds(folder):
     ptwm_hf.save_file({"w": t.weights(4, 90), "b": t.weights(2)}, folder / "plain", {"format": "pt"})
     ptwm_hf.decompress_checkpoint(folder / "plain", folder / "back")
     ptwm_hf.compress_checkpoint(folder / "back", folder / "small", ptwm_hf.PtwmConfig(lossy="rowwise"))
-    ptwm_hf.save_file({"w": t.kept_levels(t.levels(6, 90, centred=True))}, folder / "levels")
+    bands = levels.joined([t.levels(2, 90), t.levels(6, 90, centred=True)], (8, 90))
+    ptwm_hf.save_file({"w": t.kept_levels(bands)}, folder / "levels")
     contents = [(folder / name).read_bytes() for name in ("plain", "back", "small", "levels")]
     contents.append(forged(contents[-1], calibration={"source": "text", "count": 9}))
     contents.append(forged(contents[0], index="a.json", base={"weights": "m", "repo": "a/b", "revision": "0" * 40}))

@@ -170,8 +170,10 @@ def calibrated(reader, code, shape):
     def outer(height):
         return vector(height)[:, None] * vector(columns)
 
-    for first in range(0, rows, band_rows):
-        height, centred = min(band_rows, rows - first), reader.int(1)
+    while rows:
+        has_height, centred = divmod(reader.int(1), 2)
+        height = reader.int(4) if has_height else min(band_rows, rows)
+        rows -= height
         steps = outer(height)
         centres = outer(height) if centred else np.float32(0)
         levels = numbers(reader, height * columns, 4).view("<i4").reshape(height, columns)

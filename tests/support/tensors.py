@@ -5,7 +5,7 @@ import torch
 
 from ptwm_hf import nn
 from ptwm_hf.codec.blob import Blob, encode_bytes
-from ptwm_hf.codec.levels import Band, Levels
+from ptwm_hf.codec.levels import Band, Levels, even_heights
 from ptwm_hf.codec.native.engine import Engine
 from ptwm_hf.codec.pages import MemoryPages, seal
 from ptwm_hf.codec.recipe import Recipe
@@ -83,7 +83,7 @@ def levels(rows, columns, dtype=torch.bfloat16, band_rows=None, spread=4.0, cent
         vectors = [(normal(length) / 2).exp() / 32 for length in (height, columns)]
         vectors += [normal(length).round(decimals=2) for length in (height, columns)] * centred
         bands.append(Band(integers.round().int(), *(vector.bfloat16().float() for vector in vectors)))
-    return Levels(dtype, (rows, columns), columns, band_rows, lambda: iter(bands))
+    return Levels(dtype, (rows, columns), columns, even_heights(rows, band_rows), lambda: iter(bands))
 
 
 def values_of(levels):

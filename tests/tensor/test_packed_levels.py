@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from ptwm_hf.backends.protocol import Matrix, Table
 from ptwm_hf.codec import packing
 from ptwm_hf.codec.blob import encode_levels
-from ptwm_hf.codec.levels import DTYPES, Band, Levels
+from ptwm_hf.codec.levels import DTYPES, Band, Levels, joined
 from ptwm_hf.codec.native import heap, isa
 from ptwm_hf.codec.native.engine import Engine
 from ptwm_hf.codec.recipe import Recipe
@@ -33,7 +33,7 @@ def dtype(request, monkeypatch):
 
 def one_band(integers, dtype=torch.float32):
     band = Band(integers, *(torch.ones(length) for length in integers.shape))
-    return Levels(dtype, tuple(integers.shape), integers.shape[1], len(integers), lambda: iter([band]))
+    return Levels(dtype, tuple(integers.shape), integers.shape[1], (len(integers),), lambda: iter([band]))
 
 
 def integers_of(levels):
@@ -84,6 +84,13 @@ def test_any_integer_and_very_long_rows(shape):
         payload = LevelsPayload(one_band(integers))
         assert torch.equal(integers_of(payload.levels()), integers)
         assert t.same(payload.read(0, payload.numel).view(shape), integers.float())
+
+
+def test_bands_of_different_heights(dtype):
+    levels = joined([t.levels(rows, 90, dtype, spread=1, seed=rows) for rows in (5, 70, 9)], (84, 90))
+    payload, values = LevelsPayload(levels), t.values_of(levels)
+    assert t.same(payload.read(400, 7000), values.view(-1)[400:7000]) and payload.levels().heights == (5, 70, 9)
+    check_products(payload, values, 2, 80, 2)
 
 
 def test_rows_are_looked_up():

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 
 from ptwm_hf import limits
-from ptwm_hf.codec.levels import Band, Levels, band_rows, matrix_columns
+from ptwm_hf.codec.levels import Band, Levels, band_rows, even_heights, matrix_columns
 from ptwm_hf.codec.native.engine import Engine, memory_at
 from ptwm_hf.codec.nodes.node import UNSIGNED, ChildWriter, Cursor, Node, windows
 from ptwm_hf.codec.scaling import divide_int, multiply_if_max_below
@@ -75,7 +75,8 @@ class FixedPoint(Lossy):
                     integers.view(-1, columns), torch.full((last - first,), 2.0**-self.bits), torch.ones(columns)
                 )
 
-        return Levels(getattr(torch, self.element.name), self.shape, columns, height, bands, self.bits)
+        dtype = getattr(torch, self.element.name)
+        return Levels(dtype, self.shape, columns, even_heights(rows, height), bands, self.bits)
 
     @classmethod
     def prepare(

@@ -11,7 +11,7 @@ from ptwm_hf.backends import checked, choice, packing, torch_backend
 from ptwm_hf.backends.device_stream import FLOATS, DeviceStream
 from ptwm_hf.backends.protocol import Matrix, Table
 from ptwm_hf.codec.blob import encode_levels
-from ptwm_hf.codec.levels import Band, Levels
+from ptwm_hf.codec.levels import Band, Levels, even_heights
 from ptwm_hf.codec.native.engine import Engine
 from ptwm_hf.codec.nodes.node import windows
 from ptwm_hf.codec.tensors import allocate
@@ -89,7 +89,8 @@ class DevicePayload(Buffered):
         if not self.stream.layout.is_levels:
             return None
         grid = self.stream.grid
-        return Levels(self.dtype, self.shape, grid.columns, grid.band_rows, self._bands, grid.fixed_point)
+        heights = even_heights(grid.rows, grid.band_rows)
+        return Levels(self.dtype, self.shape, grid.columns, heights, self._bands, grid.fixed_point)
 
     def read_into(self, start: int, stop: int, out: torch.Tensor) -> None:
         self._use(start, stop)
@@ -135,7 +136,7 @@ class DevicePayload(Buffered):
 def laid_out(payload: Payload) -> Buffered:
     """The values of a payload on the CPU, still there, in the form that devices hold."""
     with contextlib.suppress(packing.TooManyLiterals):
-        if payload.numel and (levels := payload.levels()):
+        if payload.numel and (levels := payload.levels()) and levels.is_even:
             return DevicePayload(packing.pack_levels(levels), payload.shape)
         if payload.numel and payload.dtype in FLOATS:
             stream = packing.pack_floats(payload.read_into, payload.dtype, payload.numel)

@@ -1,7 +1,5 @@
 """Runs of other payloads, one after another: a stack of experts whose blobs stay where they are."""
 
-import bisect
-import itertools
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
@@ -10,7 +8,7 @@ import torch
 
 from ptwm_hf.backends.protocol import Matrix
 from ptwm_hf.codec.blob import encode_levels
-from ptwm_hf.codec.levels import Levels, joined
+from ptwm_hf.codec.levels import Cuts, Levels, joined
 from ptwm_hf.codec.native.engine import Engine
 from ptwm_hf.tensor.payloads.base import Payload
 from ptwm_hf.tensor.payloads.host import HostPayload
@@ -21,6 +19,12 @@ class Run(NamedTuple):
     start: int
     length: int
 
+    def levels(self) -> Levels | None:
+        whole = self.payload.levels()
+        if not whole or not self.length or self.start % whole.columns or self.length % whole.columns:
+            return None
+        return whole.between(self.start // whole.columns, (self.start + self.length) // whole.columns)
+
 
 class JoinedPayload(Payload):
     """`runs` is not empty, and its payloads have one dtype and device, and are not joined themselves."""
@@ -28,7 +32,7 @@ class JoinedPayload(Payload):
     def __init__(self, runs: Sequence[Run], shape: tuple[int, ...]) -> None:
         super().__init__(runs[0].payload.dtype, shape, runs[0].payload.device)
         self.runs = runs
-        self._starts = list(itertools.accumulate((run.length for run in runs), initial=0))
+        self._cuts = Cuts(run.length for run in runs)
 
     @property
     def nbytes(self) -> int:
@@ -46,9 +50,7 @@ class JoinedPayload(Payload):
             at += run.length
 
     def levels(self) -> Levels | None:
-        if any(run.length != run.payload.numel for run in self.runs):
-            return None
-        return joined([run.payload.levels() for run in self.runs], self.shape)
+        return joined([run.levels() for run in self.runs], self.shape)
 
     def blob(self) -> np.ndarray:
         if found := self.levels():
@@ -85,11 +87,8 @@ class JoinedPayload(Payload):
         return torch.cat(results, 1)
 
     def between(self, start: int, stop: int) -> Iterator[Run]:
-        number = bisect.bisect_right(self._starts, start) - 1
-        while start < stop:
-            run, end = self.runs[number], min(self._starts[number + 1], stop)
-            yield Run(run.payload, run.start + start - self._starts[number], end - start)
-            start, number = end, number + 1
+        for number, low, high, _ in self._cuts.spans(start, stop):
+            yield Run(self.runs[number].payload, self.runs[number].start + low, high - low)
 
 
 def runs_of(payload: Payload, start: int, stop: int) -> list[Run]:

@@ -11,7 +11,7 @@ from ptwm_hf.backends.protocol import Matrix, Table
 from ptwm_hf.codec import level_jobs
 from ptwm_hf.codec.blob import encode_bytes, encode_levels
 from ptwm_hf.codec.level_jobs import CENTRED, MAX_BATCH, PARTIAL_SUMS, ROWWISE, STEPS, LevelProduct, Unpack
-from ptwm_hf.codec.levels import Band, Levels, band_rows, from_words, to_words
+from ptwm_hf.codec.levels import Band, Cuts, Levels, band_rows, from_words, to_words
 from ptwm_hf.codec.native.engine import Engine, launch
 from ptwm_hf.codec.nodes.lossy import Rowwise
 from ptwm_hf.codec.nodes.node import windows
@@ -26,11 +26,9 @@ _WORTH_A_THREAD = 1 << 16  # weights
 
 
 class PackedPayload(Payload):
-    """Bands of equal height, but for a short last one."""
-
     def __init__(self, dtype: torch.dtype, shape: tuple[int, ...], bands: list[Packed]) -> None:
         super().__init__(dtype, shape, CPU)
-        self._bands, self._columns, self._height = bands, bands[0].columns, bands[0].rows
+        self._bands, self._columns, self._cuts = bands, bands[0].columns, Cuts(band.rows for band in bands)
         self._variant = element_of(dtype).name
         self._plans: dict[tuple[Matrix, int, Engine], list[_Launch]] = {}
 
@@ -94,9 +92,8 @@ class PackedPayload(Payload):
 
     def _spans(self, first: int, last: int) -> Iterator[tuple[Packed, int, int, int]]:
         """Each band with some of these rows, their range in it, and how many of them precede it."""
-        for low, high in windows(first, last, self._height):
-            number, within = divmod(low, self._height)
-            yield self._bands[number], within, within + high - low, low - first
+        for number, low, high, done in self._cuts.spans(first, last):
+            yield self._bands[number], low, high, done
 
     def _unpack(self, band: Packed, first: int, last: int, dtype: torch.dtype, out: int, engine: Engine) -> None:
         threads = engine.threads if (last - first) * self._columns >= _WORTH_A_THREAD else 1
@@ -126,7 +123,7 @@ class LevelsPayload(PackedPayload):
             row_steps, row_centres, column_steps, column_centres = map(from_words, band.factors)
             return Band(integers, row_steps, column_steps, *[row_centres, column_centres] * bool(len(row_centres)))
 
-        sizes = self.shape, self._columns, self._height
+        sizes = self.shape, self._columns, tuple(band.rows for band in self._bands)
         return Levels(self.dtype, *sizes, lambda: map(unpacked, self._bands), self._fixed_point)
 
     def blob(self) -> np.ndarray:
