@@ -6,6 +6,7 @@ from typing import NamedTuple
 import torch
 
 from ptwm_hf.codec.native import heap
+from ptwm_hf.codec.step_book import StepBook
 from ptwm_hf.codec.views import extent
 from ptwm_hf.errors import PtwmError
 from ptwm_hf.tensor.conversions import storage_of
@@ -13,7 +14,7 @@ from ptwm_hf.tensor.payloads.base import Payload
 from ptwm_hf.tensor.payloads.joined import join, runs_of
 from ptwm_hf.tensor.storage import ALIGNMENT, Storage, settle_all
 from ptwm_hf.tensor.subclass import CompressedTensor
-from ptwm_hf.tensor.view import in_memory_order, is_dense, is_kept
+from ptwm_hf.tensor.view import is_dense, is_kept
 
 
 class Slot(NamedTuple):
@@ -48,7 +49,7 @@ def own_payload(tensor: torch.Tensor) -> Payload | None:
     return join(runs_of(payload, start, start + tensor.numel()), tuple(tensor.shape))
 
 
-def compressed(tensor: torch.Tensor, fused: bool) -> torch.Tensor:
+def compressed(tensor: torch.Tensor, fused: bool, steps: StepBook | None = None) -> torch.Tensor:
     """`tensor`, contiguous and with a storage of its own: compressed, or plain if that is no larger."""
     if is_kept(tensor) and tensor.is_contiguous() and tensor.dtype == tensor.store.dtype and tensor.is_cpu:
         (payload, casts), start = tensor.store.snapshot(), int(tensor.storage_offset())
@@ -56,7 +57,7 @@ def compressed(tensor: torch.Tensor, fused: bool) -> torch.Tensor:
         return CompressedTensor.over(Storage(part, casts, fused), tensor.shape)
     if tensor.is_meta or (is_kept(tensor) and tensor.is_whole() and tensor.is_contiguous()):
         return tensor
-    store = storage_of(tensor := plain(tensor).contiguous(), fused)
+    store = storage_of(tensor := plain(tensor).contiguous(), fused, steps)
     return CompressedTensor.over(store, tensor.shape) if store.payload.nbytes < tensor.nbytes else tensor
 
 
@@ -94,10 +95,13 @@ def adapter_prefixes(model: torch.nn.Module) -> tuple[str, ...]:
     )
 
 
-def keep_weights(model: torch.nn.Module, fused: bool = False, excluded: Collection[str] | None = None) -> None:
+def keep_weights(
+    model: torch.nn.Module, fused: bool = False, excluded: Collection[str] | None = None, steps: StepBook | None = None
+) -> None:
     """Compress each floating-point matrix among the parameters, one at a time.
 
     Buffers and PEFT's adapters stay plain, because they change; so does whatever shares memory with a plain tensor.
+    Calibrated weights whose `steps` are known get their levels back.
     """
     adapters = adapter_prefixes(model)
 
@@ -112,7 +116,7 @@ def keep_weights(model: torch.nn.Module, fused: bool = False, excluded: Collecti
             slot.tensor.store.fused = fused
     for tied in _by_memory(everything):
         if all(map(is_wanted, tied)):
-            _keep(tied, fused)
+            _keep(tied, fused, steps)
     heap.trim()
 
 
@@ -171,7 +175,7 @@ def _by_memory(places: list[Slot]) -> list[list[Slot]]:
     return groups
 
 
-def _keep(tied: list[Slot], fused: bool) -> None:
+def _keep(tied: list[Slot], fused: bool, steps: StepBook | None) -> None:
     (start, stop), first = _span(tied), tied[0].tensor.detach()
     if any(slot.tensor.dtype != first.dtype for slot in tied) or (first.is_cpu and first.is_shared()):
         return
@@ -180,7 +184,7 @@ def _keep(tied: list[Slot], fused: bool) -> None:
         if first.storage_offset() * first.itemsize + stop - start > first.untyped_storage().nbytes():
             return
         first = first.as_strided((count,), (1,))
-    store = storage_of(in_memory_order(first), fused)
+    store = storage_of(first, fused, steps)
     store.skew = start % ALIGNMENT // first.itemsize
     if store.payload.nbytes < stop - start:
         replace(

@@ -16,6 +16,7 @@ from ptwm_hf.checkpoint.tree import Folder, Tree
 from ptwm_hf.checkpoint.watch import Watch
 from ptwm_hf.checkpoint.weight_sets import Opener, WeightSet
 from ptwm_hf.codec.recipe import Recipe
+from ptwm_hf.container.rounding import needs_calibration
 from ptwm_hf.container.shard import Shard
 from ptwm_hf.errors import PtwmError
 from ptwm_hf.hub import bases, repos
@@ -131,11 +132,12 @@ def run(
     """Convert to `recipe`, or with none to plain files. `data` and `excluded` are for calibration."""
     team, destination = team or Team(), Path(dst).expanduser()
     checkpoint = _open_source(location, destination, recipe)
-    earlier = next((shard.manifest.recipe for shard in checkpoint.shards if shard.manifest), None)
-    if recipe and recipe.after(earlier).needs_calibration:
+    if recipe and needs_calibration(recipe, checkpoint.shards):
         return _calibrate(location, checkpoint, destination, recipe, team, data, excluded)
     if data is not None and not (recipe and recipe.needs_calibration):
         raise ValueError("calibration data is only for the lossy mode 'calibrated'")
+    if recipe and recipe.needs_calibration:  # the model has that size already, and other files stay as they are
+        recipe = Recipe(recipe.method)
     if checkpoint.is_single_file and (destination.is_dir() or os.fspath(dst).endswith(("/", os.sep))):
         destination /= names.as_safetensors(checkpoint.files[0])
     target = _target(location, checkpoint, destination, recipe)

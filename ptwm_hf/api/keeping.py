@@ -9,7 +9,6 @@ from collections.abc import Iterable
 import torch
 
 from ptwm_hf import nn
-from ptwm_hf.codec.levels import DTYPES
 from ptwm_hf.codec.native import heap
 from ptwm_hf.codec.recipe import Recipe
 from ptwm_hf.codec.step_book import StepBook
@@ -22,7 +21,6 @@ from ptwm_hf.tensor.payloads import forms, transfer
 from ptwm_hf.tensor.payloads.base import Payload
 from ptwm_hf.tensor.payloads.deferred import MappedPayload
 from ptwm_hf.tensor.payloads.host import HostPayload
-from ptwm_hf.tensor.payloads.levels import LevelsPayload
 from ptwm_hf.tensor.view import is_kept
 
 _NOTABLE_SHARE = 0.01  # of the kept bytes: a file holds its smallest matrices plain, and those are not worth a warning
@@ -63,15 +61,9 @@ class Keeper:
         with stored.located:
             return forms.of_blob(blob)
 
-    def levelled(self, tensor: torch.Tensor) -> torch.Tensor | None:
-        """`tensor` as its levels again, if a library has made it by transposing or joining calibrated ones."""
-        if is_kept(tensor) or not tensor.is_cpu or tensor.dtype not in DTYPES or not self._steps:
-            return None
-        levels = self._steps.find(tensor.detach().contiguous())
-        return nn.adopt(LevelsPayload(levels), self._fused) if levels else None
-
     @functools.cached_property
-    def _steps(self) -> StepBook | None:
+    def steps(self) -> StepBook | None:
+        """For calibrated weights that a library transposes or reorders as it loads them, and so decodes."""
         return recipe_after(Recipe(), self._shards).steps
 
     def finish(self, tensors: Iterable[torch.Tensor], source: str | os.PathLike[str] | None) -> None:

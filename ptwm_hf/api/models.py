@@ -27,11 +27,11 @@ def compress_model(model: Model, config: "PtwmConfig | None" = None) -> Model:
 
         quantize_model(whole, config=config)
         return model
-    nn.keep_weights(whole, bool(config and config.fused), config and config.modules_to_not_convert)
+    from ptwm_hf.api.settings import Settings, steps_of  # which imports the Hub's client
+
+    nn.keep_weights(whole, bool(config and config.fused), config and config.modules_to_not_convert, steps_of(whole))
     for module in whole.modules():
         if hasattr(type(module), "save_pretrained"):
-            from ptwm_hf.api.settings import Settings  # which imports the Hub's client
-
             Settings.of(module, config or True).attach(module)
     return model
 

@@ -8,9 +8,11 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 import torch
 from huggingface_hub.utils import tqdm
+from torch.utils._pytree import tree_leaves
 
 from ptwm_hf import nn
 from ptwm_hf.api import texts
+from ptwm_hf.api.kept import SETTINGS
 from ptwm_hf.api.ledger import FileLedger
 from ptwm_hf.api.settings import Settings
 from ptwm_hf.api.tensors import encode
@@ -19,11 +21,13 @@ from ptwm_hf.codec.native.engine import Engine
 from ptwm_hf.codec.recipe import CALIBRATED, DEFAULT_BITS, Recipe, checked_bits
 from ptwm_hf.codec.step_book import StepBook
 from ptwm_hf.codec.tensors import check_dense
+from ptwm_hf.errors import printable
 from ptwm_hf.quantize.calibration import Batch
 from ptwm_hf.quantize.model import commit, round_model
 from ptwm_hf.quantize.search import OutOfReach, Search, Task
 from ptwm_hf.quantize.statistics import Importance
 from ptwm_hf.quantize.weights import Layout, Weight, has_range, standing_in, weights_of
+from ptwm_hf.tensor.view import is_kept
 
 if TYPE_CHECKING:
     from ptwm_hf.config import PtwmConfig
@@ -44,18 +48,35 @@ def quantize_model(
     `data` is what to calibrate on: texts, for the model's own tokenizer; or batches, each a dictionary of the
     arguments of `forward`, a tuple of them, or a tensor. A causal language model needs none, and writes its own.
     `config` adds `fused`, `modules_to_not_convert` (which stay exact) and the `method` for what is not rounded.
+    Without it, the model keeps those that it was loaded with.
     """
     if not isinstance(model, torch.nn.Module):
         raise TypeError(f"expected a torch.nn.Module, not {type(model).__name__}; of a pipeline, pass one component")
     recipe = _recipe(bits, config)
+    fused, excluded = (config.fused, config.modules_to_not_convert) if config else _own_options(model)
     with torch.inference_mode(False), _without_autocast(model), torch.compiler.set_stance("force_eager"):
-        _quantize(model, recipe, data, config)
-        nn.keep_weights(model, bool(config and config.fused), config and config.modules_to_not_convert)
+        _quantize(model, recipe, data, config, fused, excluded)
+        nn.keep_weights(model, fused, excluded)
     return model
 
 
-def _quantize(model: torch.nn.Module, recipe: Recipe, data: Data, config: "PtwmConfig | None") -> None:
-    weights = weights_of(model, config and config.modules_to_not_convert)
+def _own_options(model: torch.nn.Module) -> tuple[bool, list[str] | None]:
+    fused = any(is_kept(weight) and weight.store.fused for weight in model.parameters())
+    settings = (Settings.of(part) for part in model.modules() if hasattr(part, SETTINGS))
+    return fused, [name for own in settings for name in own.excluded or ()]
+
+
+def _quantize(
+    model: torch.nn.Module,
+    recipe: Recipe,
+    data: Data,
+    config: "PtwmConfig | None",
+    fused: bool,
+    excluded: list[str] | None,
+) -> None:
+    weights, names = weights_of(model, excluded), [slot.name for slot in nn.slots(model)]
+    if unknown := [part for part in excluded or () if not any(nn.is_named(name, [part]) for name in names)]:
+        warnings.warn(printable(f"modules_to_not_convert has {unknown[0]!r}, which names no weight"), stacklevel=3)
     savers = {
         part: Settings.of(part, config or True) for part in model.modules() if hasattr(type(part), "save_pretrained")
     }
@@ -77,7 +98,7 @@ def _quantize(model: torch.nn.Module, recipe: Recipe, data: Data, config: "PtwmC
             dataclasses.replace(settings, recipe=dataclasses.replace(recipe, steps=steps)).attach(part)
 
     if tasks:
-        commit(tasks, bool(config and config.fused), remember)
+        commit(tasks, fused, remember)
 
 
 def quantize_tensor(tensor: torch.Tensor, bits: float, importance: torch.Tensor | None = None) -> torch.Tensor:
@@ -119,6 +140,8 @@ def round_as_loaded(model: torch.nn.Module, config: "PtwmConfig", recipe: Recipe
     if recipe.needs_calibration:
         nn.release_weights(nn.slots(model))  # or the model would be held twice
         quantize_model(model, config=config)
+    elif config.lossy == CALIBRATED and not config.keep_compressed:  # it was rounded before, and is to be as small
+        nn.keep_weights(model, False, config.modules_to_not_convert, recipe.steps)
     elif config.keep_compressed and not (is_stored_so or recipe.already_rounded):
         warnings.warn(
             f"lossy={recipe.lossy!r} rounds weights only when they are saved: until the model is saved and loaded "
@@ -135,11 +158,11 @@ def progress(label: str, total: int) -> Iterator[Callable[[], object]]:
 
 
 def _recipe(bits: float, config: "PtwmConfig | None") -> Recipe:
-    bits = checked_bits(bits)
+    is_given, bits = bits is not DEFAULT_BITS, checked_bits(bits)
     if config is not None and getattr(config, "quant_method", None) != "ptwm":
         raise TypeError(f"config must be a PtwmConfig or None, not {type(config).__name__}")
     if config and config.lossy:
-        chosen = {bits, config.lossy_bits} - {DEFAULT_BITS}
+        chosen = {config.lossy_bits} - {DEFAULT_BITS} | ({bits} if is_given else set())
         if config.lossy != CALIBRATED or len(chosen) > 1:
             raise ValueError(
                 f"config asks for {config.lossy} at {config.lossy_bits} bits, not {CALIBRATED} at {bits:g}"
@@ -164,7 +187,7 @@ def _batches(model: Any, data: Data) -> tuple[list[Any], tuple[str, int]]:
     if not isinstance(data, Iterable):
         raise TypeError(f"data must hold texts or batches, which a {type(data).__name__} does not; read a file first")
     given = [data] if isinstance(data, str | Mapping | torch.Tensor) else list(data)
-    if not given:
+    if not given or all(torch.is_tensor(leaf) and not leaf.numel() for leaf in tree_leaves(given)):
         raise ValueError("data is empty")
     if all(isinstance(item, str) for item in given):
         batches = texts.batches_of(model, given, rows)  # type: ignore[arg-type]

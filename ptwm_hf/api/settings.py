@@ -9,10 +9,13 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 
 from ptwm_hf.api.kept import SETTINGS
 from ptwm_hf.codec.recipe import Recipe
+from ptwm_hf.codec.step_book import StepBook
 from ptwm_hf.hub import bases
 from ptwm_hf.hub.bases import Access
 
 if TYPE_CHECKING:
+    import torch
+
     from ptwm_hf.config import PtwmConfig
 
     Compress: TypeAlias = PtwmConfig | bool | None
@@ -26,13 +29,15 @@ class Settings:
     base_model: str | None = None
     base_files: list[str] = field(default_factory=list)  # those that its own checkpoint needs
     access: Access = field(default_factory=Access)
+    excluded: list[str] | None = None  # its `modules_to_not_convert`
 
     @classmethod
     def of(cls, model: object, compress: Compress = None, token: bool | str | None = None) -> Settings:
         """The model's own, as changed by the `compress=` and `token=` of one call."""
         held: Mapping[str, Any] = getattr(model, SETTINGS, {})
         access = Access.of(dict(held.get("access", {})) | ({} if token is None else {"token": token}))
-        own = cls(Recipe(**held.get("recipe", {})), held.get("base_model"), held.get("base_files", []), access)
+        bases_held = held.get("base_model"), held.get("base_files", [])
+        own = cls(Recipe(**held.get("recipe", {})), *bases_held, access, held.get("excluded"))
         if compress is None or isinstance(compress, bool):
             return own if (hasattr(model, SETTINGS) if compress is None else compress) else own.plain()
         from ptwm_hf.config import PtwmConfig
@@ -41,13 +46,20 @@ class Settings:
             raise TypeError(f"compress must be True, False, None or a PtwmConfig, not {compress!r:.80}")
         earlier = own.recipe if own.recipe and own.recipe.already_rounded else None
         base = bases.settle(compress.base_model) if compress.base_model else None
-        return dataclasses.replace(own, recipe=recipe_of(compress).after(earlier), base_model=base)
+        recipe, excluded = recipe_of(compress).after(earlier), compress.modules_to_not_convert
+        return dataclasses.replace(own, recipe=recipe, base_model=base, excluded=excluded)
 
     def plain(self) -> Settings:
         return dataclasses.replace(self, recipe=None)
 
     def attach(self, model: object) -> None:
         setattr(model, SETTINGS, vars(self) | {"recipe": dict(vars(self.recipe or Recipe()))})
+
+
+def steps_of(model: torch.nn.Module) -> StepBook | None:
+    """Those of the calibrated checkpoint that the model, or a part of it, was loaded from."""
+    recipes = (Settings.of(part).recipe for part in model.modules() if hasattr(part, SETTINGS))
+    return next((recipe.steps for recipe in recipes if recipe and recipe.steps), None)
 
 
 def recipe_of(config: PtwmConfig) -> Recipe:

@@ -60,6 +60,8 @@ def _row(
     counted.update(map(identity, files))
     forms = {"plain" if shard.format == "safetensors" else "compressed" for shard in shards.values()}
     state = "partly compressed" if len(forms) > 1 else min(forms, default="see below")
+    recipes = (shard.manifest.recipe for shard in shards.values() if shard.manifest)
+    notes += sorted({f"{model.name}: it is lossy ({recipe.rounding})" for recipe in recipes if recipe.lossy})
     fields = {"name": model.name, "state": state, "bytes": bytes_on_disk(files), "would_save": saving, "notes": notes}
     return fields, list(new.values())
 

@@ -82,7 +82,7 @@ class LevelProduct(NamedTuple):
 
 def scratch_size(groups: int, classes: int, batch: int) -> int:
     """What any of the kernels needs; see `kernels.level_tiles`."""
-    return 8192 + classes * (96 * groups + 128) * (batch + 1) + (groups + 1) * 512 * (batch + 1)
+    return 8192 + classes * (192 * groups + 256) * (batch + 1) + (groups + 1) * 512 * (batch + 1)
 
 
 PACK = Kernel("level_packing", "pack", Pack)

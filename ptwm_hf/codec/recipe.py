@@ -1,5 +1,6 @@
 """How tensors are to be encoded."""
 
+import warnings
 from dataclasses import dataclass, field, replace
 from numbers import Real
 
@@ -47,6 +48,11 @@ class Recipe:
         is_met = self.lossy == earlier.lossy == CALIBRATED and self.lossy_bits >= earlier.lossy_bits
         if is_met or not self.lossy:
             return replace(earlier, method=self.method, already_rounded=True)
+        if earlier.lossy == CALIBRATED != self.lossy:
+            message = f"These weights were rounded before ({earlier.rounding}), so lossy={self.lossy!r} adds its errors"
+            warnings.warn(
+                f"{message} to theirs, and may make them larger; the plain ones would do better", stacklevel=1
+            )
         return self
 
     @property

@@ -1,5 +1,6 @@
 """How values that were read from rounded files are written again."""
 
+import math
 from collections.abc import Iterable
 from dataclasses import replace
 
@@ -8,12 +9,27 @@ from ptwm_hf.codec.step_book import StepBook
 from ptwm_hf.container.shard import Shard
 from ptwm_hf.container.stored import CodedTensor
 
+_SLACK = 0.1  # bits a parameter, for the headers of a small model's shards
+
+
+def needs_calibration(asked: Recipe, shards: Iterable[Shard]) -> bool:
+    """By their real size too: weights that changed after calibration are stored exactly, under the old recipe."""
+    if not asked.needs_calibration:
+        return False
+    lossy = {shard: shard.manifest.recipe for shard in shards if shard.manifest and shard.manifest.recipe.lossy}
+    if asked.after(next(iter(lossy.values()), None)).needs_calibration:
+        return True
+    elements = sum(math.prod(spec.shape) for shard in lossy for spec in shard.specs.values())
+    return 8 * sum(shard.source.size for shard in lossy) > (asked.lossy_bits + _SLACK) * elements
+
 
 def recipe_after(asked: Recipe, shards: Iterable[Shard]) -> Recipe:
     """`asked`, for the values of `shards`. Rounded ones are stored at their old size, with no further error."""
     ours = {shard: shard.manifest for shard in shards if shard.manifest}
+    if needs_calibration(asked, ours):
+        return asked
     recipe = asked.after(next((manifest.recipe for manifest in ours.values() if manifest.recipe.lossy), None))
-    if recipe.lossy != CALIBRATED or recipe.needs_calibration:
+    if recipe.lossy != CALIBRATED:
         return recipe
     steps = StepBook()
     for shard, manifest in ours.items():

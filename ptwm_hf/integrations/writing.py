@@ -49,7 +49,7 @@ def remember(model: torch.nn.Module, config: PtwmConfig | None, shards: Iterable
     recipe = recipe_after(asked, shards)
     # Compressing one's cache must not change what programs write, or publish.
     if config or not all(names.is_twin(shard.source.name) for shard in shards if shard.format != "safetensors"):
-        Settings(recipe, base, needed, access).attach(model)
+        Settings(recipe, base, needed, access, config and config.modules_to_not_convert).attach(model)
     if config and config.lossy:
         from ptwm_hf.api.quantization import round_as_loaded
 

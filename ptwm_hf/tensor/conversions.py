@@ -3,16 +3,21 @@
 import torch
 from torch._ops import OpOverload
 
+from ptwm_hf.codec.levels import DTYPES
+from ptwm_hf.codec.step_book import StepBook
 from ptwm_hf.tensor.dispatch import aten, shortcut
 from ptwm_hf.tensor.payloads import transfer
 from ptwm_hf.tensor.payloads.host import HostPayload
+from ptwm_hf.tensor.payloads.levels import LevelsPayload
 from ptwm_hf.tensor.storage import Storage
 from ptwm_hf.tensor.view import KeptView, in_memory_order, like
 
 
-def storage_of(tensor: torch.Tensor, fused: bool) -> Storage:
-    """The values of the dense `tensor`, in the order in which they lie."""
-    payload = HostPayload.encode(in_memory_order(tensor.detach()))
+def storage_of(tensor: torch.Tensor, fused: bool, steps: StepBook | None = None) -> Storage:
+    """The values of the dense `tensor`, in the order in which they lie; as levels, if `steps` has theirs."""
+    values = in_memory_order(tensor.detach())
+    levels = steps.find(values.cpu()) if steps and values.dtype in DTYPES else None
+    payload = LevelsPayload(levels) if levels else HostPayload.encode(values)
     return Storage(transfer.moved(payload, tensor.device), fused=fused)
 
 

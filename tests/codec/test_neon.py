@@ -24,6 +24,7 @@ needs_emulator = pytest.mark.skipif(
 )
 pytestmark = pytest.mark.xdist_group("neon")
 PAGE = 4096
+ADDRESS_TAKEN = 4  # by qemu itself, whose memory lies elsewhere each time
 
 
 @functools.cache
@@ -31,7 +32,7 @@ def compiled(library, variant):
     return cache.run_compiler(library, str(variant), "neon", "aarch64-unknown-linux-gnu")
 
 
-def emulate(program, control):
+def emulate(program, control, attempts=3):
     process = subprocess.Popen([EMULATOR, program, str(control)], stdin=subprocess.PIPE, stdout=subprocess.PIPE)
     with process:
         pages = {}
@@ -39,6 +40,8 @@ def emulate(program, control):
             pages[page] = ctypes.string_at(page, PAGE)
             process.stdin.write(pages[page])
             process.stdin.flush()
+        if attempts > 1 and not process.stdout.peek(1) and process.wait() == ADDRESS_TAKEN:
+            return emulate(program, control, attempts - 1)
         for page, before in pages.items():  # only what the kernel changed: Python has used these pages since
             after = np.frombuffer(process.stdout.read(PAGE), np.uint8)
             np.copyto(engines.memory_at(page, PAGE), after, where=after != np.frombuffer(before, np.uint8))

@@ -120,6 +120,42 @@ def test_every_way_to_ask_gives_the_same_model(plain, tmp_path, cli):  # noqa: F
     assert "ptwm-hf quality" in cli("verify", tmp_path / "c", "--against", plain, status=1)
 
 
+def test_the_options_of_the_load_hold_without_a_config(plain):
+    config = PtwmConfig(keep_compressed=True, fused=True, modules_to_not_convert=["layers.0.mlp.up_proj"])
+    model, exact = (AutoModelForCausalLM.from_pretrained(plain, quantization_config=c) for c in (config, None))
+    mlp = ptwm_hf.quantize_model(model, 6, BATCHES).model.layers[0].mlp
+    assert t.same(mlp.up_proj.weight, exact.model.layers[0].mlp.up_proj.weight) and mlp.down_proj.weight.store.fused
+    with pytest.warns(UserWarning, match="'lm_haed', which names no weight"):
+        ptwm_hf.quantize_model(exact, 6, BATCHES, PtwmConfig(modules_to_not_convert=["lm_haed"]))
+
+
+def test_a_calibrated_checkpoint_is_small_however_it_comes_to_be_kept(plain, tmp_path):
+    model = ptwm_hf.quantize_model(AutoModelForCausalLM.from_pretrained(plain), 4, BATCHES)
+    model.save_pretrained(tmp_path / "a")
+    asked = AutoModelForCausalLM.from_pretrained(tmp_path / "a", quantization_config=PtwmConfig(lossy="calibrated"))
+    for again in (asked, ptwm_hf.compress_model(AutoModelForCausalLM.from_pretrained(tmp_path / "a"))):
+        assert same_weights(again, model) and ptwm_hf.memory_footprint(again) < 1.01 * ptwm_hf.memory_footprint(model)
+
+
+def test_a_calibrated_checkpoint_is_rounded_again_only_if_it_is_too_large(plain, tmp_path, cli):  # noqa: F811
+    model, config = AutoModelForCausalLM.from_pretrained(plain), PtwmConfig(lossy="calibrated")
+    ptwm_hf.quantize_model(model, 4, BATCHES).save_pretrained(tmp_path / "a")
+    (tmp_path / "a/head").mkdir()
+    for name in ("head/model.safetensors", "head.safetensors"):
+        safetensors.torch.save_file({"w": t.weights(64, 64)}, tmp_path / "a" / name)
+    ptwm_hf.compress_checkpoint(tmp_path / "a", tmp_path / "b", config)
+    assert same_weights(AutoModelForCausalLM.from_pretrained(tmp_path / "b"), model)
+    assert "lossy (calibrated" in cli("info", tmp_path / "b")
+    with pytest.warns(UserWarning, match="rounded before.*'rowwise' adds its errors"):
+        ptwm_hf.compress_checkpoint(tmp_path / "a", tmp_path / "c", PtwmConfig(lossy="rowwise"))
+
+    model.model.layers[0].mlp.up_proj.weight.data += t.weights(128, 64)  # as a LoRA merge does
+    model.save_pretrained(tmp_path / "merged")
+    with pytest.warns(UserWarning, match="rounded before"):
+        ptwm_hf.compress_checkpoint(tmp_path / "merged", tmp_path / "d", config, data=BATCHES)
+    assert bits_of(tmp_path / "d", model) <= 4 < 4.3 < bits_of(tmp_path / "merged", model)
+
+
 def test_quality_follows_the_bits_and_the_text(plain, tmp_path, cli):  # noqa: F811
     text, found = tmp_path / "text", {}
     for name, options in {"3": [], "5": [], "own": ["--calibration-text", text]}.items():

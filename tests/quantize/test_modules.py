@@ -242,12 +242,14 @@ def test_excluded_modules_stay_exact_or_the_size_is_refused():
     [
         ({}, ValueError, "not a causal language model.*data="),
         ({"data": []}, ValueError, "empty"),
+        ({"data": [torch.empty(0, 64)]}, ValueError, "empty"),
         ({"data": 3}, TypeError, "data must"),
         ({"data": [{"text": "a"}]}, TypeError, "data="),
         ({"data": [1, 2]}, TypeError, "not int"),
         ({"data": ["some text"]}, ptwm_hf.PtwmError, "takes no text"),
         ({"bits": 9}, ValueError, "from 2 to 8"),
         ({"config": PtwmConfig(lossy="rowwise")}, ValueError, "rowwise"),
+        ({"bits": 4.0, "config": PtwmConfig(lossy="calibrated", lossy_bits=5)}, ValueError, "config asks"),
         ({"bits": 3, "config": PtwmConfig(lossy="calibrated", lossy_bits=5)}, ValueError, "config asks"),
     ],
 )

@@ -125,7 +125,7 @@ def test_a_huge_input_does_not_drown_its_neighbours(columns, dtype):
     assert t.same(result[1:], multiplied(integers, x[1:]))  # nor does it reach the rest of its batch
 
 
-@pytest.mark.parametrize("scale", [2.0**-60, 1.0, 2.0**60])
+@pytest.mark.parametrize("scale", [2.0**-59, 1.0, 2.0**59])
 @pytest.mark.parametrize("size", [1, 2 - 2**-13, 2 - 2**-14, 2 - 2**-23])
 def test_the_largest_products_do_not_overflow(size, scale):
     for level in (-128, 127):
@@ -134,14 +134,24 @@ def test_the_largest_products_do_not_overflow(size, scale):
         torch.testing.assert_close(multiplied(integers, x), x @ integers.float().t(), rtol=1e-5, atol=0)
 
 
-@pytest.mark.parametrize("bad", [torch.nan, torch.inf, -torch.inf])
-def test_an_input_that_is_not_finite_shows_in_its_results(bad, dtype):
-    integers, x = spread_levels(70, 400), t.weights(3, 400, dtype=dtype)
-    integers[:, :64] = 0  # whole groups with no bits at all
-    x[0, 100], x[1, 63] = bad, bad
-    if (result := multiplied(integers, x)) is None:
-        pytest.skip("no vector instructions")
-    assert not result[:2].isfinite().any() and result[2].isfinite().all()
+@pytest.mark.parametrize("case", ["nan", "inf", "tiny", "huge", "far apart"])
+def test_inputs_out_of_range_get_the_exact_product(case):
+    levels, x = one_band(spread_levels(70, 400), torch.bfloat16), t.weights(3, 400)
+    next(levels.bands()).integers[:, :64] = 0  # whole groups with no bits at all
+    x[1] *= {"tiny": 1e-33, "huge": 1e36}.get(case, 1)
+    x[1, 63] = {"nan": torch.nan, "inf": torch.inf, "far apart": 1e7}.get(case, 0)
+    kept = t.kept_levels(levels)
+    kept.store.fused = True
+    assert kept.store.payload.product(Matrix(0, 400, 70, True), x, None) is None
+    assert t.same(x @ kept.t(), x @ t.values_of(levels).t())
+
+
+@pytest.mark.parametrize("spread", [1, 8, 500])
+def test_float32_sums_of_positive_inputs_are_about_as_close_as_torchs(spread):
+    integers, x = spread_levels(64, 20_000, spread), t.weights(2, 20_000, dtype=torch.float32).abs() + 1
+    expected = x.double() @ integers.double().t()
+    assert (multiplied(integers, x) - expected).norm() < 2e-6 * expected.norm()
+    assert not multiplied(integers, x * 0).any()
 
 
 def test_long_rows_multiply_and_seldom_split_a_field(dtype):

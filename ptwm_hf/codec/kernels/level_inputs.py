@@ -13,7 +13,7 @@ from ptwm_hf.codec.kernels import level_tiles as tiles
 from ptwm_hf.codec.kernels.level_tiles import BOTH, IN_ALL, IN_WORDS, PART, PARTS, TOP
 from ptwm_hf.codec.language import vector as v
 from ptwm_hf.codec.language.floats import as_floats, as_integers
-from ptwm_hf.codec.language.memory import get32, put32, routine
+from ptwm_hf.codec.language.memory import get32, popcount, put32, routine
 from ptwm_hf.codec.language.vector import fma, store
 from ptwm_hf.codec.level_jobs import GROUP, LANES, WORD_BITS, PackedBand
 
@@ -24,6 +24,7 @@ _low, _high = (v.shuffler([at + tiles.LANE_OF.index(lane) for lane in range(LANE
 
 _ROUNDER = 1.5 * 2**23  # adding it leaves the nearest integer in a float's low bits
 _FEW_GROUPS = 8  # of fewer, each may hold one input far above the rest; so all get two limbs
+_FURTHEST, _WIDEST = 60, 20  # octaves from the largest input to 1, and to the geometric mean
 _LEAST_EXPONENT, _INFINITE = 32, 255  # as float32 stores them. The first keeps every unit and scale a normal number
 # A vector: float32 [sorted column], then integers [limb][group][lane], then a note for each [limb][group].
 _NOTE = 8  # bytes: the unit's bits, or 0 for a limb that is not needed; and the sum of the limb's values
@@ -35,6 +36,12 @@ CONSTANT, PACE = 12, 4
 @routine
 def size_of(band: PackedBand) -> int:
     return (8 * GROUP + 2 * _NOTE) * band.groups + 63 & -64
+
+
+@routine
+def notes_from(band: PackedBand) -> int:
+    """From a part of a careful program to its shift and its offset."""
+    return tiles.program_size(band) // 2
 
 
 @routine
@@ -55,7 +62,7 @@ def _exponent(values: Any) -> int:
 
 @routine
 def _write_limb(band: PackedBand, x: int, limb: int, group: int, values: Any, exponent: int) -> Any:
-    """Returns what is left over. If a value is not finite, nor is the limb's sum, and so no result."""
+    """Returns what is left over."""
     unit, note = max(exponent, _LEAST_EXPONENT) - 13, x + _note_at(band, limb, group)
     shifted = fma(values, as_floats(_bits_group(254 - unit << 23)), _fill_group(_ROUNDER))
     bits, rounded = as_integers(shifted), (shifted - _ROUNDER) * as_floats(_bits_group(unit << 23))
@@ -66,40 +73,59 @@ def _write_limb(band: PackedBand, x: int, limb: int, group: int, values: Any, ex
 
 
 @routine
-def to_integers(band: PackedBand, x: int, precision: int) -> None:
-    """From the vector's floats. None is off by more than 2**-precision of the quietest group, if two limbs suffice."""
-    quietest = _INFINITE if band.groups >= _FEW_GROUPS else 0
+def to_integers(band: PackedBand, x: int, precision: int) -> bool:
+    """From the vector's floats. Each is off by at most 2**-precision of the quietest group, or 2**-28 of its own.
+
+    False if they are not finite, or so large, so small or so far apart that a product could lose the most of them.
+    """
+    quietest, loudest = _INFINITE if band.groups >= _FEW_GROUPS else 0, 0
+    exponents = counts = _bits_group(0)
     for group in range(band.groups):
-        exponent = _exponent(_group(x + 4 * GROUP * group))
+        values = _group(x + 4 * GROUP * group)
+        exponent, each = _exponent(values), as_integers(values) >> 23 & 255
         put32(x + _note_at(band, 0, group), 0, exponent)
-        quietest = min(quietest, exponent or _INFINITE)
+        quietest, loudest = min(quietest, exponent or _INFINITE), max(loudest, exponent)
+        exponents, counts = exponents + each, counts + (each + 255 >> 8)
+    count = v.sum_of(counts)
+    if count and (abs(loudest - 127) > _FURTHEST or (loudest - _WIDEST) * count > v.sum_of(exponents)):
+        return False
     for group in range(band.groups):
         exponent = get32(x + _note_at(band, 0, group), 0)
         left = _write_limb(band, x, 0, group, _group(x + 4 * GROUP * group), exponent)
         put32(x + _note_at(band, 1, group), 0, 0)
         if exponent - 14 > quietest - precision:
             _write_limb(band, x, 1, group, left, _exponent(left))
+    return True
 
 
 @routine
-def write_program(band: PackedBand, number: int, parts: int, x: int, program: int) -> None:
+def write_program(band: PackedBand, number: int, parts: int, x: int, program: int, is_careful: bool) -> None:
     """From the class's program `parts`. Here a part has the word's offset, its mask for both halves of a lane, the
     float that scales its product, and the offset of its integers in `x`. Parts that add nothing are left out.
+
+    A field's offset goes to the program's constant, where it cancels to within float32's rounding of the whole sum.
+    If that is too coarse, the program `is_careful`, and each part is shifted down and loses its offset at once.
     """
     count, in_words, constant = 0, 0, _fill1(0)
     for index in range(get32(parts, IN_ALL)):
         part = parts + PARTS + PART * index
         mask, (shift, done), group = get32(part, 1), tiles.places_of(part), get32(part, 3)
-        half_range = 0 if done else 1 << tiles.width_of(band, number, group) >> 1
-        offset = ((mask & TOP) >> shift << done) - half_range
+        # Half the range is the field's highest bit. A word's flipped top bit takes its own value off.
+        is_last = done + popcount(mask) == tiles.width_of(band, number, group)
+        highest = (mask & ~(mask >> 1)) >> shift
+        taken = (highest if is_last or mask == 0xFFFF else 0) if is_careful else (mask & TOP) >> shift
+        offset = taken - (highest if is_last else 0) << done
         for limb in range(2):
             note, step = x + _note_at(band, limb, group), program + PARTS + PART * count
-            if get32(note, 0):
+            if mask and get32(note, 0):
                 put32(step, 0, get32(part, 0))
                 put32(step, 1, mask * BOTH)
-                store(step + 8, _one(note) * as_floats(_bits1(127 + done - shift << 23)))
+                store(step + 8, _one(note) * as_floats(_bits1(127 + done - (0 if is_careful else shift) << 23)))
                 put32(step, 3, _integers_at(band, limb, group))
-                constant, count = fma(_one(note + 4), _fill1(offset), constant), count + (mask != 0)
+                if is_careful:
+                    put32(step + notes_from(band), 0, shift)
+                    put32(step + notes_from(band), 1, taken)
+                constant, count = fma(_one(note + 4), _fill1(offset), constant), count + 1
         if index < get32(parts, IN_WORDS):
             in_words = count
     put32(program, IN_WORDS, in_words)

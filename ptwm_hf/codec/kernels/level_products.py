@@ -12,7 +12,7 @@ from numba import types
 from ptwm_hf.codec import jobs, level_jobs
 from ptwm_hf.codec.kernels import level_inputs as inputs
 from ptwm_hf.codec.kernels import level_tiles as tiles
-from ptwm_hf.codec.kernels.level_tiles import HALF, PART, PARTS, load_words
+from ptwm_hf.codec.kernels.level_tiles import BOTH, HALF, PART, PARTS, TOP, load_words
 from ptwm_hf.codec.language import floats
 from ptwm_hf.codec.language import vector as v
 from ptwm_hf.codec.language.floats import from_signed
@@ -21,7 +21,7 @@ from ptwm_hf.codec.language.vector import fma, store
 from ptwm_hf.codec.level_jobs import BLOCK, CENTRED, GROUP, LANES, MAX_BATCH, ROWWISE, TILE, LevelProduct, PackedBand
 
 _one, _four, _block = (v.loader(types.float32, lanes) for lanes in (1, TILE, 64))
-_pairs = v.loader(types.uint32, LANES)
+_pairs, _as_halves = v.loader(types.uint32, LANES), v.viewer(types.uint16)
 _fill4, _fill_group, _fill64 = (v.repeater(types.float32, lanes) for lanes in (TILE, GROUP, 64))
 _to4, _to32, _to64 = (v.shuffler([0] * lanes) for lanes in (TILE, 32, 64))
 _for_each_row = v.shuffler([i // 32 * 8 + i % 8 for i in range(64)])
@@ -61,11 +61,15 @@ def _row_factors(band: PackedBand, first: int) -> Any:
 
 
 @routine
-def _add_part(part: int, words: int, x: int, ahead: int, pace: int, sums: Any) -> Any:
+def _add_part(part: int, words: int, x: int, ahead: int, pace: int, notes: int, sums: Any) -> Any:
     prefetch(ahead)
     prefetch(ahead + (pace >> 1))
     pairs, scale = _pairs(x + get32(part, 3)), _one(part + 8)
-    products = v.pair_products(load_words(words + get32(part, 0)) & get32(part, 1), _for_each_row(pairs, pairs))
+    fields = load_words(words + get32(part, 0)) & get32(part, 1)
+    if notes:
+        fields = (fields ^ get32(part, 1) & TOP * BOTH) >> get32(part + notes, 0)
+        fields = floats.as_integers(_as_halves(fields) - get32(part + notes, 1))
+    products = v.pair_products(fields, _for_each_row(pairs, pairs))
     fours = _first_run(products, products) + _second_run(products, products)
     return part + PART, ahead + pace, fma(from_signed(fours), _to32(scale, scale), sums)
 
@@ -78,7 +82,7 @@ def _add_outlier(entry: int, x: int, excesses: int, sums: Any) -> Any:
 
 
 @routine
-def _tile_sums(band: PackedBand, tile: int, program: int, tail: int, x: int) -> Any:
+def _tile_sums(band: PackedBand, tile: int, program: int, tail: int, x: int, is_careful: bool) -> Any:
     """Outliers are added among the parts. In a loop of their own, they would leave the memory idle."""
     part, pace, constant = program + PARTS, get32(program, inputs.PACE), _one(program + inputs.CONSTANT)
     middle, last = part + PART * get32(program, tiles.IN_WORDS), part + PART * get32(program, tiles.IN_ALL)
@@ -86,17 +90,18 @@ def _tile_sums(band: PackedBand, tile: int, program: int, tail: int, x: int) -> 
     stop = band.outliers + 4 * get32(band.tiles, 2 * tile + 3)
     words, excesses, column = tiles.words_of(band, tile), band.excesses + 4096, x
     ahead, sums, even, odd = words + _AHEAD, _fill_group(0), _fill4(0), _fill4(0)
+    notes = inputs.notes_from(band) if is_careful else 0
     with_outliers = min(middle, part + PART // 4 * (stop - entry))
     while part < with_outliers:
-        part, ahead, sums = _add_part(part, words, x, ahead, pace, sums)
+        part, ahead, sums = _add_part(part, words, x, ahead, pace, notes, sums)
         prefetch(entry + _AHEAD // 8)
         column, even = _add_outlier(entry, column, excesses, even)
         column, odd = _add_outlier(entry + 2, column, excesses, odd)
         entry += 4
     while part < middle:
-        part, ahead, sums = _add_part(part, words, x, ahead, pace, sums)
+        part, ahead, sums = _add_part(part, words, x, ahead, pace, notes, sums)
     while part < last:
-        part, ahead, sums = _add_part(part, tail, x, ahead, pace, sums)
+        part, ahead, sums = _add_part(part, tail, x, ahead, pace, notes, sums)
     while entry < stop:
         column, even = _add_outlier(entry, column, excesses, even)
         column, odd = _add_outlier(entry + 2, column, excesses, odd)
@@ -105,18 +110,18 @@ def _tile_sums(band: PackedBand, tile: int, program: int, tail: int, x: int) -> 
 
 
 @routine
-def _dot_tile(band: PackedBand, tile: int, batch: int, vectors: int, scratch: int) -> None:
+def _dot_tile(band: PackedBand, tile: int, batch: int, vectors: int, scratch: int, is_careful: bool) -> None:
     number, size = tiles.class_of(band, tile), tiles.program_size(band)
     parts = tiles.program_at(band, number, scratch)
     if tiles.is_new(number, scratch):
         tiles.write_program(band, tile, parts)
         for vector in range(batch):
             x = vectors + inputs.size_of(band) * vector
-            inputs.write_program(band, number, parts, x, parts + size * (vector + 1))
+            inputs.write_program(band, number, parts, x, parts + size * (vector + 1), is_careful)
     tail = tiles.open_tail(parts, tiles.words_of(band, tile), scratch)
     for vector in range(batch):
         x = vectors + inputs.size_of(band) * vector
-        store(scratch + _SPARE, _tile_sums(band, tile, parts + size * (vector + 1), tail, x))
+        store(scratch + _SPARE, _tile_sums(band, tile, parts + size * (vector + 1), tail, x, is_careful))
         for slot in range(TILE):
             put32(scratch + _SUMS, BLOCK * vector + get8(band.order, TILE * tile + slot), get32(scratch + _SPARE, slot))
 
@@ -124,10 +129,11 @@ def _dot_tile(band: PackedBand, tile: int, batch: int, vectors: int, scratch: in
 def kernels(variant: str, vectorised: bool) -> dict[jobs.Kernel, Any]:
     size, narrow = 4 if variant == "float32" else 2, floats.narrower(variant)
     precision = {"bfloat16": 9, "float16": 12, "float32": 25}[variant]  # a bit more than the dtype's own
+    is_careful = variant == "float32"
     load_group, load_block = floats.float_loader(variant, GROUP), floats.float_loader(variant, BLOCK)
 
     @routine
-    def sort_vector(band: PackedBand, x: int, out: int, centres: int, scratch: int) -> None:
+    def sort_vector(band: PackedBand, x: int, out: int, centres: int, scratch: int) -> bool:
         """x times the column steps, in the columns' order; and the product of that with their centres."""
         sums, spare = _fill_group(0), scratch + _SPARE
         for group in range(band.groups):
@@ -143,7 +149,7 @@ def kernels(variant: str, vectorised: bool) -> dict[jobs.Kernel, Any]:
             for lane in range(GROUP):
                 put32(out, tiles.place_of(band, GROUP * group + lane), get32(spare, lane))
         store(centres, v.total(sums))
-        inputs.to_integers(band, out, precision)
+        return inputs.to_integers(band, out, precision)
 
     @routine
     def block_of(job: LevelProduct, values: int, start: int, scratch: int) -> Any:
@@ -164,10 +170,11 @@ def kernels(variant: str, vectorised: bool) -> dict[jobs.Kernel, Any]:
             prefetch(tiles.words_of(band, begin // TILE) + at)
         for vector in range(job.batch):
             x, out = job.x + size * job.x_stride * vector, vectors + inputs.size_of(band) * vector
-            sort_vector(band, x, out, scratch + _CENTRES + 4 * vector, scratch)
+            if not sort_vector(band, x, out, scratch + _CENTRES + 4 * vector, scratch):
+                return jobs.DOUBTFUL
         for start in range(begin, min(begin + job.blocks_per_item * BLOCK, job.last), BLOCK):
             for tile in range(start // TILE, (min(start + BLOCK, band.rows) + TILE - 1) // TILE):
-                _dot_tile(band, tile, job.batch, vectors, scratch)
+                _dot_tile(band, tile, job.batch, vectors, scratch, is_careful)
             (scale, shift), first = _row_factors(band, start), max(start, job.first)
             bias = block_of(job, job.bias, start, scratch) if job.bias else _fill64(0)
             for vector in range(job.batch):

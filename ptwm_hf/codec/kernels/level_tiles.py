@@ -41,8 +41,8 @@ def begin(band: PackedBand, scratch: int) -> int:
 
 @routine
 def program_size(band: PackedBand) -> int:
-    """A field has up to three parts, and a product may take each twice."""
-    return PARTS + 6 * PART * band.groups + 63 & -64
+    """A field has up to three parts, and a product may take each twice, with as much again for its notes."""
+    return 2 * (PARTS + 6 * PART * band.groups + 63 & -64)
 
 
 @routine

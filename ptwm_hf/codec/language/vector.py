@@ -196,10 +196,18 @@ def fma(_: Any, x: Any, y: Any, z: Any) -> Any:
     return x(x, y, z), lambda c, b, s, a: call(b, f"llvm.fma.v{x.lanes}f32", a[0].type, *a)
 
 
-@intrinsic
-def largest(_: Any, x: Any) -> Any:
-    """The largest of unsigned 32-bit lanes."""
-    return INT(x), lambda c, b, s, a: b.zext(call(b, f"llvm.vector.reduce.umax.v{x.lanes}i32", I32, a[0]), I64)
+def _reducer(operation: str) -> Any:
+    """`reduce(x)`, of unsigned 32-bit lanes, as an integer."""
+
+    @intrinsic
+    def reduce(_: Any, x: Any) -> Any:
+        name = f"llvm.vector.reduce.{operation}.v{x.lanes}i32"
+        return INT(x), lambda c, b, s, a: b.zext(call(b, name, I32, a[0]), I64)
+
+    return reduce
+
+
+largest, sum_of = _reducer("umax"), _reducer("add")
 
 
 def totaller(places: list[int] | None = None) -> Any:

@@ -80,8 +80,7 @@ class KeptLoad:
         return tensor
 
     def _kept(self, tensor: torch.Tensor) -> torch.Tensor:
-        if (kept := self._keeper.levelled(tensor)) is None:
-            kept = nn.compressed(tensor, self._config.fused)
+        kept = nn.compressed(tensor, self._config.fused, None if is_kept(tensor) else self._keeper.steps)
         if is_kept(kept) and kept.store.casts and not self._config.mmap:
             # In the model's own dtype, products need no conversion and can be fused. Levels would grow, though.
             encoded = nn.compressed(kept.decoded(), self._config.fused)

@@ -71,7 +71,8 @@ class PackedPayload(Payload):
             key = (matrix, batch, engine)
             for function, workers, head, done in self._plans.get(key) or self._plan(*key):
                 operands = vectors, inputs, outputs, shifts and shifts + done * size, sums + done * size
-                launch(function, workers, head + array("q", operands))
+                if launch(function, workers, head + array("q", operands)):
+                    return None  # the inputs are out of the kernel's range
             return out
         parts = x.new_zeros((PARTIAL_SUMS, batch, outputs), dtype=torch.float32)
         for band, low, high, done in self._spans(start // columns, start // columns + rows):
