@@ -1,7 +1,7 @@
 """A Llama of 1B at 4 bits beside the plain bf16 model, on two threads; and the memory to calibrate it. Needs Linux.
 
-The weights are random, with a spread for each row and column as trained ones have. Calibration holds one batch at a
-time, so a few rows of tokens reach its peak.
+The weights are random, with a spread for each row and column as trained ones have. The model writes all its
+calibration text, but is calibrated on a few rows of it: one batch is held at a time, so those reach the peak.
 """
 
 import json
@@ -13,13 +13,14 @@ from pathlib import Path
 import torch
 from common import held_to, in_child, instruction_sets, memory, race, random_llama, seconds, table
 from in_memory import LLAMA_1B
-from transformers import AutoModelForCausalLM
+from transformers import AutoModelForCausalLM, LlamaConfig
 
 import ptwm_hf
 from ptwm_hf import PtwmConfig
 from ptwm_hf.api import texts
 
 TOKENS = 12
+FUSED = PtwmConfig(keep_compressed=True, fused=True)
 
 
 def calibrate(folder: Path) -> list[float]:
@@ -30,15 +31,28 @@ def calibrate(folder: Path) -> list[float]:
             2 ** (torch.randn(matrix.shape[1]) / 5).bfloat16()
         )
     model.save_pretrained(folder / "plain")
-    size, tokens = ptwm_hf.memory_footprint(model), torch.randint(LLAMA_1B.vocab_size, (4, texts.ROW))
+    size, tokens = ptwm_hf.memory_footprint(model), texts.written(model, texts.OWN_TOKENS, 0, lambda: None)[:4]
     ptwm_hf.quantize_model(model, 4.0, texts.in_batches(tokens, 1)).save_pretrained(folder / "small")
     return [size, memory("VmHWM")]
 
 
 @torch.no_grad()
+def resident(folder: Path) -> int:
+    """The growth of a process that has run a tiny model, once it has loaded this one and generated."""
+    tiny = LlamaConfig(vocab_size=256, hidden_size=64, intermediate_size=128, num_hidden_layers=1)
+    ptwm_hf.quantize_model(random_llama(tiny, "cpu"), 8, torch.arange(64)[None]).save_pretrained(folder / "tiny")
+    sizes = []
+    for name in ("tiny", "small"):
+        model = AutoModelForCausalLM.from_pretrained(folder / name, quantization_config=FUSED)
+        model.generate(torch.tensor([[100]]), max_new_tokens=TOKENS, pad_token_id=0)
+        sizes.append(memory("VmRSS"))
+    return sizes[1] - sizes[0]
+
+
+@torch.no_grad()
 def run(folder: Path, rounds: int, with_prefill: bool) -> dict[str, dict[str, float]]:
     """Seconds for each way to run it."""
-    ways = {"fused": PtwmConfig(keep_compressed=True, fused=True), "exact": PtwmConfig(keep_compressed=True)}
+    ways = {"fused": FUSED, "exact": PtwmConfig(keep_compressed=True)}
     models = {
         way: AutoModelForCausalLM.from_pretrained(folder / "small", quantization_config=ways[way]) for way in ways
     }
@@ -49,8 +63,7 @@ def run(folder: Path, rounds: int, with_prefill: bool) -> dict[str, dict[str, fl
     steps = {way: partial(model.generate, torch.tensor([[100]]), **options) for way, model in models.items()}
     fills = {way: partial(models[way], torch.arange(512)[None], logits_to_keep=1) for way in ("plain", "fused")}
     work = {"steps": steps} | ({"fills": fills} if with_prefill else {})
-    found = {name: race({way: partial(seconds, each[way]) for way in each}, rounds) for name, each in work.items()}
-    return found | {"bytes": {way: ptwm_hf.memory_footprint(model) for way, model in models.items()}}
+    return {name: race({way: partial(seconds, each[way]) for way in each}, rounds) for name, each in work.items()}
 
 
 def row(label: str, plain: float, ours: float) -> tuple[str, ...]:
@@ -60,6 +73,8 @@ def row(label: str, plain: float, ours: float) -> tuple[str, ...]:
 def main(folder: Path) -> None:
     size, peak = in_child(__file__, "calibrate", folder)
     rows = [row("Peak process MB while calibrating", size / 1e6, peak / 1e6)]
+    held = 16 * in_child(__file__, "resident", folder) / size
+    rows.append(("Bits a weight of process memory", "16", f"{held:.2f}", f"{held / 16:.2f}"))
     for number, name in enumerate(instruction_sets()):
         is_held = number > 0  # torch has no quick bfloat16 product of matrices then, so prefill would take minutes
         found = in_child(__file__, "held" if is_held else "run", folder, env=held_to(name))
@@ -68,8 +83,6 @@ def main(folder: Path) -> None:
         if not is_held:
             plain, ours = (512 / found["fills"][way] for way in ("plain", "fused"))
             rows.append(row("Prefill of 512, tokens/s", plain, ours))
-            held = 16 * found["bytes"]["fused"] / found["bytes"]["plain"]
-            rows.append(("Bits a weight in memory", "16", f"{held:.2f}", f"{held / 16:.2f}"))
     table("A Llama of 1B at 4 bits", ("Measure", "Plain", "Calibrated", "Ratio"), rows)
 
 
@@ -77,7 +90,8 @@ if __name__ == "__main__":
     torch.set_num_threads(2)
     if sys.argv[1:2] == ["--child"]:
         task, place = sys.argv[2], Path(sys.argv[3])
-        print(json.dumps(calibrate(place) if task == "calibrate" else run(place, 5, with_prefill=task == "run")))
+        tasks = {"calibrate": calibrate, "resident": resident}
+        print(json.dumps(tasks.get(task, partial(run, rounds=9, with_prefill=task == "run"))(place)))
     else:
         with tempfile.TemporaryDirectory() as scratch:
             main(Path(scratch))

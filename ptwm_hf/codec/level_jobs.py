@@ -81,8 +81,8 @@ class LevelProduct(NamedTuple):
 
 
 def scratch_size(groups: int, classes: int, batch: int) -> int:
-    """What any of the kernels needs; see `kernels.level_tiles`."""
-    return 8192 + classes * (192 * groups + 256) * (batch + 1) + (groups + 1) * 512 * (batch + 1)
+    """What any of the kernels needs for so many vectors; see `kernels.level_tiles`."""
+    return 8192 + (groups + 1) * (48 * classes + 512 + (192 * classes + 512) * batch)
 
 
 PACK = Kernel("level_packing", "pack", Pack)

@@ -52,7 +52,7 @@ class Packed:
         self.record = array(
             "q", PackedBand._make((*head, *map(address, small), 0, 0, address(_excesses()), 0, 0, 0, 0))
         )
-        self.scratch = level_jobs.scratch_size(groups, len(widths), level_jobs.MAX_BATCH)
+        self.scratch = functools.partial(level_jobs.scratch_size, groups, len(widths))  # for a batch
         counts = np.empty(tiles, np.uint32)
         self._pack(integers, address(counts), engine)
         index[1:, 1] = np.cumsum(counts)
@@ -81,7 +81,7 @@ class Packed:
 
     def _pack(self, integers: np.ndarray, counts: int, engine: Engine) -> None:
         per_item, items = self.shares(0, self.rows, engine.threads)
-        engine.run(level_jobs.PACK, 0, Pack(self.address, address(integers), per_item, counts), items, self.scratch)
+        engine.run(level_jobs.PACK, 0, Pack(self.address, address(integers), per_item, counts), items, self.scratch(0))
 
 
 def _sorted_within(spreads: np.ndarray, together: int, multiple: int) -> np.ndarray:

@@ -21,6 +21,7 @@ from ptwm_hf.api.settings import Settings, recipe_of
 from ptwm_hf.checkpoint import conversion, disk, index, names, places, staging
 from ptwm_hf.checkpoint.tree import Folder
 from ptwm_hf.checkpoint.weight_sets import Opener
+from ptwm_hf.codec.native import heap
 from ptwm_hf.codec.recipe import Recipe
 from ptwm_hf.container import streaming
 from ptwm_hf.container.rounding import recipe_after
@@ -54,6 +55,8 @@ def remember(model: torch.nn.Module, config: PtwmConfig | None, shards: Iterable
         from ptwm_hf.api.quantization import round_as_loaded
 
         round_as_loaded(model, config, recipe, earlier)
+    if recipe.steps:
+        heap.trim()  # finding them has read each blob again
 
 
 def needs_staging(destination: Path, model: torch.nn.Module | None = None) -> bool:

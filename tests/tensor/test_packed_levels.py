@@ -232,5 +232,8 @@ def test_no_kernel_leaves_its_buffers(guarded_scratch, monkeypatch):  # noqa: F8
         assert t.same(out, t.values_of(levels).view(-1))
         for inputs, outputs, transposed in [(columns, rows, True), (rows, columns, False)]:
             x, bias = (torch.from_numpy(guarded(2 * n)).view(torch.bfloat16) for n in (8 * inputs, outputs))
-            result = payload.product(Matrix(0, inputs, outputs, transposed), x.view(8, inputs), bias)
+            matrix = Matrix(0, inputs, outputs, transposed)
+            result = payload.product(matrix, x.view(8, inputs), bias)
             assert result is None or not result.any()
+            x[-inputs:] = t.weights(inputs)
+            assert result is None or payload.product(matrix, x[None, -inputs:], bias).any()

@@ -26,7 +26,7 @@ _ROUNDER = 1.5 * 2**23  # adding it leaves the nearest integer in a float's low 
 _FEW_GROUPS = 8  # of fewer, each may hold one input far above the rest; so all get two limbs
 _FURTHEST, _WIDEST = 60, 20  # octaves from the largest input to 1, and to the geometric mean
 _LEAST_EXPONENT, _INFINITE = 32, 255  # as float32 stores them. The first keeps every unit and scale a normal number
-# A vector: float32 [sorted column], then integers [limb][group][lane], then a note for each [limb][group].
+# A vector: float32 [sorted column], integers [limb][group][lane], a note for each [limb][group], and its programs.
 _NOTE = 8  # bytes: the unit's bits, or 0 for a limb that is not needed; and the sum of the limb's values
 # In the head of a program for one vector: what takes the fields' offsets out of a row's sum, and the bytes for each
 # part that keep fetching abreast of the words.
@@ -35,13 +35,18 @@ CONSTANT, PACE = 12, 4
 
 @routine
 def size_of(band: PackedBand) -> int:
-    return (8 * GROUP + 2 * _NOTE) * band.groups + 63 & -64
+    return program_at(band, band.classes, 0) + 63 & -64
 
 
 @routine
-def notes_from(band: PackedBand) -> int:
+def program_at(band: PackedBand, number: int, x: int) -> int:
+    return x + (8 * GROUP + 2 * _NOTE) * band.groups + number * 2 * extras_from(band)
+
+
+@routine
+def extras_from(band: PackedBand) -> int:
     """From a part of a careful program to its shift and its offset."""
-    return tiles.program_size(band) // 2
+    return PARTS + 2 * tiles.MOST_PARTS * PART * band.groups
 
 
 @routine
@@ -99,14 +104,14 @@ def to_integers(band: PackedBand, x: int, precision: int) -> bool:
 
 
 @routine
-def write_program(band: PackedBand, number: int, parts: int, x: int, program: int, is_careful: bool) -> None:
+def write_program(band: PackedBand, number: int, parts: int, x: int, is_careful: bool) -> None:
     """From the class's program `parts`. Here a part has the word's offset, its mask for both halves of a lane, the
     float that scales its product, and the offset of its integers in `x`. Parts that add nothing are left out.
 
     A field's offset goes to the program's constant, where it cancels to within float32's rounding of the whole sum.
     If that is too coarse, the program `is_careful`, and each part is shifted down and loses its offset at once.
     """
-    count, in_words, constant = 0, 0, _fill1(0)
+    program, count, in_words, constant = program_at(band, number, x), 0, 0, _fill1(0)
     for index in range(get32(parts, IN_ALL)):
         part = parts + PARTS + PART * index
         mask, (shift, done), group = get32(part, 1), tiles.places_of(part), get32(part, 3)
@@ -123,8 +128,8 @@ def write_program(band: PackedBand, number: int, parts: int, x: int, program: in
                 store(step + 8, _one(note) * as_floats(_bits1(127 + done - (0 if is_careful else shift) << 23)))
                 put32(step, 3, _integers_at(band, limb, group))
                 if is_careful:
-                    put32(step + notes_from(band), 0, shift)
-                    put32(step + notes_from(band), 1, taken)
+                    put32(step + extras_from(band), 0, shift)
+                    put32(step + extras_from(band), 1, taken)
                 constant, count = fma(_one(note + 4), _fill1(offset), constant), count + 1
         if index < get32(parts, IN_WORDS):
             in_words = count

@@ -61,14 +61,14 @@ def _row_factors(band: PackedBand, first: int) -> Any:
 
 
 @routine
-def _add_part(part: int, words: int, x: int, ahead: int, pace: int, notes: int, sums: Any) -> Any:
+def _add_part(part: int, words: int, x: int, ahead: int, pace: int, extras: int, sums: Any) -> Any:
     prefetch(ahead)
     prefetch(ahead + (pace >> 1))
     pairs, scale = _pairs(x + get32(part, 3)), _one(part + 8)
     fields = load_words(words + get32(part, 0)) & get32(part, 1)
-    if notes:
-        fields = (fields ^ get32(part, 1) & TOP * BOTH) >> get32(part + notes, 0)
-        fields = floats.as_integers(_as_halves(fields) - get32(part + notes, 1))
+    if extras:
+        fields = (fields ^ get32(part, 1) & TOP * BOTH) >> get32(part + extras, 0)
+        fields = floats.as_integers(_as_halves(fields) - get32(part + extras, 1))
     products = v.pair_products(fields, _for_each_row(pairs, pairs))
     fours = _first_run(products, products) + _second_run(products, products)
     return part + PART, ahead + pace, fma(from_signed(fours), _to32(scale, scale), sums)
@@ -90,18 +90,18 @@ def _tile_sums(band: PackedBand, tile: int, program: int, tail: int, x: int, is_
     stop = band.outliers + 4 * get32(band.tiles, 2 * tile + 3)
     words, excesses, column = tiles.words_of(band, tile), band.excesses + 4096, x
     ahead, sums, even, odd = words + _AHEAD, _fill_group(0), _fill4(0), _fill4(0)
-    notes = inputs.notes_from(band) if is_careful else 0
+    extras = inputs.extras_from(band) if is_careful else 0
     with_outliers = min(middle, part + PART // 4 * (stop - entry))
     while part < with_outliers:
-        part, ahead, sums = _add_part(part, words, x, ahead, pace, notes, sums)
+        part, ahead, sums = _add_part(part, words, x, ahead, pace, extras, sums)
         prefetch(entry + _AHEAD // 8)
         column, even = _add_outlier(entry, column, excesses, even)
         column, odd = _add_outlier(entry + 2, column, excesses, odd)
         entry += 4
     while part < middle:
-        part, ahead, sums = _add_part(part, words, x, ahead, pace, notes, sums)
+        part, ahead, sums = _add_part(part, words, x, ahead, pace, extras, sums)
     while part < last:
-        part, ahead, sums = _add_part(part, tail, x, ahead, pace, notes, sums)
+        part, ahead, sums = _add_part(part, tail, x, ahead, pace, extras, sums)
     while entry < stop:
         column, even = _add_outlier(entry, column, excesses, even)
         column, odd = _add_outlier(entry + 2, column, excesses, odd)
@@ -111,17 +111,17 @@ def _tile_sums(band: PackedBand, tile: int, program: int, tail: int, x: int, is_
 
 @routine
 def _dot_tile(band: PackedBand, tile: int, batch: int, vectors: int, scratch: int, is_careful: bool) -> None:
-    number, size = tiles.class_of(band, tile), tiles.program_size(band)
+    number = tiles.class_of(band, tile)
     parts = tiles.program_at(band, number, scratch)
     if tiles.is_new(number, scratch):
         tiles.write_program(band, tile, parts)
         for vector in range(batch):
             x = vectors + inputs.size_of(band) * vector
-            inputs.write_program(band, number, parts, x, parts + size * (vector + 1), is_careful)
+            inputs.write_program(band, number, parts, x, is_careful)
     tail = tiles.open_tail(parts, tiles.words_of(band, tile), scratch)
     for vector in range(batch):
         x = vectors + inputs.size_of(band) * vector
-        store(scratch + _SPARE, _tile_sums(band, tile, parts + size * (vector + 1), tail, x, is_careful))
+        store(scratch + _SPARE, _tile_sums(band, tile, inputs.program_at(band, number, x), tail, x, is_careful))
         for slot in range(TILE):
             put32(scratch + _SUMS, BLOCK * vector + get8(band.order, TILE * tile + slot), get32(scratch + _SPARE, slot))
 

@@ -10,7 +10,7 @@ from numba import types
 from ptwm_hf.codec.language import vector as v
 from ptwm_hf.codec.language.memory import fill, get8, get16, get32, put8, put32, record_reader, routine
 from ptwm_hf.codec.language.vector import store
-from ptwm_hf.codec.level_jobs import BLOCK, CLASS_BITS, LANES, MAX_BATCH, SORTED_TOGETHER, TILE, WORD_BITS, PackedBand
+from ptwm_hf.codec.level_jobs import BLOCK, CLASS_BITS, LANES, SORTED_TOGETHER, TILE, WORD_BITS, PackedBand
 
 read_band = record_reader(PackedBand)
 load_words, repeat_word = v.loader(types.uint32, 64), v.repeater(types.uint32, 64)
@@ -26,10 +26,9 @@ BOTH = 1 << WORD_BITS | 1  # times a word, gives it in both halves of a lane
 PART, WORD, HALF = 16, 256, 256  # bytes; the last is of half a group's levels in a tile
 # Scratch: a flag for each class, the tile's last word, room for the kernel, the programs, then its large arrays.
 TAIL, OWN, _PROGRAMS = 64, 512, 8192
-# A program: the counts of parts in whole words, of all parts, and of bits; then the parts. Each class has room
-# after it for one of the kernel's own for each vector.
+# A program: the counts of parts in whole words, of all parts, and of bits; then the parts.
 IN_WORDS, IN_ALL, BITS = range(3)
-PARTS = 32
+PARTS, MOST_PARTS = 32, 3  # where they start; and of one field
 
 
 @routine
@@ -40,14 +39,8 @@ def begin(band: PackedBand, scratch: int) -> int:
 
 
 @routine
-def program_size(band: PackedBand) -> int:
-    """A field has up to three parts, and a product may take each twice, with as much again for its notes."""
-    return 2 * (PARTS + 6 * PART * band.groups + 63 & -64)
-
-
-@routine
 def program_at(band: PackedBand, number: int, scratch: int) -> int:
-    return scratch + _PROGRAMS + number * program_size(band) * (1 + MAX_BATCH)
+    return scratch + _PROGRAMS + number * (PARTS + MOST_PARTS * PART * band.groups)
 
 
 @routine

@@ -78,7 +78,7 @@ class PackedPayload(Payload):
         for band, low, high, done in self._spans(start // columns, start // columns + rows):
             (per_item, items), vectors = band.shares(low, high, PARTIAL_SUMS), x.data_ptr() + done * size
             job = LevelProduct(band.address, low, high, per_item, batch, vectors, inputs, outputs, 0, parts.data_ptr())
-            engine.run(level_jobs.LEVEL_ROWS, self._variant, job, items, band.scratch)
+            engine.run(level_jobs.LEVEL_ROWS, self._variant, job, items, band.scratch(batch))
         return (parts.sum(0) if bias is None else parts.sum(0) + bias).to(x.dtype)
 
     def _plan(self, matrix: Matrix, batch: int, engine: Engine) -> list[_Launch]:
@@ -87,7 +87,9 @@ class PackedPayload(Payload):
         for band, low, high, done in self._spans(first, first + matrix.outputs):
             per_item, items = band.shares(low, high, engine.threads)
             job = LevelProduct(band.address, low, high, per_item, batch, 0, 0, 0, 0, 0)
-            function, workers, control = engine.prepare(level_jobs.LEVEL_DOT, self._variant, job, items, band.scratch)
+            function, workers, control = engine.prepare(
+                level_jobs.LEVEL_DOT, self._variant, job, items, band.scratch(batch)
+            )
             plan.append((function, workers, control[: LevelProduct._fields.index("x") - len(job)], done))
         return self._plans.setdefault((matrix, batch, engine), plan)
 
@@ -101,7 +103,7 @@ class PackedPayload(Payload):
         (per_item, items), as_integers = band.shares(first, last, threads), dtype == torch.int32
         variant = "bfloat16" if as_integers else element_of(dtype).name
         job = Unpack(band.address, first, last, per_item, as_integers, cpu.is_streaming(), out)
-        engine.run(level_jobs.UNPACK, variant, job, items, band.scratch)
+        engine.run(level_jobs.UNPACK, variant, job, items, band.scratch(0))
 
 
 class LevelsPayload(PackedPayload):
