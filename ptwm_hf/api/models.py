@@ -5,7 +5,9 @@ from typing import TYPE_CHECKING, TypeVar
 import torch
 
 from ptwm_hf import nn
+from ptwm_hf.api.kept import SETTINGS
 from ptwm_hf.codec.recipe import CALIBRATED
+from ptwm_hf.codec.step_book import StepBook
 
 if TYPE_CHECKING:
     from ptwm_hf.config import PtwmConfig
@@ -27,11 +29,11 @@ def compress_model(model: Model, config: "PtwmConfig | None" = None) -> Model:
 
         quantize_model(whole, config=config)
         return model
-    from ptwm_hf.api.settings import Settings, steps_of  # which imports the Hub's client
-
-    nn.keep_weights(whole, bool(config and config.fused), config and config.modules_to_not_convert, steps_of(whole))
+    nn.keep_weights(whole, bool(config and config.fused), config and config.modules_to_not_convert, _steps_of(whole))
     for module in whole.modules():
         if hasattr(type(module), "save_pretrained"):
+            from ptwm_hf.api.settings import Settings  # which imports the Hub's client
+
             Settings.of(module, config or True).attach(module)
     return model
 
@@ -45,6 +47,12 @@ def decompress_model(model: Model) -> Model:
 def memory_footprint(model: object) -> int:
     """The bytes that `model` holds for its parameters and buffers. Memory that they share counts once."""
     return nn.held_bytes(slot.tensor for slot in nn.slots(_as_module(model)))
+
+
+def _steps_of(model: torch.nn.Module) -> StepBook | None:
+    """Those of the calibrated checkpoint that the model, or a part of it, was loaded from."""
+    recipes = (getattr(part, SETTINGS, {}).get("recipe", {}) for part in model.modules())
+    return next((recipe["steps"] for recipe in recipes if recipe.get("steps")), None)
 
 
 def _as_module(model: object) -> torch.nn.Module:

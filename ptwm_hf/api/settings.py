@@ -9,13 +9,10 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 
 from ptwm_hf.api.kept import SETTINGS
 from ptwm_hf.codec.recipe import Recipe
-from ptwm_hf.codec.step_book import StepBook
 from ptwm_hf.hub import bases
 from ptwm_hf.hub.bases import Access
 
 if TYPE_CHECKING:
-    import torch
-
     from ptwm_hf.config import PtwmConfig
 
     Compress: TypeAlias = PtwmConfig | bool | None
@@ -54,12 +51,6 @@ class Settings:
 
     def attach(self, model: object) -> None:
         setattr(model, SETTINGS, vars(self) | {"recipe": dict(vars(self.recipe or Recipe()))})
-
-
-def steps_of(model: torch.nn.Module) -> StepBook | None:
-    """Those of the calibrated checkpoint that the model, or a part of it, was loaded from."""
-    recipes = (Settings.of(part).recipe for part in model.modules() if hasattr(part, SETTINGS))
-    return next((recipe.steps for recipe in recipes if recipe and recipe.steps), None)
 
 
 def recipe_of(config: PtwmConfig) -> Recipe:
