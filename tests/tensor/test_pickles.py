@@ -2,17 +2,19 @@
 
 import copy
 import io
+import json
 import pickle
 
 import pytest
 import torch
+import xxhash
 
 import ptwm_hf
 from ptwm_hf.tensor import pickling
 from ptwm_hf.tensor.subclass import CompressedTensor, compress
 from tests.support.files import ROOT, is_compressed, run_code
 from tests.support.models import same_weights
-from tests.support.tensors import all_same, same, weights
+from tests.support.tensors import all_same, raw, same, weights
 
 GOLDEN = ROOT / "tests/golden"
 READER = """
@@ -48,16 +50,16 @@ for folder in sys.argv[1:]:
 
 def test_stored_pickles_open_in_a_new_process():
     folders = sorted(GOLDEN.glob("pickles-*"))
-    assert len(folders) == 2
+    assert len(folders) == 3
     run_code(READER, *folders)
 
 
-@pytest.mark.parametrize("release", ["cfff760", "format2"])
+@pytest.mark.parametrize("release", ["cfff760", "format2", "16e5ab4"])
 def test_a_stored_model_runs_and_saves_compressed(release, tmp_path):
     pytest.importorskip("kernels", reason="transformers has put objects of that package into the pickle")
     model = torch.load(GOLDEN / f"pickles-{release}/model.pt", weights_only=False)
     assert all_same(model.state_dict(), torch.load(GOLDEN / f"pickles-{release}/state_dict.pt"))
-    assert model.lm_head.weight is model.model.embed_tokens.weight and model(torch.tensor([[1]])).logits.any()
+    assert model.lm_head.weight is model.get_input_embeddings().weight and model(torch.tensor([[1]])).logits.any()
     model.save_pretrained(tmp_path)
     assert is_compressed(tmp_path / "model.safetensors") and same_weights(type(model).from_pretrained(tmp_path), model)
 
@@ -105,3 +107,11 @@ def test_damage_is_an_error():
     blob[100] ^= 1
     with pytest.raises(ptwm_hf.CorruptCheckpointError, match="checksum"):
         function(blob.clone(), contents, place, geometry, *rest).sum()
+
+
+def test_a_stored_optimizer_state_opens():
+    folder = GOLDEN / "pickles-16e5ab4"
+    expected = json.loads((folder / "expected.json").read_text())["optimizer"]
+    for name, tensor in torch.load(folder / "optimizer.pt").items():
+        assert f"{tensor.dtype} {list(tensor.shape)} {xxhash.xxh3_64_hexdigest(raw(tensor))}" == expected.pop(name)
+    assert not expected
