@@ -20,11 +20,12 @@ from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM, LlamaConfig, MixtralConfig
 
 sys.path.insert(0, str(Path(__file__).parents[1]))  # so that it runs from a bare checkout
-from ptwm_hf import compress_model, memory_footprint, nn
 from ptwm_hf.backends.checked import CheckedBackend
 from ptwm_hf.backends.protocol import Matrix
 from ptwm_hf.tensor.payloads import transfer
 from ptwm_hf.tensor.payloads.host import HostPayload
+
+from ptwm_hf import compress_model, memory_footprint, nn
 from ptwm_hf.tensor.view import is_kept
 
 LLAMA_8B = {"vocab_size": 128256, "hidden_size": 4096, "intermediate_size": 14336, "num_hidden_layers": 32}
@@ -41,7 +42,6 @@ FIGURES = {
 def kernel_instructions() -> tuple[float, float]:
     """Of what a 4096 x 4096 bf16 weight launches to be decoded, and to be multiplied by one vector."""
     from gpu_counts import instructions, recorded_launches
-
     from ptwm_hf.backends import triton_backend
 
     weight = (torch.randn(4096, 4096) * 0.02).bfloat16()

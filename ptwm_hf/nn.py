@@ -9,12 +9,15 @@ from ptwm_hf.codec.native import heap
 from ptwm_hf.codec.step_book import StepBook
 from ptwm_hf.codec.views import extent
 from ptwm_hf.errors import PtwmError
+from ptwm_hf.layouts.base import EXACT, Layout, Role
+from ptwm_hf.layouts.joined import join, parts_of, runs_of
+from ptwm_hf.layouts.source import Source
 from ptwm_hf.tensor.conversions import storage_of
-from ptwm_hf.tensor.payloads.base import Payload
-from ptwm_hf.tensor.payloads.joined import join, runs_of
 from ptwm_hf.tensor.storage import ALIGNMENT, Storage, settle_all
 from ptwm_hf.tensor.subclass import CompressedTensor
 from ptwm_hf.tensor.view import is_dense, is_kept
+
+_EXCLUDED = "_ptwm_hf_excluded"  # a module's attribute: the keys of its parameters that stay plain
 
 
 class Slot(NamedTuple):
@@ -30,35 +33,55 @@ class Slot(NamedTuple):
         return self.table[self.key]
 
 
-def adopt(payload: Payload, fused: bool) -> CompressedTensor:
-    return CompressedTensor.over(Storage(payload, fused=fused), payload.shape)
+def adopt(source: Source, role: Role = EXACT) -> CompressedTensor:
+    return CompressedTensor.over(Storage(source, role=role), source.shape)
 
 
 def plain(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.decoded() if is_kept(tensor) else tensor
 
 
-def own_payload(tensor: torch.Tensor) -> Payload | None:
-    """A payload that holds exactly `tensor`, if that takes no encoding."""
+def own_layout(tensor: torch.Tensor) -> Layout | None:
+    """A layout that holds exactly `tensor`, if that takes no encoding."""
     if not is_kept(tensor) or not tensor.is_contiguous() or not tensor.numel():
         return None
-    tensor.store.settle()
-    if (payload := tensor.store.own_values()) is None or payload.dtype != tensor.dtype:
+    store = tensor.store
+    store.settle()
+    source, casts = store.source, store.casts
+    if store.is_lent or casts or source.dtype != tensor.dtype:
         return None
     start = int(tensor.storage_offset())
-    return join(runs_of(payload, start, start + tensor.numel()), tuple(tensor.shape))
+    return join(runs_of(source, start, start + tensor.numel()), tuple(tensor.shape)).values()
 
 
-def compressed(tensor: torch.Tensor, fused: bool, steps: StepBook | None = None) -> torch.Tensor:
+def compressed(tensor: torch.Tensor, role: Role = EXACT, steps: StepBook | None = None) -> torch.Tensor:
     """`tensor`, contiguous and with a storage of its own: compressed, or plain if that is no larger."""
     if is_kept(tensor) and tensor.is_contiguous() and tensor.dtype == tensor.store.dtype and tensor.is_cpu:
-        (payload, casts), start = tensor.store.snapshot(), int(tensor.storage_offset())
-        part = join(runs_of(payload, start, start + tensor.numel()), tuple(tensor.shape))
-        return CompressedTensor.over(Storage(part, casts, fused), tensor.shape)
-    if tensor.is_meta or (is_kept(tensor) and tensor.is_whole() and tensor.is_contiguous()):
+        (source, casts), start = tensor.store.snapshot(), int(tensor.storage_offset())
+        part = join(runs_of(source, start, start + tensor.numel()), tuple(tensor.shape))
+        return CompressedTensor.over(Storage(part, casts, role), tensor.shape)
+    if is_kept(tensor) and tensor.is_whole() and tensor.is_contiguous():
+        tensor.store.set_role(role)
         return tensor
-    store = storage_of(tensor := plain(tensor).contiguous(), fused, steps)
-    return CompressedTensor.over(store, tensor.shape) if store.payload.nbytes < tensor.nbytes else tensor
+    if tensor.is_meta:
+        return tensor
+    store = storage_of(tensor := plain(tensor).contiguous(), role, steps)
+    return CompressedTensor.over(store, tensor.shape) if store.source.held.nbytes < tensor.nbytes else tensor
+
+
+def role_of(tied: Iterable[Slot], fused: bool) -> Role:
+    """The role of a weight that these places hold.
+
+    transformers' `Conv1D` has its inputs first, and so do experts that say `is_transposed`. A weight that lies in
+    memory column by column is the other way round.
+    """
+
+    def has_inputs_first(slot: Slot) -> bool:
+        as_indexed = type(slot.module).__name__ == "Conv1D" or getattr(slot.module, "is_transposed", None) is True
+        lies_by_columns = slot.tensor.dim() in (2, 3) and slot.tensor.stride(-2) == 1 < slot.tensor.stride(-1)
+        return as_indexed != lies_by_columns
+
+    return Role(fused, all(map(has_inputs_first, tied)))
 
 
 def is_matrix(tensor: torch.Tensor) -> bool:
@@ -85,7 +108,6 @@ def slots(model: torch.nn.Module) -> list[Slot]:
     return found
 
 
-@torch.inference_mode(False)
 def adapter_prefixes(model: torch.nn.Module) -> tuple[str, ...]:
     """What the names of PEFT's own parameters start with."""
     return tuple(
@@ -95,48 +117,87 @@ def adapter_prefixes(model: torch.nn.Module) -> tuple[str, ...]:
     )
 
 
-def keep_weights(
-    model: torch.nn.Module, fused: bool = False, excluded: Collection[str] | None = None, steps: StepBook | None = None
-) -> None:
-    """Compress each floating-point matrix among the parameters, one at a time.
+def is_excluded(slot: Slot, names: Collection[str] | None) -> bool:
+    """Whether `modules_to_not_convert` names the parameter; or without such `names`, whether an earlier one did."""
+    return slot.key in getattr(slot.module, _EXCLUDED, ()) if names is None else is_named(slot.name, names)
 
-    Buffers and PEFT's adapters stay plain, because they change; so does whatever shares memory with a plain tensor.
-    Calibrated weights whose `steps` are known get their levels back.
+
+def exclude(model: torch.nn.Module, names: Collection[str], besides_earlier: bool = False) -> None:
+    """Note on their own modules which parameters `names` exclude. That survives copies, pickles and wrapping."""
+    keys: dict[torch.nn.Module, set[str]] = {}
+    for slot in slots(model):
+        if slot.module is not None:
+            own = keys.setdefault(slot.module, set())
+            if is_named(slot.name, names) or (besides_earlier and is_excluded(slot, None)):
+                own.add(slot.key)
+    for module, own in keys.items():
+        vars(module).pop(_EXCLUDED, None)
+        if own:
+            vars(module)[_EXCLUDED] = sorted(own)
+
+
+def is_fused(model: torch.nn.Module) -> bool:
+    return any(is_kept(slot.tensor) and slot.tensor.store.role.fused for slot in slots(model))
+
+
+@torch.inference_mode(False)
+def keep_weights(
+    model: torch.nn.Module,
+    fused: bool | None = None,
+    excluded: Collection[str] | None = None,
+    steps: StepBook | None = None,
+    only: Collection[str] | None = None,
+) -> None:
+    """Compress each floating-point matrix among the parameters, or `only` those named, one at a time.
+
+    Where `fused` or `excluded` is None, the model keeps what it was told before. Buffers and PEFT's adapters stay
+    plain, because they change; so does whatever shares memory with a plain tensor. Calibrated weights whose `steps`
+    are known get their levels back.
     """
-    adapters = adapter_prefixes(model)
+    adapters, everything = adapter_prefixes(model), slots(model)
+    if excluded is not None:
+        exclude(model, excluded)
 
     def is_wanted(slot: Slot) -> bool:
         is_parameter = slot.module is not None and type(slot.tensor) is torch.nn.Parameter
-        is_spared = is_named(slot.name, excluded) or slot.name.startswith(adapters)
-        return is_parameter and is_matrix(slot.tensor) and not is_spared
+        is_spared = is_excluded(slot, None) or slot.name.startswith(adapters)
+        return is_parameter and is_matrix(slot.tensor) and not is_spared and (only is None or slot.name in only)
 
-    everything = slots(model)
-    for slot in everything:
-        if is_kept(slot.tensor):
-            slot.tensor.store.fused = fused
+    for store, tied in _by_storage(everything).items():
+        if any(is_excluded(slot, None) for slot in tied):
+            release_weights(tied)
+        elif store.role != (role := role_of(tied, store.role.fused if fused is None else fused)):
+            store.set_role(role)
+    fused = is_fused(model) if fused is None else fused
     for tied in _by_memory(everything):
         if all(map(is_wanted, tied)):
-            _keep(tied, fused, steps)
+            _keep(tied, role_of(tied, fused), steps)
     heap.trim()
 
 
 @torch.inference_mode(False)
 def release_weights(places: Iterable[Slot]) -> None:
     """Make the kept tensors in `places` ordinary, one storage at a time. Views of one storage stay so."""
-    by_storage: dict[int, list[Slot]] = {}
-    for slot in places:
-        if is_kept(slot.tensor):
-            by_storage.setdefault(slot.tensor.store.token, []).append(slot)
-    for tied in by_storage.values():
+    groups = list(_by_storage(places).values())  # without the storages, each of which is freed in its turn
+    for tied in groups:
         replace(tied, lambda old: old.borrowed())  # type: ignore[attr-defined]
     heap.trim()
+
+
+def _by_storage(places: Iterable[Slot]) -> dict[Storage, list[Slot]]:
+    """The kept tensors."""
+    groups: dict[Storage, list[Slot]] = {}
+    for slot in places:
+        if is_kept(slot.tensor):
+            groups.setdefault(slot.tensor.store, []).append(slot)
+    return groups
 
 
 def held_bytes(tensors: Iterable[torch.Tensor]) -> int:
     """The memory of `tensors`, with what they share counted once."""
     settle_all()
     places = [Slot("", {"": tensor}, "", None) for tensor in tensors]
-    parts = {part for slot in places if is_kept(slot.tensor) for part in slot.tensor.store.payload.parts()}
+    parts = {part for slot in places if is_kept(slot.tensor) for part in parts_of(slot.tensor.store.source)}
     spans = (_span(tied) for tied in _by_memory(places))
     # Other subclasses and layouts keep their memory in their own way.
     others = {
@@ -175,7 +236,7 @@ def _by_memory(places: list[Slot]) -> list[list[Slot]]:
     return groups
 
 
-def _keep(tied: list[Slot], fused: bool, steps: StepBook | None) -> None:
+def _keep(tied: list[Slot], role: Role, steps: StepBook | None) -> None:
     (start, stop), first = _span(tied), tied[0].tensor.detach()
     if any(slot.tensor.dtype != first.dtype for slot in tied) or (first.is_cpu and first.is_shared()):
         return
@@ -184,9 +245,9 @@ def _keep(tied: list[Slot], fused: bool, steps: StepBook | None) -> None:
         if first.storage_offset() * first.itemsize + stop - start > first.untyped_storage().nbytes():
             return
         first = first.as_strided((count,), (1,))
-    store = storage_of(first, fused, steps)
+    store = storage_of(first, role, steps)
     store.skew = start % ALIGNMENT // first.itemsize
-    if store.payload.nbytes < stop - start:
+    if store.source.held.nbytes < stop - start:
         replace(
             tied,
             lambda old: CompressedTensor.over(store, old.shape, old.stride(), (old.data_ptr() - start) // old.itemsize),
@@ -198,7 +259,7 @@ def replace(tied: list[Slot], convert: Callable[[torch.Tensor], torch.Tensor]) -
     for old, places in _by_identity(tied):
         new = convert(old)
         if isinstance(old, torch.nn.Parameter):
-            new = _succeed(old, torch.nn.Parameter(new, old.requires_grad))
+            new = _swap_contents(old, torch.nn.Parameter(new, old.requires_grad))
         for slot in places:
             slot.table[slot.key] = new
 
@@ -210,7 +271,7 @@ def _by_identity(places: list[Slot]) -> Iterator[tuple[torch.Tensor, list[Slot]]
     return iter(groups.items())
 
 
-def _succeed(old: torch.Tensor, new: torch.Tensor) -> torch.Tensor:
+def _swap_contents(old: torch.Tensor, new: torch.Tensor) -> torch.Tensor:
     """The very object `old`, which optimizers hold, with its gradient and hooks but the contents of `new`."""
     notes = old.attributes() if isinstance(old, CompressedTensor) else dict(vars(old))
     notes.pop("_is_param", None)

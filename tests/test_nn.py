@@ -61,7 +61,7 @@ def test_the_config(tmp_path):
     config = PtwmConfig("rans", keep_compressed=True, fused=True, modules_to_not_convert=["lm_head", "layers.1"])
     model = compress_model(build(), config)
     assert kept_names(model) == {name for name in kept_names(compress_model(build())) if "layers.0" in name}
-    assert model.model.layers[0].mlp.up_proj.weight.store.fused
+    assert model.model.layers[0].mlp.up_proj.weight.store.role.fused
     model.save_pretrained(tmp_path)
     assert b'\\"method\\":\\"rans\\"' in (tmp_path / "model.safetensors").read_bytes()
     for wrong in (lambda: compress_model(model, "rans"), lambda: compress_model({}), lambda: memory_footprint("name")):

@@ -11,7 +11,6 @@ import psutil
 import torch
 from safetensors import SafetensorError
 
-from ptwm_hf.api.devices import read_to
 from ptwm_hf.api.kept import is_compressed
 from ptwm_hf.checkpoint.staging import replacing
 from ptwm_hf.codec.native.engine import Engine
@@ -46,7 +45,10 @@ class SafeSlice:
         return _as_array(tensor) if self._as_numpy else tensor
 
     def whole(self, device: torch.device) -> torch.Tensor:
-        """The tensor on `device`. Where the device can decode it, only compressed bytes are sent."""
+        if device.type == "cpu":
+            return self.stored.tensor()
+        from ptwm_hf.api.in_file import read_to
+
         return read_to(self.stored, device)
 
 
@@ -219,8 +221,8 @@ def _as_array(tensor: torch.Tensor) -> np.ndarray:
 
 def _item(spec: Spec, tensor: torch.Tensor) -> Item:
     if is_compressed(tensor):
-        from ptwm_hf.nn import own_payload
+        from ptwm_hf.nn import own_layout
 
-        if payload := own_payload(tensor):
-            return Item(spec, partial(bytes_of, tensor), payload.blob, payload.levels())
+        if layout := own_layout(tensor):
+            return Item(spec, partial(bytes_of, tensor), layout.blob, layout.levels())
     return Item(spec, partial(bytes_of, tensor))

@@ -1,6 +1,5 @@
 """Reads a file's tensors as kept ones: their blobs as they are, in private memory or where they lie."""
 
-import functools
 import os
 import shlex
 import warnings
@@ -8,7 +7,8 @@ from collections.abc import Iterable
 
 import torch
 
-from ptwm_hf import nn
+from ptwm_hf import forks, nn
+from ptwm_hf.api.in_file import FileLayout
 from ptwm_hf.codec.native import heap
 from ptwm_hf.codec.recipe import Recipe
 from ptwm_hf.codec.step_book import StepBook
@@ -17,25 +17,25 @@ from ptwm_hf.container.rounding import recipe_after
 from ptwm_hf.container.shard import Shard
 from ptwm_hf.container.stored import CodedTensor, StoredTensor
 from ptwm_hf.errors import printable
-from ptwm_hf.tensor.payloads import forms, transfer
-from ptwm_hf.tensor.payloads.base import Payload
-from ptwm_hf.tensor.payloads.deferred import MappedPayload
-from ptwm_hf.tensor.payloads.host import HostPayload
+from ptwm_hf.layouts import choice
+from ptwm_hf.layouts.base import EXACT, Role
+from ptwm_hf.layouts.joined import parts_of
+from ptwm_hf.layouts.source import Source, Unparsed
 from ptwm_hf.tensor.view import is_kept
 
 _NOTABLE_SHARE = 0.01  # of the kept bytes: a file holds its smallest matrices plain, and those are not worth a warning
 
 
-class Keeper:
+class KeptReader:
     """Called with each tensor that is read from `shards`. Returns it kept, or None to have it decoded.
 
-    If it `waits`, a tensor for a device stays on the CPU until the caller has passed it to `transfer.arrived`.
+    If it `waits`, a tensor for a device stays in its file until its storage is asked for its layout.
     """
 
-    def __init__(self, shards: Iterable[Shard], fused: bool = False, mmap: bool = False, waits: bool = False) -> None:
+    def __init__(self, shards: Iterable[Shard], role: Role = EXACT, mmap: bool = False, waits: bool = False) -> None:
         self._shards = list(shards)
         obstacles = {shard.source.name: _obstacle(shard) for shard in self._shards}
-        self._fused, self._mmap, self._waits = fused, mmap, waits
+        self._role, self._mmap, self._waits = role, mmap, waits
         self._mappable = {name for name, obstacle in obstacles.items() if mmap and not obstacle}
         self._folder = os.path.dirname(next(iter(obstacles), "")) or "."
         self._obstacle = next(filter(None, obstacles.values()), None)
@@ -46,22 +46,24 @@ class Keeper:
             return None
         if not (dtype := dtype_of(spec.element)).is_floating_point:
             return None
-        payload = self._adopted(stored, dtype) if isinstance(stored, CodedTensor) else None
         if device.type == "cpu":
-            return nn.adopt(payload, self._fused) if payload else None
-        payload = payload or HostPayload.encode(stored.tensor())  # here, so that nothing crosses the bus plain
-        send = transfer.WaitingPayload if self._waits else transfer.moved
-        return nn.adopt(send(payload, device), self._fused)
+            source = self._adopted(stored, dtype) if isinstance(stored, CodedTensor) else None
+            return nn.adopt(source, self._role) if source else None
+        source = Source(FileLayout(stored), device)
+        if not self._waits:
+            source.layout(self._role)
+        return nn.adopt(source, self._role)
 
-    def _adopted(self, stored: CodedTensor, dtype: torch.dtype) -> Payload | None:
+    def _adopted(self, stored: CodedTensor, dtype: torch.dtype) -> Source | None:
         if stored.located.file in self._mappable:
-            return MappedPayload(dtype, stored.spec.shape, stored.stored_size, stored.mapped().parse, stored.located)
-        if not forms.is_quick(blob := stored.load_blob()):
+            parse = stored.mapped().parse
+            return Source(Unparsed(dtype, stored.spec.shape, stored.stored_size, parse, stored.located, is_mapped=True))
+        if not choice.is_quick(blob := stored.load_blob()):
             return None
         with stored.located:
-            return forms.of_blob(blob)
+            return Source(choice.of_blob(blob, stored.located))
 
-    @functools.cached_property
+    @forks.cached_property
     def steps(self) -> StepBook | None:
         """For calibrated weights that a library transposes or reorders as it loads them, and so decodes."""
         return recipe_after(Recipe(), self._shards).steps
@@ -70,9 +72,9 @@ class Keeper:
         """Return the load's free memory, and warn if `tensors` were to be mapped but are not."""
         heap.trim()
         parts = {
-            part for tensor in tensors if is_kept(tensor) and tensor.is_cpu for part in tensor.store.payload.parts()
+            part for tensor in tensors if is_kept(tensor) and tensor.is_cpu for part in parts_of(tensor.store.source)
         }
-        private = sum(part.nbytes for part in parts if not isinstance(part, MappedPayload))
+        private = sum(part.nbytes for part in parts if not part.is_mapped)
         if not self._mmap or private <= _NOTABLE_SHARE * sum(part.nbytes for part in parts):
             return
         name = os.fspath(source or self._folder)
@@ -91,13 +93,13 @@ class Keeper:
 
 def read_kept(shard: Shard, device: torch.device, mmap: bool) -> dict[str, torch.Tensor]:
     """All tensors of a file, with its floating-point matrices kept."""
-    keeper, tensors = Keeper([shard], mmap=mmap), {}
+    reader, tensors = KeptReader([shard], mmap=mmap), {}
     for name in shard.specs:
-        if (tensor := keeper(stored := shard.open(name), device)) is None:
+        if (tensor := reader(stored := shard.open(name), device)) is None:
             tensor = stored.tensor()
-            tensor = (nn.compressed(tensor, False) if nn.is_matrix(tensor) else tensor).to(device)
+            tensor = (nn.compressed(tensor) if nn.is_matrix(tensor) else tensor).to(device)
         tensors[name] = tensor
-    keeper.finish(tensors.values(), shard.source.name)
+    reader.finish(tensors.values(), shard.source.name)
     return tensors
 
 

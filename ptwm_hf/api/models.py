@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, TypeVar
 import torch
 
 from ptwm_hf import nn
-from ptwm_hf.api.kept import SETTINGS
+from ptwm_hf.api.kept import SETTINGS, excluded_by
 from ptwm_hf.codec.recipe import CALIBRATED
 from ptwm_hf.codec.step_book import StepBook
 
@@ -19,7 +19,8 @@ def compress_model(model: Model, config: "PtwmConfig | None" = None) -> Model:
     """Keep the weights of `model` compressed in memory, in place, and return the model. Its results do not change.
 
     `config` adds `fused` and `modules_to_not_convert`, and says how a transformers or diffusers model saves.
-    With `lossy="calibrated"` this is `quantize_model`, and the results do change.
+    Without one, the model keeps its earlier settings. With `lossy="calibrated"` this is `quantize_model`, and the
+    results do change.
     """
     if config is not None and getattr(config, "quant_method", None) != "ptwm":
         raise TypeError(f"config must be a PtwmConfig or None, not {type(config).__name__}")
@@ -29,7 +30,7 @@ def compress_model(model: Model, config: "PtwmConfig | None" = None) -> Model:
 
         quantize_model(whole, config=config)
         return model
-    nn.keep_weights(whole, bool(config and config.fused), config and config.modules_to_not_convert, _steps_of(whole))
+    nn.keep_weights(whole, config.fused if config else None, excluded_by(config, whole), _steps_of(whole))
     for module in whole.modules():
         if hasattr(type(module), "save_pretrained"):
             from ptwm_hf.api.settings import Settings  # which imports the Hub's client

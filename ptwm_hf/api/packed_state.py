@@ -24,13 +24,18 @@ _SMALLEST = 4096  # bytes; less would not pay for a blob's entry
 IN_MEMORY = 1 << 30  # torch.save holds every blob until its end, so those past this many bytes wait on disk
 
 
-def restore(blob: torch.Tensor) -> torch.Tensor:
-    """Files name this function, so it stays where it is. `map_location` has put the blob where the tensor belongs."""
-    if not isinstance(blob, torch.Tensor):
-        raise TypeError("a blob is a tensor")
+def restore(blob: torch.Tensor, place: torch.Tensor | None = None) -> torch.Tensor:
+    """Files name this function, so it stays where it is.
+
+    `place` is empty, and was on the tensor's device, so `torch.load` has put it where the tensor belongs. A tensor
+    from the CPU needs none: its blob tells that.
+    """
+    place = blob if place is None else place
+    if not isinstance(blob, torch.Tensor) or not isinstance(place, torch.Tensor):
+        raise TypeError("a blob and its place are tensors")
     if blob.is_meta:
         return blob
-    return decode(blob.cpu()).to("meta" if _IS_VERIFYING.get() else blob.device)
+    return decode(blob.cpu()).to("meta" if _IS_VERIFYING.get() else place.device)
 
 
 def is_packed(path: Path) -> bool:
@@ -91,7 +96,9 @@ class _StandIn:
 
     def __reduce_ex__(self, protocol: SupportsIndex) -> str | tuple[object, ...]:
         blob = self._packer.blob(self._tensor)
-        return (restore, (blob,)) if len(blob) < self._tensor.nbytes else self._tensor.__reduce_ex__(protocol)
+        if len(blob) >= self._tensor.nbytes:
+            return self._tensor.__reduce_ex__(protocol)
+        return restore, ((blob,) if self._tensor.is_cpu else (blob, self._tensor.new_empty(0)))
 
 
 def _is_worth_packing(value: object) -> TypeGuard[torch.Tensor]:

@@ -12,7 +12,7 @@ from torch.utils._pytree import tree_leaves
 
 from ptwm_hf import nn
 from ptwm_hf.api import texts
-from ptwm_hf.api.kept import SETTINGS
+from ptwm_hf.api.kept import excluded_by
 from ptwm_hf.api.ledger import FileLedger
 from ptwm_hf.api.settings import Settings
 from ptwm_hf.api.tensors import encode
@@ -27,7 +27,6 @@ from ptwm_hf.quantize.model import commit, round_model
 from ptwm_hf.quantize.search import OutOfReach, Search, Task
 from ptwm_hf.quantize.statistics import Importance
 from ptwm_hf.quantize.weights import Layout, Weight, has_range, standing_in, weights_of
-from ptwm_hf.tensor.view import is_kept
 
 if TYPE_CHECKING:
     from ptwm_hf.config import PtwmConfig
@@ -53,17 +52,11 @@ def quantize_model(
     if not isinstance(model, torch.nn.Module):
         raise TypeError(f"expected a torch.nn.Module, not {type(model).__name__}; of a pipeline, pass one component")
     recipe = _recipe(bits, config)
-    fused, excluded = (config.fused, config.modules_to_not_convert) if config else _own_options(model)
+    fused, excluded = config.fused if config else nn.is_fused(model), excluded_by(config, model)
     with torch.inference_mode(False), _without_autocast(model), torch.compiler.set_stance("force_eager"):
         _quantize(model, recipe, data, config, fused, excluded)
         nn.keep_weights(model, fused, excluded)
     return model
-
-
-def _own_options(model: torch.nn.Module) -> tuple[bool, list[str] | None]:
-    fused = any(is_kept(weight) and weight.store.fused for weight in model.parameters())
-    settings = (Settings.of(part) for part in model.modules() if hasattr(part, SETTINGS))
-    return fused, [name for own in settings for name in own.excluded or ()]
 
 
 def _quantize(
@@ -83,8 +76,8 @@ def _quantize(
     if not any(weight.is_wanted and weight.layout.is_roundable for weight in weights):
         raise ValueError(f"{type(model).__name__} has no matrix of 16- or 32-bit floats to round")
     earlier = [Settings.of(part, True).recipe for part in savers]
-    payloads = [nn.own_payload(weight.slots[0].tensor) for weight in weights]
-    if any(r and r.lossy and r.already_rounded for r in earlier) or any(p and p.levels() for p in payloads):
+    layouts = [nn.own_layout(weight.slots[0].tensor) for weight in weights]
+    if any(r and r.lossy and r.already_rounded for r in earlier) or any(one and one.levels() for one in layouts):
         warnings.warn(
             "This model was rounded before, so the errors add up; the plain one would do better", stacklevel=3
         )

@@ -43,7 +43,8 @@ class Settings:
             raise TypeError(f"compress must be True, False, None or a PtwmConfig, not {compress!r:.80}")
         earlier = own.recipe if own.recipe and own.recipe.already_rounded else None
         base = bases.settle(compress.base_model) if compress.base_model else None
-        recipe, excluded = recipe_of(compress).after(earlier), compress.modules_to_not_convert
+        excluded = own.excluded if compress.modules_to_not_convert is None else compress.modules_to_not_convert
+        recipe = recipe_of(compress).after(earlier)
         return dataclasses.replace(own, recipe=recipe, base_model=base, excluded=excluded)
 
     def plain(self) -> Settings:

@@ -5,17 +5,18 @@ from typing import TYPE_CHECKING
 import torch
 from torch.utils.weak import WeakTensorKeyDictionary
 
-from ptwm_hf.backends import choice
 from ptwm_hf.codec import one_call
 from ptwm_hf.codec.blob import encode_bytes, parse_bytes
 from ptwm_hf.codec.native.engine import Engine
 from ptwm_hf.codec.recipe import Recipe
 from ptwm_hf.codec.tensors import bytes_of, dtype_of, element_of, is_row_major, read_tensor
+from ptwm_hf.layouts.device import backends
 
 if TYPE_CHECKING:
-    from ptwm_hf.tensor.payloads.base import Payload
+    from ptwm_hf.layouts.base import Layout
 
-_uploaded = WeakTensorKeyDictionary()  # a caller's device blob -> (its version, back end, payload)
+_uploaded = WeakTensorKeyDictionary()  # a caller's device blob -> (its version, back end, layout)
+_BACKENDS = ("simd", "scalar", "torch", "triton")
 
 
 def encode(tensor: torch.Tensor, method: str = "huffman", threads: int | None = None) -> torch.Tensor:
@@ -39,21 +40,25 @@ def decode(
     "triton" where it runs, and otherwise the CPU. Devices decode bfloat16, float16 and float32; other
     dtypes are decoded on the CPU.
     """
-    engine = choice.cpu_engine(backend, threads)
+    if backend is not None and backend not in _BACKENDS:
+        raise ValueError(f"backend must be one of {', '.join(map(repr, _BACKENDS))} or None, not {backend!r}")
+    engine = Engine.named(backend, threads)
     if not isinstance(blob, torch.Tensor) or blob.dtype != torch.uint8 or blob.dim() != 1:
         raise TypeError("a blob is a 1-D uint8 tensor, as `encode` returns")
     if out is None and backend not in ("torch", "triton") and type(blob) is torch.Tensor and is_row_major(blob):
         result = one_call.decode(blob.data_ptr(), blob.nbytes, engine)
         if result is not None:
             return result
-    if backend in ("torch", "triton") or (backend is None and not blob.is_cpu and choice.decodes_quickly(blob.device)):
-        payload = _device_payload(blob, backend)
-        _check_out(out, payload.dtype, payload.shape)
+    if backend is None and backends.fastest(blob.device.type) == backends.TRITON:
+        backend = backends.TRITON
+    if backend in (backends.TORCH, backends.TRITON):
+        layout = _device_layout(blob, backend)
+        _check_out(out, layout.dtype, layout.shape)
         if out is not None and _is_direct(out, blob, blob.device):
-            payload.read_into(0, payload.numel, out.detach())
+            layout.decode(0, layout.numel, out.detach())
             torch.autograd.graph.increment_version(out)
             return out
-        result = payload.read(0, payload.numel).view(payload.shape)
+        result = layout.decode(0, layout.numel).view(layout.shape)
     else:
         parsed = parse_bytes(bytes_of(blob), engine)
         if out is None:
@@ -70,20 +75,27 @@ def decode(
         return out.copy_(result)
 
 
-def _device_payload(blob: torch.Tensor, backend: str | None) -> "Payload":
+def _device_layout(blob: torch.Tensor, backend: str) -> "Layout":
     """A device blob is verified and laid out on the host once; later decodes do not wait for the host."""
-    from ptwm_hf.tensor.payloads import forms, transfer
+    from ptwm_hf.layouts import choice
+    from ptwm_hf.layouts.base import EXACT
+    from ptwm_hf.layouts.device import upload
+    from ptwm_hf.layouts.tiered.layout import TieredLayout
 
-    decoder = choice.for_device(blob.device, backend)
+    if backend == backends.TRITON:
+        backends.require_triton(blob.device.type)
     # A CPU blob can change without torch noticing, and an inference tensor has no version.
     version = None if blob.is_cpu or blob.is_inference() else blob._version
     known = _uploaded.get(blob)
-    if known and known[:2] == (version, decoder):
+    if known and known[:2] == (version, backend):
         return known[2]
-    payload = transfer.sent(forms.of_blob(parse_bytes(bytes_of(blob), Engine.default())), blob.device, backend)
+    values = TieredLayout(parse_bytes(bytes_of(blob), Engine.default()))
+    layout = choice.for_device(values, EXACT, blob.device).to(blob.device)
+    layout.backend = backend
+    upload.wait(blob.device)
     if version is not None:
-        _uploaded[blob] = (version, decoder, payload)
-    return payload
+        _uploaded[blob] = (version, backend, layout)
+    return layout
 
 
 def _check_out(out: torch.Tensor | None, dtype: torch.dtype, shape: tuple[int, ...]) -> None:

@@ -46,7 +46,7 @@ def _worker(job_type: Any, body: Any) -> Any:
 
 
 def compile_library(library: str, variant: str, isa: str, triple: str | None = None) -> bytes:
-    """An object file that exports `ptwm_kernel_NAME` for each kernel of `library`."""
+    """An object file that exports `ptwm_kernel_NAME` for each kernel of the module `library`."""
     llvm.initialize_all_targets()
     llvm.initialize_all_asmprinters()
     target_triple = triple or llvm.get_process_triple()
@@ -63,7 +63,7 @@ def compile_library(library: str, variant: str, isa: str, triple: str | None = N
         return part
 
     module = parse(str(primitives.module_for(isa)))
-    source = importlib.import_module(f"ptwm_hf.codec.kernels.{library}")
+    source = importlib.import_module(library)
     for kernel, body in source.kernels(variant, isa != "scalar").items():
         worker = _worker(kernel.job, body)
         part = parse(worker.inspect_llvm())

@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from ptwm_hf import forks
 from ptwm_hf.codec import jobs, levels
 from ptwm_hf.codec.fields import Fields, kernel_masks, signed
 from ptwm_hf.codec.jobs import Findings, Scales, Survey
@@ -44,7 +45,7 @@ class Sample:
         # For floats this first fit is usually the only one.
         self.found = self.fit(0, element.mantissa, min(8, 8 * element.word - 1 - element.mantissa))[0]
 
-    @functools.cached_property
+    @forks.cached_property
     def values(self) -> np.ndarray:
         runs, step, length = self._layout
         return self.words[: runs * step].reshape(runs, step)[:, :length].reshape(-1)

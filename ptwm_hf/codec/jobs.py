@@ -20,17 +20,13 @@ FITTED_TIERS = 4  # the most that the encoder uses
 TIER_ENTRY = 32  # bytes per tier in a `code` array: 16 of palette, then the width
 TIER_SCRATCH = 3 * TIER_BLOCK
 RANS_SCRATCH = 16 * RANS_BLOCK
-MAX_BATCH = 8
-CHAIN_ROWS = 32  # summed side by side
-CHAIN_STEP = 512  # columns past the last multiple of this form a chain of their own
-MALFORMED, DOUBTFUL = 1, 2  # statuses of a product
 
 Job = TypeVar("Job", bound=tuple[int, ...])
 
 
 @dataclass(frozen=True, eq=False)
 class Kernel(Generic[Job]):
-    """Ties a function of the module `kernels.LIBRARY` to its record, for its callers and for the compiler."""
+    """Ties a function of the module `library` to its record, for its callers and for the compiler."""
 
     library: str
     name: str
@@ -151,22 +147,6 @@ class WholeBlob(NamedTuple):
     out: int
 
 
-class Product(NamedTuple):
-    start: int  # the matrix's first word
-    rows: int
-    columns: int
-    rows_per_item: int
-    batch: int
-    strict: int  # 1: answer DOUBTFUL where the result could depend on more than the order of the sums
-    chain: int  # columns in a chain; for CHAINED_DOT only
-    # The rest differ between products of one shape.
-    stream: int
-    origin: int
-    x: int
-    bias: int  # or 0
-    out: int
-
-
 class RansStream(NamedTuple):
     masks: int
     table: int
@@ -222,19 +202,17 @@ class Scatter(NamedTuple):
     out: int
 
 
-CHECKSUM = Kernel("common", "checksum", Checksum)
-CONCATENATE = Kernel("common", "concatenate", Concatenate)
-READ = Kernel("common", "read", Read)
-SURVEY = Kernel("tiered", "survey", Survey)
-TIER_ENCODE = Kernel("tiered", "encode", TierEncode)
-TIER_DECODE = Kernel("tiered", "decode", Decode)
-DECODE_WHOLE = Kernel("tiered", "decode_whole", WholeBlob)
-DOT = Kernel("products", "dot", Product)
-CHAINED_DOT = Kernel("chains", "dot", Product)
-WEIGHTED_ROWS = Kernel("products", "weighted_rows", Product)
-RANS_COUNT = Kernel("rans", "count", RansCount)
-RANS_ENCODE = Kernel("rans", "encode", RansEncode)
-RANS_DECODE = Kernel("rans", "decode", Decode)
-RANS_TABLE = Kernel("rans", "table", RansTable)
-SCALES = Kernel("rans", "scales", Scales)
-SCATTER = Kernel("sparse", "scatter", Scatter)
+_KERNELS = "ptwm_hf.codec.kernels"
+CHECKSUM = Kernel(f"{_KERNELS}.common", "checksum", Checksum)
+CONCATENATE = Kernel(f"{_KERNELS}.common", "concatenate", Concatenate)
+READ = Kernel(f"{_KERNELS}.common", "read", Read)
+SURVEY = Kernel(f"{_KERNELS}.tiered", "survey", Survey)
+TIER_ENCODE = Kernel(f"{_KERNELS}.tiered", "encode", TierEncode)
+TIER_DECODE = Kernel(f"{_KERNELS}.tiered", "decode", Decode)
+DECODE_WHOLE = Kernel(f"{_KERNELS}.tiered", "decode_whole", WholeBlob)
+RANS_COUNT = Kernel(f"{_KERNELS}.rans", "count", RansCount)
+RANS_ENCODE = Kernel(f"{_KERNELS}.rans", "encode", RansEncode)
+RANS_DECODE = Kernel(f"{_KERNELS}.rans", "decode", Decode)
+RANS_TABLE = Kernel(f"{_KERNELS}.rans", "table", RansTable)
+SCALES = Kernel(f"{_KERNELS}.rans", "scales", Scales)
+SCATTER = Kernel(f"{_KERNELS}.sparse", "scatter", Scatter)

@@ -51,28 +51,26 @@ class Levels(NamedTuple):
     shape: tuple[int, ...]
     columns: int
     heights: tuple[int, ...]  # the rows of each band
-    bands: Callable[[], Iterator[Band]]
+    band: Callable[[int], Band]  # by its number
     fixed_point: int = 0  # the bits of a "fixed_point" tensor, whose steps are all alike; 0 if calibrated
 
     @property
     def rows(self) -> int:
         return math.prod(self.shape) // self.columns
 
-    @property
-    def is_even(self) -> bool:
-        """Whether the bands are of one height, but for a short last one."""
-        return self.heights == even_heights(self.rows, self.heights[0])
+    def bands(self) -> Iterator[Band]:
+        return map(self.band, range(len(self.heights)))
 
     def between(self, first: int, last: int) -> "Levels":
         """Some of the rows."""
         parts = list(Cuts(self.heights).spans(first, last))
 
-        def bands() -> Iterator[Band]:
-            wanted = itertools.islice(self.bands(), parts[0][0], parts[-1][0] + 1)
-            return (band.rows(low, high) for band, (_, low, high, _) in zip(wanted, parts, strict=True))
+        def band(number: int) -> Band:
+            own, low, high, _ = parts[number]
+            return self.band(own).rows(low, high)
 
         heights = tuple(high - low for _, low, high, _ in parts)
-        return self._replace(shape=(last - first, self.columns), heights=heights, bands=bands)
+        return self._replace(shape=(last - first, self.columns), heights=heights, band=band)
 
 
 class Cuts:
@@ -101,10 +99,13 @@ def joined(parts: Sequence[Levels | None], shape: tuple[int, ...]) -> Levels | N
     if len(found) < len(parts) or len({(p.dtype, p.columns, p.fixed_point) for p in found}) != 1:
         return None
 
-    def bands() -> Iterator[Band]:
-        return itertools.chain.from_iterable(part.bands() for part in found)
+    places = [(part, number) for part in found for number in range(len(part.heights))]
 
-    return found[0]._replace(shape=shape, heights=heights, bands=bands) if len(heights) <= BANDS else None
+    def band(number: int) -> Band:
+        part, own = places[number]
+        return part.band(own)
+
+    return found[0]._replace(shape=shape, heights=heights, band=band) if len(heights) <= BANDS else None
 
 
 def to_words(vector: torch.Tensor) -> np.ndarray:

@@ -5,7 +5,7 @@ transposes it for saving. With its steps the levels follow from the values. Band
 since names change on the way, and what is recovered is compared bit for bit: a wrong guess costs only time.
 """
 
-import itertools
+import functools
 import math
 
 import torch
@@ -41,7 +41,7 @@ class StepBook:
             rows = values.view(-1, columns)
             if found := self._cover(rows):
                 heights = tuple(len(part) for part, _ in found)
-                return Levels(values.dtype, shape, columns, heights, lambda: itertools.starmap(_levelled, found))
+                return Levels(values.dtype, shape, columns, heights, functools.partial(_band, found))
         return None
 
     def _cover(self, rows: torch.Tensor) -> list[tuple[torch.Tensor, list[torch.Tensor]]]:
@@ -67,6 +67,10 @@ class StepBook:
 def _key(values: torch.Tensor) -> int:
     """The same for a band and its transpose."""
     return xxhash.xxh3_64_intdigest(values[:CORNER, :CORNER].float().flatten().sort().values.numpy().data)
+
+
+def _band(found: list[tuple[torch.Tensor, list[torch.Tensor]]], number: int) -> Band:
+    return _levelled(*found[number])
 
 
 def _levelled(values: torch.Tensor, factors: list[torch.Tensor]) -> Band:

@@ -8,7 +8,8 @@ import torch
 
 from ptwm_hf.codec import one_call, views
 from ptwm_hf.codec.blob import Blob, check_magic
-from ptwm_hf.codec.native.engine import Engine, address, memory_at, workspace
+from ptwm_hf.codec.levels import Band, Levels
+from ptwm_hf.codec.native.engine import Engine, address, has_kernels, memory_at, workspace
 from ptwm_hf.codec.nodes.node import BaseWeight, windows
 from ptwm_hf.codec.pages import WINDOW, MemoryPages, Pages, RemotePages
 from ptwm_hf.codec.tensors import allocate, bytes_of, dtype_of
@@ -35,11 +36,20 @@ class StoredTensor:
             self._read(start, stop, address(out))
             return out
 
+    def read_into(self, start: int, stop: int, out: torch.Tensor) -> None:
+        """Elements `start` to `stop`, to the start of the contiguous CPU tensor `out`."""
+        with self.located:
+            self._read(start * self.spec.element.size, stop * self.spec.element.size, out.data_ptr())
+
     def tensor(self) -> torch.Tensor:
         with self.located:
             out = allocate(self.spec.shape, self._dtype())
             self._read(0, self.size, out.data_ptr())
             return out
+
+    def levels(self) -> Levels | None:
+        """The integers and steps, if the values were rounded to such."""
+        return None
 
     def __getitem__(self, index: Any) -> torch.Tensor:
         parts = index if isinstance(index, tuple) else (index,)
@@ -76,7 +86,7 @@ class PlainTensor(StoredTensor):
             return
         target = memory_at(out, stop - start)
         if self._checksums is None:
-            self._source.read_into(self._offset + start, target, self.engine)
+            self._source.read_into(self._offset + start, target, self.engine if has_kernels() else None)
             return
         for low, high in windows(start, stop, manifest.PLAIN_CHUNK):
             number = low // manifest.PLAIN_CHUNK
@@ -107,6 +117,18 @@ class CodedTensor(StoredTensor):
         """The whole blob, in memory and verified."""
         with self.located:
             return self._load()
+
+    def levels(self) -> Levels | None:
+        with self.located:
+            found = self._lazy().levels(self.engine)
+        if found is None:
+            return None
+
+        def band(number: int) -> Band:
+            with self.located:
+                return found.band(number)
+
+        return found._replace(band=band)
 
     def mapped(self) -> MappedBlob:
         assert isinstance(self._source, FileSource)

@@ -30,7 +30,7 @@ _LISTING_COST = 48  # bytes that listing a blob adds to the header, besides its 
 
 
 class Item(NamedTuple):
-    """A tensor to write. If it is kept, `blob` holds it exactly, and `levels` are its payload's."""
+    """A tensor to write. If it is kept, `blob` holds it exactly, and `levels` are its layout's."""
 
     spec: Spec
     read: Callable[[], np.ndarray]

@@ -18,13 +18,14 @@ from ptwm_hf.codec.native.engine import Engine
 from ptwm_hf.codec.pages import MemoryPages
 from ptwm_hf.codec.step_book import StepBook
 from ptwm_hf.errors import printable
+from ptwm_hf.layouts import choice
+from ptwm_hf.layouts.joined import Run, join
+from ptwm_hf.layouts.source import Source
 from ptwm_hf.quantize import calibration
 from ptwm_hf.quantize.calibration import Batch
 from ptwm_hf.quantize.search import OutOfReach, Search, Task
 from ptwm_hf.quantize.statistics import Importance, Statistics, moment_bytes
 from ptwm_hf.quantize.weights import Weight
-from ptwm_hf.tensor.payloads import forms, transfer
-from ptwm_hf.tensor.payloads.joined import Run, join
 
 # show(label, total) gives a function to call once for each of `total` steps.
 Progress = Callable[[str, int], contextlib.AbstractContextManager[Callable[[], object]]]
@@ -114,9 +115,9 @@ def commit(tasks: list[Task], fused: bool, then: Callable[[StepBook], object]) -
         while task.blobs:
             blob = Blob(MemoryPages(task.blobs.pop(0), engine, verified=True))
             blob.remember_steps(steps, engine)
-            runs.append(Run(payload := forms.of_blob(blob), 0, payload.numel))
-        values = task.weight.values
-        changes[task.weight] = nn.adopt(transfer.moved(join(runs, tuple(values.shape)), values.device), fused)
+            runs.append(Run(Source(choice.of_blob(blob)), 0, math.prod(blob.shape)))
+        values, role = task.weight.values, nn.role_of(task.weight.slots, fused)
+        changes[task.weight] = nn.adopt(join(runs, tuple(values.shape)).to(values.device, role), role)
         for bias, shift in task.shifts.items():
             shifts[bias] = shifts.get(bias, 0) + shift
     corrected = {bias: shifted(bias, shift) for bias, shift in shifts.items()}

@@ -5,7 +5,6 @@ import math
 import statistics
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
-from functools import partial
 
 import numpy as np
 import torch
@@ -70,8 +69,10 @@ class Task:
         bands = self._bands(itertools.chain(*spans), dial / self.boost)
         for piece, own in zip(self.pieces, spans, strict=True):
             shape = tuple(values.shape) if len(self.pieces) == 1 else (piece, columns)
-            sizes, next_bands = tuple(last - first for first, last in own), partial(itertools.islice, bands, len(own))
-            levels = Levels(values.dtype, shape, columns, sizes, next_bands)
+            sizes = tuple(last - first for first, last in own)
+            levels = Levels(
+                values.dtype, shape, columns, sizes, lambda number: next(bands)
+            )  # they are asked for in turn
             self.blobs.append(heap.lasting_copy(encode_levels(levels, engine)))
         self.size = sum(map(len, self.blobs)) + sum(itertools.starmap(growth, self.shifts.items()))
         if 8 * self.size > _ABOUT_EXACT * values.numel() and self.size >= self.exact_size():

@@ -75,7 +75,7 @@ def weights_of(model: torch.nn.Module, excluded: Collection[str] | None) -> list
     adapters, weights = nn.adapter_prefixes(model), []
     for slots in tied.values():
         values = nn.plain(slots[0].tensor.detach()).contiguous()
-        is_spared = any(nn.is_named(slot.name, excluded) or slot.name.startswith(adapters) for slot in slots)
+        is_spared = any(nn.is_excluded(slot, excluded) or slot.name.startswith(adapters) for slot in slots)
         is_in_range = values.dim() < 2 or has_range(values)
         values = values if is_in_range else values.nan_to_num(0, 0, 0)
         values = values.clone() if values.is_inference() else values

@@ -10,7 +10,7 @@ from collections.abc import Callable
 import numpy as np
 import torch
 
-from ptwm_hf.backends.protocol import Matrix
+from ptwm_hf.layouts.base import Matrix
 from ptwm_hf.tensor import trials
 
 BAND_BYTES = 8 << 20
@@ -64,7 +64,7 @@ def _try(batch: int, shape: Matrix, width: int, dtype: torch.dtype, has_bias: bo
     values, both = noise(pairs, len(probed)), (torch.cat([left, right])[:, None], probed)
     matrix = trials.blank(shape, dtype, lambda zeros: zeros.index_put_(both, values.repeat(2, 1)))
     bias = noise(outputs) if has_bias else None
-    for cancelling in (False, True)[not has_bias :]:  # first ordinary sums, which show how the bias is rounded
+    for cancelling in (False, True) if has_bias else (True,):  # ordinary sums show how the bias is rounded
         matrix[right[:, None], probed] = -values if cancelling else noise(pairs, len(probed))
         bias = bias * 2.0**-16 if cancelling and bias is not None else bias
         whole = trials.multiply(x, matrix, bias)[:, probed]

@@ -1,6 +1,6 @@
 """Kept tensors under torch.compile.
 
-A graph sees a storage as a handle: a tensor of one byte, whatever the payload's form and size. One opaque operator
+A graph sees a storage as a handle: a tensor of one byte, whatever its layout and size. One opaque operator
 takes the handle and runs a product or a lookup just as eager mode does. So like layers share a graph, lookups stay
 lazy, `fused` applies, and all that backward saves of a weight is its handle.
 """
@@ -81,8 +81,8 @@ def _real(handle: torch.Tensor, cast: torch.dtype | None) -> Storage:
     store = Storage.of_handle(handle)
     if cast is None:
         return store
-    payload, casts = store.snapshot()
-    return Storage(payload, (*casts, cast), store.fused)
+    source, casts = store.snapshot()
+    return Storage(source, (*casts, cast), store.role)
 
 
 def _run(name: str, weight: torch.Tensor, others: Sequence[torch.Tensor]) -> torch.Tensor:

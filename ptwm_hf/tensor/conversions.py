@@ -1,24 +1,28 @@
 """`to`, `half`, `cuda`, `pin_memory` and their like. The result of each is kept too."""
 
+import weakref
+
 import torch
 from torch._ops import OpOverload
 
 from ptwm_hf.codec.levels import DTYPES
 from ptwm_hf.codec.step_book import StepBook
+from ptwm_hf.layouts.base import Role
+from ptwm_hf.layouts.device import backends
+from ptwm_hf.layouts.device.layout import DeviceLayout
+from ptwm_hf.layouts.source import Source
 from ptwm_hf.tensor.dispatch import aten, shortcut
-from ptwm_hf.tensor.payloads import transfer
-from ptwm_hf.tensor.payloads.host import HostPayload
-from ptwm_hf.tensor.payloads.levels import LevelsPayload
-from ptwm_hf.tensor.storage import Storage
+from ptwm_hf.tensor.storage import Casts, Storage, compressed, have_same_bits
 from ptwm_hf.tensor.view import KeptView, in_memory_order, like
 
+_round_trips: "weakref.WeakKeyDictionary[Source, dict[Casts, bool]]" = weakref.WeakKeyDictionary()
 
-def storage_of(tensor: torch.Tensor, fused: bool, steps: StepBook | None = None) -> Storage:
+
+def storage_of(tensor: torch.Tensor, role: Role, steps: StepBook | None = None) -> Storage:
     """The values of the dense `tensor`, in the order in which they lie; as levels, if `steps` has theirs."""
     values = in_memory_order(tensor.detach())
     levels = steps.find(values.cpu()) if steps and values.dtype in DTYPES else None
-    payload = LevelsPayload(levels) if levels else HostPayload.encode(values)
-    return Storage(transfer.moved(payload, tensor.device), fused=fused)
+    return Storage(compressed(values, role, levels), role=role)
 
 
 def is_autocasting() -> bool:
@@ -49,34 +53,47 @@ def _convert(
     is_float = x.is_floating_point() and target.is_floating_point()
     if not (is_float and x.is_whole()) or store.is_lent or layout not in (None, torch.strided):
         return NotImplemented
-    payload, casts = store.leaving_for(device)
-    casts += (target.dtype,) * (target.dtype != x.dtype)
-    if len(casts) > 3 and casts[-4:-2] == casts[-2:] and casts[-1].itemsize != casts[-2].itemsize:
-        casts = casts[:-2]  # a second round trip changes nothing, and layerwise casting makes one for each step
+    source, casts = store.snapshot() if device == x.device else store.leaving()
+    if target.dtype != x.dtype:
+        casts = _shortened(source, (*casts, target.dtype), store.role)
     is_reordered = not same_order(x, target)
     # Autocast's copy lasts for one step, so encoding it would only cost time.
-    if is_reordered or (target.itemsize < payload.dtype.itemsize and target.dtype != x.dtype and not is_autocasting()):
-        encoded = storage_of(func(x.decoded(), dtype=dtype, memory_format=memory_format), store.fused).payload
-        if is_reordered or encoded.nbytes < payload.nbytes:
-            payload, casts = encoded, ()
-    payload = transfer.moved(payload, device, non_blocking)
-    payload = transfer.pinned(payload) if pin_memory and device.type == "cpu" else payload
-    converted = Storage(payload, casts, store.fused)
+    if is_reordered or (target.itemsize < source.dtype.itemsize and target.dtype != x.dtype and not is_autocasting()):
+        encoded = storage_of(func(x.decoded(), dtype=dtype, memory_format=memory_format), store.role).source
+        if is_reordered or encoded.held.nbytes < source.held.nbytes:
+            source, casts = encoded, ()
+    source = source.to(device, store.role, non_blocking)
+    source = source.pinned(store.role) if pin_memory and device.type == "cpu" else source
+    converted = Storage(source, casts, store.role)
     converted.is_part = store.is_part
     return x.over(converted, target.shape, target.stride())
+
+
+def _shortened(source: Source, casts: Casts, role: Role) -> Casts:
+    """Casts with the same result. A round trip that changes no bit leaves none, so products are fused again."""
+    if casts[-1] == source.dtype:
+        known = _round_trips.setdefault(source, {})
+        can_compare = source.device.type != "meta" and not backends.is_capturing(source.device)
+        if casts not in known and can_compare:  # even a trip through a wider dtype changes a NaN
+            known[casts] = have_same_bits(source.layout(role), source.layout(role), casts)
+        if known.get(casts):
+            return ()
+    if len(casts) > 3 and casts[-4:-2] == casts[-2:] and casts[-1].itemsize != casts[-2].itemsize:
+        return casts[:-2]  # a second round trip changes nothing, and layerwise casting makes one for each step
+    return casts
 
 
 @shortcut(aten._pin_memory.default)
 def _pin(func: OpOverload, x: KeptView, device: torch.device | None = None) -> object:
     if not x.is_whole():
         return NotImplemented
-    payload, casts = x.store.snapshot()
-    return x.over(Storage(transfer.pinned(payload), casts, x.store.fused), x.shape, x.stride())
+    source, casts = x.store.snapshot()
+    return x.over(Storage(source.pinned(x.store.role), casts, x.store.role), x.shape, x.stride())
 
 
 @shortcut(aten.is_pinned.default)
 def _is_pinned(func: OpOverload, x: KeptView, device: torch.device | None = None) -> bool:
-    return transfer.is_pinned(x.store.payload)
+    return x.store.source.is_pinned
 
 
 @shortcut(aten.record_stream.default)
@@ -84,5 +101,6 @@ def _record_stream(func: OpOverload, x: KeptView, stream: torch.Stream) -> objec
     """Its schema calls it a write."""
     if x.store.is_lent:
         return NotImplemented
-    transfer.record_stream(x.store.payload, stream)
+    if isinstance(layout := x.store.source.held, DeviceLayout):
+        layout.data.record_stream(stream)
     return None

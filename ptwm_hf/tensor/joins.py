@@ -9,10 +9,9 @@ import math
 import torch
 from torch._ops import OpOverload
 
+from ptwm_hf.layouts.joined import JoinedLayout, Run, join, runs_of
+from ptwm_hf.layouts.source import Source
 from ptwm_hf.tensor.dispatch import aten, shortcut
-from ptwm_hf.tensor.payloads.base import Payload
-from ptwm_hf.tensor.payloads.joined import JoinedPayload, Run, join, runs_of
-from ptwm_hf.tensor.payloads.transfer import WaitingPayload
 from ptwm_hf.tensor.storage import Storage
 from ptwm_hf.tensor.view import KeptView, is_kept
 
@@ -21,28 +20,23 @@ def _is_joinable(x: torch.Tensor, first: KeptView) -> bool:
     """On a device, kernels need a weight in one piece."""
     if not is_kept(x) or x.store.is_traced or x.store.is_lent or not x.store.is_part or not x.numel():
         return False
-    if _source(x).device.type != "cpu" or x.device != first.device:
+    if not x.store.source.is_on_host or x.device != first.device:
         return False
     return (
         x.is_whole()
         and x.is_contiguous()
         and (x.dtype, x.store.casts) == (first.dtype, first.store.casts)
-        and x.store.payload.dtype == first.store.payload.dtype
+        and x.store.source.dtype == first.store.source.dtype
     )
 
 
-def _source(x: KeptView) -> Payload:
-    payload = x.store.payload
-    return payload.source if isinstance(payload, WaitingPayload) else payload
-
-
 def _pieces(x: KeptView) -> int:
-    return len(source.runs) if isinstance(source := _source(x), JoinedPayload) else 1
+    return len(held.runs) if isinstance(held := x.store.source.held, JoinedLayout) else 1
 
 
 def _over(x: KeptView, runs: list[Run], shape: torch.Size) -> KeptView:
-    payload = join(runs, tuple(shape))
-    store = Storage(payload if x.is_cpu else WaitingPayload(payload, x.device), x.store.casts, x.store.fused)
+    source = join(runs, tuple(shape))
+    store = Storage(source if x.is_cpu else Source(source.held, x.device), x.store.casts, x.store.role)
     store.is_part = x.store.is_part
     return x.over(store, shape)
 
@@ -68,14 +62,14 @@ def _join(func: OpOverload, tensors: list[KeptView], dim: int = 0) -> object:
         run
         for turn in range(turns)
         for x in tensors
-        for run in runs_of(_source(x), turn * x.numel() // turns, (turn + 1) * x.numel() // turns)
+        for run in runs_of(x.store.source, turn * x.numel() // turns, (turn + 1) * x.numel() // turns)
     ]
     return _over(first, runs, torch.Size([*outer, sum(shape[dim] for shape in shapes), *inner]))
 
 
 @shortcut(aten.clone.default)
 def _clone(func: OpOverload, x: KeptView, memory_format: torch.memory_format | None = None) -> object:
-    if memory_format == torch.contiguous_format and isinstance(x.store.payload, JoinedPayload):
+    if memory_format == torch.contiguous_format and x.is_cpu and isinstance(x.store.source.held, JoinedLayout):
         return _take_apart(x)
     if memory_format not in (None, torch.preserve_format) or x.dtype != x.store.dtype or not x.is_contiguous():
         return NotImplemented
@@ -94,7 +88,7 @@ def _take_apart(x: KeptView) -> object:
         return NotImplemented
     steps = (range(0, x.shape[axis] * x.stride(axis), x.stride(axis) or 1) for axis in range(axes))
     starts = [int(x.storage_offset()) + sum(place) for place in itertools.product(*steps)]
-    runs = [run for start in starts for run in runs_of(x.store.payload, start, start + length)]
-    if len(starts) * length != x.numel() or any(run.length != run.payload.numel for run in runs):
+    runs = [run for start in starts for run in runs_of(x.store.source, start, start + length)]
+    if len(starts) * length != x.numel() or any(run.length != math.prod(run.source.shape) for run in runs):
         return NotImplemented
     return _over(x, runs, x.shape)

@@ -5,9 +5,9 @@ import math
 import torch
 from torch._ops import OpOverload
 
-from ptwm_hf.backends.protocol import Table
+from ptwm_hf.layouts.base import Table
 from ptwm_hf.tensor.dispatch import aten, shortcut
-from ptwm_hf.tensor.payloads.plain import cast
+from ptwm_hf.tensor.storage import cast
 from ptwm_hf.tensor.view import is_kept
 
 _MAX_MODE = 2  # of an embedding bag
@@ -26,9 +26,9 @@ def _rows(weight: torch.Tensor, indices: torch.Tensor | None, wrap: bool = False
     if not weight.is_contiguous() and not weight.permute(0, *order).is_contiguous():
         return None
     table, flat = Table(int(weight.storage_offset()), len(weight), math.prod(weight.shape[1:])), indices.flatten()
-    payload, casts = weight.store.snapshot()
+    layout, casts = weight.store.layout()
     try:
-        rows = cast(payload.gather(table, torch.where(flat < 0, flat + table.rows, flat) if wrap else flat), casts)
+        rows = cast(layout.gather(table, torch.where(flat < 0, flat + table.rows, flat) if wrap else flat), casts)
     except IndexError:
         return None  # torch's own kernel knows what to say
     if weight.is_contiguous():

@@ -20,18 +20,19 @@ from ptwm_hf.codec.pages import MemoryPages
 from ptwm_hf.codec.tensors import bytes_of
 from ptwm_hf.codec.views import extent
 from ptwm_hf.errors import CorruptCheckpointError, located
-from ptwm_hf.tensor.payloads import forms
-from ptwm_hf.tensor.payloads.base import Payload
-from ptwm_hf.tensor.payloads.deferred import DeferredPayload, MappedPayload
-from ptwm_hf.tensor.payloads.joined import JoinedPayload, Run
-from ptwm_hf.tensor.payloads.transfer import moved
-from ptwm_hf.tensor.storage import Storage
+from ptwm_hf.layouts import choice
+from ptwm_hf.layouts.base import Role
+from ptwm_hf.layouts.joined import JoinedLayout, Run
+from ptwm_hf.layouts.source import Source, Unparsed
+from ptwm_hf.tensor.storage import Casts, Storage
 from ptwm_hf.tensor.subclass import CompressedTensor
 from ptwm_hf.tensor.view import Geometry
 
-Casts = tuple[torch.dtype, ...]
 Reduced = tuple[Callable[..., object], tuple[object, ...]]
 
+_INPUTS_FIRST = (
+    "_ptwm_hf_inputs_first"  # the rest of the role goes among the attributes, so earlier releases read it too
+)
 # Views of one storage name one blob tensor, which a pickle holds once. Both entries last as long as the pickler.
 _blobs: "weakref.WeakValueDictionary[tuple[int, int], torch.Tensor]" = weakref.WeakValueDictionary()
 _storages: "weakref.WeakValueDictionary[int, Storage]" = weakref.WeakValueDictionary()
@@ -50,14 +51,15 @@ def rebuild(
     Everything is checked, so `torch.load` may call this with weights_only=True. The blob is parsed at its first
     use, because torch's older file format fills it in only after this has returned.
     """
-    dtype, shape, casts, fused = contents
+    (dtype, shape, casts, fused), attributes = contents, dict(attributes)
+    role = Role(bool(fused), bool(attributes.pop(_INPUTS_FIRST, False)))
     if place.is_meta:
         return torch.empty_strided(geometry[0], geometry[1], dtype=geometry[3], device="meta")
     if (store := _storages.get(vars(blob).get("token", 0))) is None:
         limits.element_count(shape, dtype.itemsize)
         parse = functools.partial(_parse, blob.detach())
-        payload = DeferredPayload(dtype, tuple(shape), blob.nbytes, parse, located("a pickled weight"))
-        store = Storage(moved(payload, place.device), tuple(casts), bool(fused))
+        source = Source(Unparsed(dtype, tuple(shape), blob.nbytes, parse, located("a pickled weight")))
+        store = Storage(source.to(place.device, role), tuple(casts), role)
         vars(blob)["token"], _storages[store.token] = store.token, store
     return view_of(store, Geometry(*geometry), requires_grad, attributes)
 
@@ -76,11 +78,12 @@ def _parse(blob: torch.Tensor) -> Blob:
 
 def _reduce(tensor: CompressedTensor) -> Reduced:
     store = tensor.store
-    payload, casts = store.snapshot()
+    source, casts = store.snapshot()
     if (blob := _blobs.get(key := (store.token, store.writes))) is None:
-        blob = _blobs[key] = torch.from_numpy(payload.blob())
-    contents, place = (payload.dtype, payload.shape, casts, store.fused), torch.empty(0, device=tensor.device)
-    return rebuild, (blob, contents, place, tuple(Geometry.of(tensor)), tensor.requires_grad, tensor.attributes())
+        blob = _blobs[key] = torch.from_numpy(source.values().blob())
+    contents, place = (source.dtype, source.shape, casts, store.role.fused), torch.empty(0, device=tensor.device)
+    attributes = tensor.attributes() | ({_INPUTS_FIRST: True} if store.role.inputs_first else {})
+    return rebuild, (blob, contents, place, tuple(Geometry.of(tensor)), tensor.requires_grad, attributes)
 
 
 def _send_tensor(tensor: CompressedTensor) -> Reduced:
@@ -88,18 +91,18 @@ def _send_tensor(tensor: CompressedTensor) -> Reduced:
 
 
 def _send_storage(store: Storage) -> Reduced:
-    payload, casts = store.snapshot()
+    source, casts = store.snapshot()
     store.is_sent = True
-    return _received_storage, (_sendable(payload), store.device, casts, store.fused)
+    return _received_storage, (_sendable(source), store.device, casts, store.role)
 
 
-def _sendable(payload: Payload) -> object:
-    """What unpickles as `payload`: its place in a mapped file, or else its bytes."""
-    if isinstance(payload, JoinedPayload):
-        parts = {part: _sendable(part) for part in payload.parts()}
-        runs = [_Call(Run, parts[run.payload], run.start, run.length) for run in payload.runs]
-        return _Call(JoinedPayload, runs, payload.shape)
-    return payload if isinstance(payload, MappedPayload) else _Call(_received_blob, payload.blob())
+def _sendable(source: Source) -> "_Call":
+    """What unpickles as those values on the CPU: their place in a mapped file, or else their bytes."""
+    if isinstance(held := source.held, JoinedLayout):
+        parts = {part: _sendable(part) for part in {run.source for run in held.runs}}
+        runs = [_Call(Run, parts[run.source], run.start, run.length) for run in held.runs]
+        return _Call(Source, _Call(JoinedLayout, runs, held.shape))
+    return _Call(Source, source.mapped) if source.mapped else _Call(_received_blob, source.values().blob())
 
 
 class _Call:
@@ -110,12 +113,12 @@ class _Call:
         return self._reduced
 
 
-def _received_blob(data: np.ndarray) -> Payload:
-    return forms.of_blob(Blob(MemoryPages(data, Engine.default())))
+def _received_blob(data: np.ndarray) -> Source:
+    return Source(choice.of_blob(Blob(MemoryPages(data, Engine.default()))))
 
 
-def _received_storage(payload: Payload, device: torch.device, casts: Casts, fused: bool) -> Storage:
-    store = Storage(moved(payload, device), casts, fused)
+def _received_storage(source: Source, device: torch.device, casts: Casts, role: Role) -> Storage:
+    store = Storage(source.to(device, role), casts, role)
     store.is_sent = True
     return store
 

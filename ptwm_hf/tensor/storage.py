@@ -5,25 +5,33 @@ long as any ordinary tensor lies in that memory. So writes behave as in torch it
 or a collective's background work too. They are encoded again at the first use after the last borrower is gone.
 """
 
-import functools
 import itertools
+import math
 import multiprocessing
-import threading
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 
 import torch
 from torch.utils._python_dispatch import _disable_current_modes
 
+from ptwm_hf import forks
+from ptwm_hf.codec.levels import DTYPES, Levels
 from ptwm_hf.codec.native import heap
+from ptwm_hf.codec.nodes.node import windows
 from ptwm_hf.codec.views import extent
-from ptwm_hf.tensor.payloads import transfer
-from ptwm_hf.tensor.payloads.base import Payload, empty
-from ptwm_hf.tensor.payloads.plain import PlainPayload, cast
+from ptwm_hf.layouts.base import EXACT, Layout, Product, Role, empty
+from ptwm_hf.layouts.joined import parts_of
+from ptwm_hf.layouts.levels.layout import LevelsLayout
+from ptwm_hf.layouts.plain import PlainLayout
+from ptwm_hf.layouts.source import Source
+from ptwm_hf.layouts.tiered.layout import TieredLayout
 from ptwm_hf.tensor.refusals import AbsentMemory, needs_plain
+
+Casts = tuple[torch.dtype, ...]
 
 ALIGNMENT = 64  # bytes, of torch's own allocations. BLAS libraries order their sums by an address's remainder
 _WORTH_RETURNING = 1 << 17  # elements
+_COMPARED = 1 << 20  # elements at a time
 _tokens = itertools.count()
 _lent: "weakref.WeakValueDictionary[int, Storage]" = weakref.WeakValueDictionary()
 
@@ -39,7 +47,7 @@ class BaseStorage:
         # so code that does dereference it faults rather than read wrong weights.
         self.token = (1 << 62) + (next(_tokens) << 38) % (1 << 62)
 
-    @functools.cached_property
+    @forks.cached_property
     def memory(self) -> AbsentMemory:
         with _disable_current_modes():
             memory = AbsentMemory(self.numel * self.dtype.itemsize, device="meta")
@@ -56,7 +64,7 @@ class BaseStorage:
 
 
 class Storage(BaseStorage):
-    """The values are the payload's, converted to each of `casts` in turn.
+    """The values are the source's, converted to each of `casts` in turn.
 
     `skew` is how many elements past an aligned address the plain values began.
     """
@@ -67,101 +75,117 @@ class Storage(BaseStorage):
     writes = 0  # how often the values have been lent, and so may have changed
     is_part = False  # of a checkpoint that is being loaded, whose tensors may be joined into one weight
     is_foreign = False  # lent memory that something other than a tensor may write to, so it is never taken back
-    _before: tuple[Payload, tuple[torch.dtype, ...]] | None = None  # the payload and casts that were lent
+    _before: tuple[Source, Casts] | None = None  # what it held when the values were lent
     _handle: Callable[[], torch.Tensor | None] = staticmethod(lambda: None)
 
-    def __init__(
-        self, payload: Payload, casts: tuple[torch.dtype, ...] = (), fused: bool = False, skew: int = 0
-    ) -> None:
-        super().__init__(casts[-1] if casts else payload.dtype, payload.numel, payload.device)
-        self.payload, self.casts, self.fused, self.skew = payload, casts, fused, skew
-        self._lock = threading.RLock()
+    def __init__(self, source: Source, casts: Casts = (), role: Role = EXACT, skew: int = 0) -> None:
+        super().__init__(casts[-1] if casts else source.dtype, math.prod(source.shape), source.device)
+        self.role, self.skew = role, skew
+        self._hold(source, casts)
+
+    def _hold(self, source: Source, casts: Casts) -> None:
+        """Every change of the values or of their layout comes this way, and drops the products that were bound."""
+        self.source, self.casts = source, casts
+        # A new dictionary: a thread that is still binding to the old values files its product in the old one.
+        self.products: dict[Hashable, Product] = {}
 
     @classmethod
-    def borrowed_from(cls, tensor: torch.Tensor, shape: tuple[int, ...] | None, fused: bool) -> "Storage":
+    def borrowed_from(cls, tensor: torch.Tensor, shape: tuple[int, ...] | None, role: Role) -> "Storage":
         """A storage in all the memory that `tensor` lies in. `shape` is how to encode that memory, if not flat."""
         settle_all()
         memory = tensor.untyped_storage()
-        with torch.inference_mode(False):
-            values = torch.empty(0, dtype=tensor.dtype, device=tensor.device).set_(memory)
-        store = cls(PlainPayload(values, shape or (len(values),)), fused=fused)
+        store = cls(_plain_source(tensor, shape or (memory.nbytes() // tensor.itemsize,)), role=role)
         store.is_lent, store.is_foreign = True, not memory.resizable() or (tensor.is_cpu and memory.is_shared())
         _lent[store.token] = store
         return store
 
-    def read(self, start: int, stop: int) -> torch.Tensor:
-        with self._lock:
-            payload, casts = self.payload, self.casts
-        return cast(payload.read(start, stop), casts)
+    def layout(self) -> tuple[Layout, Casts]:
+        """The present layout, and the casts that follow it. While the values are lent, it is not to be kept."""
+        with forks.LOCK:
+            source, casts = self.source, self.casts
+        return source.layout(self.role), casts
 
-    def read_into(self, start: int, stop: int, out: torch.Tensor) -> None:
-        with self._lock:
-            payload, casts = self.payload, self.casts
-        if casts:
-            out[: stop - start] = cast(payload.read(start, stop), casts)
-        else:
-            payload.read_into(start, stop, out)
+    def own_layout(self) -> Layout | None:
+        """The layout, if its values are this storage's with no conversion, and never change."""
+        with forks.LOCK:
+            source = None if self.casts or self.is_lent else self.source
+        return source.layout(self.role) if source else None
 
-    def decoded(
-        self,
-        size: tuple[int, ...],
-        stride: tuple[int, ...],
-        offset: int,
-        allocate: Callable[[int, torch.dtype, torch.device], torch.Tensor] = empty,
-    ) -> torch.Tensor:
-        span, lead = extent(size, stride), (offset + self.skew) % (ALIGNMENT // self.dtype.itemsize)
-        buffer = allocate(lead + span, self.dtype, self.device)
+    def read(self, start: int, stop: int, out: torch.Tensor | None = None) -> torch.Tensor:
+        """These elements, in new memory or at the start of the flat tensor `out`."""
+        layout, casts = self.layout()
+        if not casts or out is None:
+            return cast(layout.decode(start, stop, out), casts)
+        out[: stop - start] = cast(layout.decode(start, stop), casts)
+        return out
+
+    def decoded(self, size: tuple[int, ...], stride: tuple[int, ...], offset: int) -> torch.Tensor:
+        span, lead = extent(size, stride), self.lead(offset)
+        buffer = empty(lead + span, self.dtype, self.device)
         if span:
-            self.read_into(offset, offset + span, buffer[lead:] if lead else buffer)
+            self.read(offset, offset + span, buffer[lead:] if lead else buffer)
         return buffer.as_strided(size, stride, lead)
 
-    def snapshot(self) -> tuple[Payload, tuple[torch.dtype, ...]]:
-        """A payload and casts that hold the present values, and never change."""
-        with self._lock, _disable_current_modes():
+    def lead(self, offset: int) -> int:
+        """How many elements past an aligned address the plain value at `offset` would lie."""
+        return (offset + self.skew) % (ALIGNMENT // self.dtype.itemsize)
+
+    def snapshot(self) -> tuple[Source, Casts]:
+        """A source and casts that hold the present values, and never change."""
+        with forks.LOCK, _disable_current_modes():
             self.settle()
-            if isinstance(self.payload, PlainPayload):
-                return transfer.moved(self.payload.encoded(), self.device), ()
-            return self.payload, self.casts
+            return (compressed(self._values(), self.role), ()) if self.is_lent else (self.source, self.casts)
 
-    def leaving_for(self, device: torch.device) -> tuple[Payload, tuple[torch.dtype, ...]]:
-        """As `snapshot`. A weight that keeps going to a device takes that device's layout here, too."""
-        with self._lock:
-            if not self.is_lent:
-                self.payload = transfer.parked(self.payload, device)
-            return self.snapshot()
+    def leaving(self) -> tuple[Source, Casts]:
+        """As `snapshot`, for a move. That may change the source's layout, and products would keep the old one alive."""
+        self.products = {}
+        return self.snapshot()
 
-    def own_values(self) -> Payload | None:
-        """The payload, if its values are this storage's with no conversion."""
-        with self._lock:
-            return None if self.casts or self.is_lent else self.payload
+    def set_role(self, role: Role) -> None:
+        """On a device, this packs the values again if the new role needs another layout."""
+        with forks.LOCK:
+            source, self.role = self.source, role
+            if source.device.type != "cpu" and not self.is_lent and not source.is_captured:
+                source = Source(source.held, source.device)
+                source.layout(role)
+            self._hold(source, self.casts)
+
+    def keep_fusing(self) -> None:
+        """Encode the values again if casts keep them from being fused: a kernel multiplies in the dtype that is held.
+
+        Levels would grow and a mapped weight would become private, so those stay as they are.
+        """
+        with forks.LOCK:
+            source = self.source
+            if not (self.role.fused and self.casts and self.dtype in DTYPES and source.dtype in DTYPES):
+                return
+            if any(part.is_mapped for part in parts_of(source)) or source.values().levels():
+                return
+            self._hold(compressed(self.read(0, self.numel).view(source.shape), self.role), ())
 
     def lend(self) -> torch.Tensor:
         """All the values, flat and writable."""
-        with self._lock, _disable_current_modes(), torch.inference_mode(False):
+        with forks.LOCK, _disable_current_modes(), torch.inference_mode(False):
             self.writes += 1
-            if not isinstance(self.payload, PlainPayload):
-                values = self.read(0, self.numel)
-                self._before, self.is_lent, _lent[self.token] = (self.payload, self.casts), True, self
-                self.payload, self.casts = PlainPayload(values, self.payload.shape), ()
-            # Not a view of the payload's tensor, whose autograd history and version it would share.
-            values = self.payload.values
-            return values.new_empty(0).set_(values.untyped_storage())
+            if not self.is_lent:
+                source = _plain_source(self.read(0, self.numel), self.source.shape)
+                self._before, self.is_lent, _lent[self.token] = (self.source, self.casts), True, self
+                self._hold(source, ())
+            return self._values(flat=True)
 
     def settle(self, discard: bool = False) -> None:
         """Compress the values again, if nothing else holds them. With `discard`, as they were before they were lent."""
-        with self._lock, _disable_current_modes():
-            plain, before = self.payload, self._before
-            if not isinstance(plain, PlainPayload) or self.is_foreign or (plain.is_aliased() and not discard):
+        with forks.LOCK, _disable_current_modes():
+            if not self.is_lent or self.is_foreign or (self._is_borrowed() and not discard):
                 return
-            if before and (discard or plain.equals(*before)):  # so a mapped or quantized payload stays one
-                self.payload, self.casts = before
-            elif plain.is_aliased():
+            if self._before and (discard or self._is_unchanged()):  # so a mapped or quantized weight stays one
+                self._hold(*self._before)
+            elif self._is_borrowed():
                 return
             else:
-                self.payload = transfer.moved(plain.encoded(), self.device)
+                self._hold(compressed(self._values(), self.role), ())
             self._before, self.is_lent = None, False
             _lent.pop(self.token, None)
-            del plain, before
             if self.numel >= _WORTH_RETURNING:
                 heap.trim()
 
@@ -172,11 +196,10 @@ class Storage(BaseStorage):
 
     def written(self) -> None:
         """Called after each write."""
-        with self._lock:
-            plain, before = self.payload, self._before
-            is_captured = bool(before and transfer.is_captured(before[0]))
+        with forks.LOCK:
+            is_captured = bool(self._before and self._before[0].is_captured)
             readers = "other processes have" if self.has_peers() else "a CUDA graph has" if is_captured else None
-            if readers and isinstance(plain, PlainPayload) and not (before and plain.equals(*before)):
+            if readers and self.is_lent and not self._is_unchanged():
                 self.settle(discard=True)
                 raise needs_plain(f"A write that {readers} to see")
         if (handle := self._handle()) is not None:
@@ -184,7 +207,7 @@ class Storage(BaseStorage):
 
     def handle(self) -> torch.Tensor:
         """Its shape is always the same, so like layers share a graph. Its memory carries the way back here."""
-        with self._lock, _disable_current_modes(), torch.inference_mode(False):
+        with forks.LOCK, _disable_current_modes(), torch.inference_mode(False):
             if (handle := self._handle()) is None:
                 handle = torch.empty(1, dtype=torch.uint8, device=self.device)
                 vars(handle.untyped_storage())["kept"], self._handle = self, weakref.ref(handle)
@@ -196,8 +219,62 @@ class Storage(BaseStorage):
             raise needs_plain("A graph that was copied or stored")
         return store
 
+    def _lent_bytes(self) -> torch.Tensor:
+        assert isinstance(self.source.held, PlainLayout)
+        return self.source.held.data
+
+    def _values(self, flat: bool = False) -> torch.Tensor:
+        """A new tensor in the lent memory. A view of ours would share its autograd history and version."""
+        data = self._lent_bytes()
+        values = data.new_empty(0, dtype=self.dtype).set_(data.untyped_storage())
+        return values if flat else values.view(self.source.shape)
+
+    def _is_borrowed(self) -> bool:
+        """Whether any other tensor lies in the lent memory. The two users that remain are ours and the storage."""
+        memory = self._lent_bytes().untyped_storage()
+        return torch._C._storage_Use_Count(memory._cdata) > 2
+
+    def _is_unchanged(self) -> bool:
+        if not self._before:
+            return False
+        source, casts = self._before
+        return have_same_bits(self.source.layout(), source.layout(self.role), casts)
+
+
+def compressed(values: torch.Tensor, role: Role, levels: Levels | None = None) -> Source:
+    """A source on their device for the contiguous `values`, or for their `levels` if they have such."""
+    if levels:
+        return Source(LevelsLayout(levels)).to(values.device, role)
+    if values.is_cpu:
+        return Source(TieredLayout.encode(values))
+    source = Source(PlainLayout.of(values), values.device)
+    source.layout(role)  # now, while the values are still these
+    return source
+
+
+def cast(values: torch.Tensor, casts: Casts) -> torch.Tensor:
+    for dtype in casts:
+        values = values.to(dtype)
+    return values
+
+
+def have_same_bits(layout: Layout, other: Layout, casts: Casts) -> bool:
+    """Whether the values of `layout` are those of `other` after `casts`."""
+    for start, stop in windows(0, layout.numel, _COMPARED):
+        theirs = cast(other.decode(start, stop), casts)
+        if not torch.equal(layout.decode(start, stop).view(torch.uint8), theirs.view(torch.uint8)):
+            return False
+    return True
+
 
 def settle_all() -> None:
     for reference in _lent.valuerefs():
         if store := reference():
             store.settle()
+
+
+def _plain_source(tensor: torch.Tensor, shape: tuple[int, ...]) -> Source:
+    """The one kind of source whose values change: all the memory that `tensor` lies in."""
+    with torch.inference_mode(False):
+        data = torch.empty(0, dtype=torch.uint8, device=tensor.device).set_(tensor.untyped_storage())
+    return Source(PlainLayout(data, tensor.dtype, shape))

@@ -13,6 +13,7 @@ import torch
 from torch._ops import OpOverload
 from torch.utils._python_dispatch import _disable_current_modes
 
+from ptwm_hf.layouts.base import EXACT, Role
 from ptwm_hf.tensor import compiling, composites, dispatch
 from ptwm_hf.tensor.conversions import storage_of
 from ptwm_hf.tensor.refusals import needs_plain
@@ -77,6 +78,8 @@ class CompressedTensor(KeptView):
     def data(self, values: torch.Tensor) -> None:
         if not is_kept(values):
             values = self._sharing(values)
+        elif values.dtype != self.dtype and not values.store.is_traced:  # as `Module.to` does it
+            values.store.keep_fusing()
         _DATA.__set__(self, values)
         self.store = values.store
         vars(self).pop("_handle", None)
@@ -90,7 +93,7 @@ class CompressedTensor(KeptView):
             raise needs_plain(f"Assigning this {type(values).__name__} on {values.device} to .data")
         is_all = is_dense(values) and values.nbytes == values.untyped_storage().nbytes()
         shape = tuple(in_memory_order(values).shape) if is_all else None
-        return self.over(Storage.borrowed_from(values, shape, self.store.fused), *Geometry.of(values))
+        return self.over(Storage.borrowed_from(values, shape, self.store.role), *Geometry.of(values))
 
     def data_ptr(self) -> int:
         return self.store.token + int(self.storage_offset()) * self.element_size()
@@ -132,7 +135,7 @@ class CompressedTensor(KeptView):
     def __deepcopy__(self, memo: dict[int, object]) -> Self:
         store = memo.get(id(self.store))
         if not isinstance(store, Storage):
-            memo[id(self.store)] = store = Storage(*self.store.snapshot(), self.store.fused)
+            memo[id(self.store)] = store = Storage(*self.store.snapshot(), self.store.role)
         return self.assemble(store, Geometry.of(self), self.requires_grad, self.attributes())
 
     def attributes(self) -> dict[str, object]:
@@ -162,7 +165,7 @@ class CompressedTensor(KeptView):
 composites.serve_control_flow(CompressedTensor)
 
 
-def compress(tensor: torch.Tensor, fused: bool = False) -> CompressedTensor:
+def compress(tensor: torch.Tensor, role: Role = EXACT) -> CompressedTensor:
     """A kept copy of `tensor`, with its strides if it is dense."""
     tensor = tensor if is_dense(tensor) else tensor.contiguous()
-    return CompressedTensor.over(storage_of(tensor, fused), tensor.shape, tensor.stride())
+    return CompressedTensor.over(storage_of(tensor, role), tensor.shape, tensor.stride())

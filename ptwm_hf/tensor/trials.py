@@ -12,7 +12,7 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from ptwm_hf.backends.protocol import Matrix
+from ptwm_hf.layouts.base import Matrix
 
 MAX_BATCH = 8  # larger products are limited by arithmetic, and come in many shapes, each of which costs a trial
 ARE_POSSIBLE = hasattr(mmap, "MAP_PRIVATE")

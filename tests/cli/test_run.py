@@ -102,7 +102,7 @@ for name in ("small", "plain"):
     models[name].save_pretrained(f"{out}/{name}")
 largest = {name: max(model.parameters(), key=lambda weight: weight.numel()) for name, model in models.items()}
 stores = {name: getattr(weight, "store", None) for name, weight in largest.items()}
-print(json.dumps({name: store and [type(store.payload).__name__, store.fused] for name, store in stores.items()}))
+print(json.dumps({name: store and [store.source.held.is_mapped, store.role.fused] for name, store in stores.items()}))
 """
 
 
@@ -116,8 +116,8 @@ def test_options_apply_to_each_model_without_a_config_of_its_own(saved, tmp_path
     (own / "config.json").write_text(json.dumps(config))
     folders = saved(), saved(compress=False), own, tmp_path / "unet", tmp_path
     found = json.loads(run(sys.executable, "-c", PROGRAM, *folders, options=["--fused"]).stdout)
-    mapped = ["MappedPayload", True]
-    assert found == {"small": mapped, "plain": ["HostPayload", True], "unet": mapped, "asked": None, "quantized": None}
+    mapped = [True, True]
+    assert found == {"small": mapped, "plain": [False, True], "unet": mapped, "asked": None, "quantized": None}
     assert [is_compressed(tmp_path / name / "model.safetensors") for name in ("small", "plain")] == [True, False]
 
 

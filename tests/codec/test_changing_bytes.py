@@ -1,6 +1,7 @@
 """A tiered blob in a mapped file may change at any moment. No kernel then leaves the blob or its buffers."""
 
 import contextlib
+import copy
 import functools
 import mmap
 import os
@@ -13,14 +14,14 @@ import pytest
 import torch
 
 from ptwm_hf import CorruptCheckpointError
-from ptwm_hf.backends import cpu
-from ptwm_hf.backends.protocol import Matrix
 from ptwm_hf.codec import one_call
 from ptwm_hf.codec.jobs import TIER_BLOCK
 from ptwm_hf.codec.native import engine as engines
 from ptwm_hf.codec.native import isa
 from ptwm_hf.codec.native.engine import Engine
-from ptwm_hf.tensor.payloads.host import HostPayload
+from ptwm_hf.layouts.base import Matrix
+from ptwm_hf.layouts.tiered.layout import LANES, TieredLayout, orders
+from tests.support import layouts
 from tests.support import tensors as t
 from tests.support.guards import between_guards, guarded, room_for
 
@@ -64,17 +65,18 @@ def mapped(path, data, flush_with_end):
         return between_guards(mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ), len(data), flush_with_end), start
 
 
-def kernels(payload, blocks, engine):
+def kernels(layout, blocks, engine):
     """A call for each kernel that reads the stream. `blocks` holds the blocks alone: not a byte more is there."""
-    stream = payload.stream._replace(origin=blocks.ctypes.data - int(payload.stream.node.offsets[0]))
-    out, count = torch.empty(0, dtype=payload.dtype).new_empty((payload.numel,)), payload.numel
+    layout = copy.copy(layout)
+    layout.data = engines.memory_at(blocks.ctypes.data - int(layout.parsed.root.offsets[0]), 1)
+    out, count = torch.empty(0, dtype=layout.dtype).new_empty((layout.numel,)), layout.numel
 
     def vectors(batch, size):
-        values = t.weights(batch, size, dtype=payload.dtype)
+        values = t.weights(batch, size, dtype=layout.dtype)
         return torch.from_numpy(guarded(values.nbytes)).view(values.dtype).view(batch, size).copy_(values)
 
     def decode(start):
-        cpu.decode(stream, start, count, out[start:])
+        layout.decode(start, count, out[start:])
         return out[start:]
 
     calls = [functools.partial(decode, start) for start in (0, 20_001)]
@@ -83,9 +85,9 @@ def kernels(payload, blocks, engine):
     whole, odd = Matrix(0, COLUMNS, ROWS, True), Matrix(count - 301 * 70, 301, 70, True)
     later = Matrix(9 * COLUMNS, COLUMNS, ROWS - 9, True)
     for matrix, batch in ((whole, 1), (later, 8), (odd, 2), (Matrix(0, ROWS, COLUMNS, False), 2)):
-        calls.append(functools.partial(cpu.product, stream, matrix, vectors(batch, matrix.inputs), None))
-    for order in set(cpu.orders(payload.dtype, engine)) - {cpu.LANES}:
-        calls.append(functools.partial(cpu.ordered_product, stream, whole, vectors(order // 512, COLUMNS), None, order))
+        calls.append(functools.partial(layouts.product, layout, matrix, vectors(batch, matrix.inputs), None))
+    for order in set(orders(layout.dtype, engine.isa)) - {LANES}:
+        calls.append(functools.partial(layouts.product, layout, whole, vectors(order // 512, COLUMNS), None, order))
     return calls
 
 
@@ -118,11 +120,11 @@ def being_rewritten(path, start, stop):
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
 @pytest.mark.parametrize("flush_with_end", [True, False])
 def test_changed_after_verification(engine, dtype, flush_with_end, tmp_path):
-    payload, random = HostPayload.encode(t.weights(ROWS, COLUMNS, dtype=dtype)), np.random.default_rng(0)
-    node = payload.stream.node
-    original = payload.data[node.offsets[0] : node.offsets[-1]]
+    layout, random = TieredLayout.encode(t.weights(ROWS, COLUMNS, dtype=dtype)), np.random.default_rng(0)
+    node = layout.parsed.root
+    original = layout.data[node.offsets[0] : node.offsets[-1]]
     blocks, start = mapped(tmp_path / "blob", original, flush_with_end)
-    calls, file = kernels(payload, blocks, engine), np.memmap(tmp_path / "blob", np.uint8, "r+", start, len(blocks))
+    calls, file = kernels(layout, blocks, engine), np.memmap(tmp_path / "blob", np.uint8, "r+", start, len(blocks))
     assert outcome(calls[0]) == t.raw(t.weights(ROWS, COLUMNS, dtype=dtype))
     refusals = 0
     for _ in range(60):
@@ -136,10 +138,10 @@ def test_changed_after_verification(engine, dtype, flush_with_end, tmp_path):
 @pytest.mark.parametrize("block", [0, 1])
 def test_changed_while_a_kernel_runs(engine, block, tmp_path):
     """Another process turns all codes into escapes, and back, and into no escapes, as fast as it can."""
-    payload = HostPayload.encode(t.weights(ROWS, COLUMNS))
-    node = payload.stream.node
-    blocks, start = mapped(tmp_path / "blob", payload.data[node.offsets[0] : node.offsets[-1]], True)
-    calls = kernels(payload, blocks, engine)
+    layout = TieredLayout.encode(t.weights(ROWS, COLUMNS))
+    node = layout.parsed.root
+    blocks, start = mapped(tmp_path / "blob", layout.data[node.offsets[0] : node.offsets[-1]], True)
+    calls = kernels(layout, blocks, engine)
     right, missed = [outcome(call) for call in calls], 0
     with being_rewritten(tmp_path / "blob", *(start + at for at in tiers_of(node, block))):
         for call, expected in zip(calls, right, strict=True):
@@ -153,9 +155,9 @@ def test_changed_while_a_kernel_runs(engine, block, tmp_path):
 
 
 def test_the_shortcut_reads_changing_block_sizes(engine, tmp_path):
-    payload = HostPayload.encode(t.weights(ROWS, COLUMNS))
-    blob, start = mapped(tmp_path / "blob", payload.data, True)
-    sizes = start + int(payload.stream.node.offsets[0]) - 8
+    layout = TieredLayout.encode(t.weights(ROWS, COLUMNS))
+    blob, start = mapped(tmp_path / "blob", layout.data, True)
+    sizes = start + int(layout.parsed.root.offsets[0]) - 8
     results = []
     with being_rewritten(tmp_path / "blob", sizes, sizes + 8):
         while len(results) < 2000 or len(set(results)) < 2:

@@ -7,6 +7,7 @@ import pytest
 from ptwm_hf.codec.native import cache, isa
 from tests.support.files import run_code
 
+COMMON = "ptwm_hf.codec.kernels.common"
 ROUND_TRIP = """
 import sys, torch, ptwm_hf
 tensor = torch.arange(5000.0).bfloat16()
@@ -31,29 +32,29 @@ def test_eight_processes_start_cold_together(tmp_path):
 
 
 def test_two_kinds_of_cpu_share_a_cache(compilations):
-    codes = [cache.object_code("common", "0", name) for name in ("avx2", "neon", "avx2", "neon")]
+    codes = [cache.object_code(COMMON, "0", name) for name in ("avx2", "neon", "avx2", "neon")]
     assert codes[0] == codes[2] != codes[1] == codes[3] and len(compilations) == 2
 
 
 def test_damaged_code_is_never_run(compilations, tmp_path):
-    code = cache.object_code("common", "0", "scalar")
+    code = cache.object_code(COMMON, "0", "scalar")
     (path,) = tmp_path.glob("*.bin")
     path.write_bytes(path.read_bytes()[:-1] + b"?")
-    assert cache.object_code("common", "0", "scalar") == code and len(compilations) == 2
+    assert cache.object_code(COMMON, "0", "scalar") == code and len(compilations) == 2
 
 
 def test_what_is_not_object_code_is_compiled_again(compilations, tmp_path):
-    code = cache.object_code("common", "0", "scalar")
+    code = cache.object_code(COMMON, "0", "scalar")
     cache._write(*tmp_path.glob("*.bin"), b"Welcome\n" + code)
-    assert cache.object_code("common", "0", "scalar") == code == cache.object_code("common", "0", "scalar")
+    assert cache.object_code(COMMON, "0", "scalar") == code == cache.object_code(COMMON, "0", "scalar")
     assert len(compilations) == 2
 
 
 def test_a_sitecustomize_that_prints(monkeypatch, tmp_path):
-    code = cache.object_code("common", "0", "scalar")
+    code = cache.object_code(COMMON, "0", "scalar")
     (tmp_path / "sitecustomize.py").write_text(f"print('Welcome'); open({str(tmp_path / 'ran')!r}, 'w')")
     monkeypatch.syspath_prepend(tmp_path)
-    again = cache.run_compiler("common", "0", "scalar")
+    again = cache.run_compiler(COMMON, "0", "scalar")
     assert again[:16] == code[:16] and b"Welcome" not in again and (tmp_path / "ran").exists()
 
 
@@ -61,4 +62,4 @@ def test_no_writable_cache(compilations, monkeypatch, tmp_path):
     (tmp_path / "file").touch()
     monkeypatch.setenv("PTWM_HF_CACHE", str(tmp_path / "file/cache"))
     with pytest.warns(UserWarning, match="PTWM_HF_CACHE"):
-        assert cache.object_code("common", "0", "scalar")
+        assert cache.object_code(COMMON, "0", "scalar")

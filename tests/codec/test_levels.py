@@ -21,7 +21,7 @@ ENGINE = Engine.default()
 
 def one_band(integers, *vectors, dtype=torch.float32):
     band = Band(integers, *(vectors or (torch.ones(length) for length in integers.shape)))
-    return Levels(dtype, tuple(integers.shape), integers.shape[1], (len(integers),), lambda: iter([band]))
+    return Levels(dtype, tuple(integers.shape), integers.shape[1], (len(integers),), lambda number: band)
 
 
 def contents(levels):
@@ -114,7 +114,7 @@ def test_a_band_that_is_empty_or_too_high_or_has_unknown_flags_is_refused(conten
 @pytest.mark.parametrize(("band_rows", "spread"), [(32, 4), (32, 700), (8, 0.2)])
 def test_known_steps_give_the_levels_back(dtype, band_rows, spread):
     levels = t.levels(96, 100, dtype, band_rows, spread, centred=True)
-    values, recipe, _ = t.calibrated(levels._replace(bands=lambda: map(tamed, levels.bands())))
+    values, recipe, _ = t.calibrated(levels._replace(band=lambda number: tamed(levels.band(number))))
     stack = values.view(-1, band_rows, 100)
     for piece in (values, stack, stack[1], stack.flip(0), stack.mT.contiguous(), values[:64].view(64, 25, 2, 2)):
         blob = t.encode(piece, recipe)

@@ -10,15 +10,16 @@ from hypothesis import strategies as st
 
 import ptwm_hf
 from ptwm_hf import PtwmError
-from ptwm_hf.backends.protocol import Matrix
 from ptwm_hf.codec import one_call
 from ptwm_hf.codec.native import engine as engines
 from ptwm_hf.codec.native import isa
 from ptwm_hf.codec.native.engine import Engine
 from ptwm_hf.codec.nodes import rans
 from ptwm_hf.codec.nodes.tiered import Tiered
-from ptwm_hf.tensor.payloads import transfer
-from ptwm_hf.tensor.payloads.host import HostPayload
+from ptwm_hf.layouts import choice
+from ptwm_hf.layouts.base import EXACT, Matrix
+from ptwm_hf.layouts.tiered.layout import TieredLayout
+from tests.support import layouts
 from tests.support import tensors as t
 from tests.support.guards import guarded
 
@@ -54,13 +55,13 @@ def exercise(data, base, engine, flush_with_end):
         parsed = t.parse(blob, base, engine)
         size = min(parsed.size, LARGEST)
         if isinstance(parsed.root, Tiered) and 0 < parsed.size == size:
-            payload = HostPayload(parsed)
+            layout = TieredLayout(parsed)
             with contextlib.suppress(PtwmError):
-                transfer.sent(payload, torch.device("cpu"), "torch").read(0, payload.numel)
+                choice.for_device(layout, EXACT, torch.device("cpu")).decode(0, layout.numel)
             if parsed.element.name == "bfloat16" and len(parsed.shape) == 2:
                 with contextlib.suppress(PtwmError):
-                    payload.product(
-                        Matrix(0, parsed.shape[1], parsed.shape[0], True), t.weights(1, parsed.shape[1]), None
+                    layouts.product(
+                        layout, Matrix(0, parsed.shape[1], parsed.shape[0], True), t.weights(1, parsed.shape[1]), None
                     )
         out = guarded(size, flush_with_end)
         parsed.read(0, size, out.ctypes.data, engine)

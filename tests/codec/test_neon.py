@@ -10,11 +10,14 @@ import pytest
 import torch
 
 import ptwm_hf
-from ptwm_hf.backends.protocol import Matrix
+from ptwm_hf.codec.jobs import CHECKSUM, RANS_DECODE, TIER_DECODE
 from ptwm_hf.codec.native import cache, isa
 from ptwm_hf.codec.native import engine as engines
 from ptwm_hf.codec.native.engine import Engine
-from ptwm_hf.tensor.payloads.host import HostPayload
+from ptwm_hf.layouts.base import Matrix
+from ptwm_hf.layouts.tiered.jobs import DOT
+from ptwm_hf.layouts.tiered.layout import TieredLayout
+from tests.support import layouts
 from tests.support import tensors as t
 from tests.support.files import ROOT
 
@@ -68,9 +71,9 @@ def neon(tmp_path_factory):
         yield Engine("neon", 1)
 
 
-@pytest.mark.parametrize(("library", "variant"), [("common", 0), ("tiered", 2), ("rans", 2), ("products", "bfloat16")])
-def test_it_compiles(library, variant):
-    code = compiled(library, variant)
+@pytest.mark.parametrize(("kernel", "variant"), [(CHECKSUM, 0), (TIER_DECODE, 2), (RANS_DECODE, 2), (DOT, "bfloat16")])
+def test_it_compiles(kernel, variant):
+    code = compiled(kernel.library, variant)
     assert code[:4] == b"\x7fELF" and code[18] == 183  # EM_AARCH64
 
 
@@ -85,8 +88,10 @@ def test_the_same_bytes(neon, name):
 
 @needs_emulator
 def test_the_same_products_and_shortcut(neon, monkeypatch):
-    payload, x = HostPayload.encode(t.weights(300, 128)), t.weights(3, 128, seed=1)
-    expected = [payload.product(Matrix(0, 128, 300, True), rows, None) for rows in (x, x[:1])]
+    layout, x = TieredLayout.encode(t.weights(300, 128)), t.weights(3, 128, seed=1)
+    expected = [layouts.product(layout, Matrix(0, 128, 300, True), rows, None) for rows in (x, x[:1])]
     monkeypatch.setattr(Engine, "default", lambda threads=None: neon)
-    assert all(map(t.same, [payload.product(Matrix(0, 128, 300, True), rows, None) for rows in (x, x[:1])], expected))
-    assert t.same(ptwm_hf.decode(torch.from_numpy(payload.data)), t.weights(300, 128))
+    assert all(
+        map(t.same, [layouts.product(layout, Matrix(0, 128, 300, True), rows, None) for rows in (x, x[:1])], expected)
+    )
+    assert t.same(ptwm_hf.decode(torch.from_numpy(layout.data)), t.weights(300, 128))

@@ -11,8 +11,7 @@ import ptwm_hf
 from ptwm_hf import PtwmConfig
 from ptwm_hf.integrations.transformers.planning import Plan
 from ptwm_hf.integrations.transformers.quantizer import PtwmQuantizer
-from ptwm_hf.tensor.payloads import transfer
-from ptwm_hf.tensor.payloads.host import HostPayload
+from tests.support import layouts
 from tests.support.models import build
 from tests.support.tensors import scaled, weights
 
@@ -49,7 +48,7 @@ def test_sizes_come_from_the_headers(monkeypatch, tmp_path):
     shard = ptwm_hf.safe_open(tmp_path / "x.safetensors")._shard
     plan = Plan(torch.nn.Module(), tensors, [shard])
     for name, tensor in tensors.items():
-        held = transfer.sent(HostPayload.encode(tensor), torch.device("cpu")).nbytes
+        held = layouts.for_a_device(tensor).nbytes
         assert 1 <= plan.element_size(name, tensor) * tensor.numel() / held < 1.05, name
     assert plan.element_size("not kept", tensors["normal"]) == 2
 

@@ -16,9 +16,9 @@ from transformers import AutoModelForCausalLM
 import ptwm_hf
 from ptwm_hf import PtwmConfig, PtwmError
 from ptwm_hf.api import texts
-from ptwm_hf.tensor.payloads.levels import PackedPayload
+from ptwm_hf.layouts.levels.layout import PackedLayout
 from tests.cli.test_commands import cli  # noqa: F401
-from tests.support import reference
+from tests.support import layouts, reference
 from tests.support import tensors as t
 from tests.support.files import ROOT, contents, split
 from tests.support.models import PIXELS, TOKENS, build, needs_a_plain_round_trip, run, same_weights
@@ -124,7 +124,9 @@ def test_the_options_of_the_load_hold_without_a_config(plain):
     config = PtwmConfig(keep_compressed=True, fused=True, modules_to_not_convert=["layers.0.mlp.up_proj"])
     model, exact = (AutoModelForCausalLM.from_pretrained(plain, quantization_config=c) for c in (config, None))
     mlp = ptwm_hf.quantize_model(model, 6, BATCHES).model.layers[0].mlp
-    assert t.same(mlp.up_proj.weight, exact.model.layers[0].mlp.up_proj.weight) and mlp.down_proj.weight.store.fused
+    assert (
+        t.same(mlp.up_proj.weight, exact.model.layers[0].mlp.up_proj.weight) and mlp.down_proj.weight.store.role.fused
+    )
     with pytest.warns(UserWarning, match="'lm_haed', which names no weight"):
         ptwm_hf.quantize_model(exact, 6, BATCHES, PtwmConfig(modules_to_not_convert=["lm_haed"]))
 
@@ -222,8 +224,7 @@ def test_texts_calibrate_other_models_too(plain):
 def test_fused_products_read_the_levels(name, tmp_path, monkeypatch):
     ptwm_hf.quantize_model(build(name), 4).save_pretrained(tmp_path)
     decoded, fused = (AutoModelForCausalLM.from_pretrained(tmp_path, quantization_config=c) for c in (None, FUSED))
-    read, sizes = PackedPayload.read_into, []
-    monkeypatch.setattr(PackedPayload, "read_into", lambda p, a, b, out: (sizes.append(b - a), read(p, a, b, out)))
+    sizes = layouts.record_decoding(monkeypatch, PackedLayout)
     with torch.no_grad():
         assert torch.allclose(fused(TOKENS[:1]).logits, decoded(TOKENS[:1]).logits, atol=0.02)
     assert max(sizes) <= 6 * 64

@@ -23,7 +23,7 @@ with atheris.instrument_imports(include=["ptwm_hf"]):
     from ptwm_hf.codec.native.engine import Engine
     from ptwm_hf.container import writer
     from ptwm_hf.container.source import MemorySource
-    from ptwm_hf.tensor.payloads import forms
+    from ptwm_hf.layouts import choice
     from ptwm_hf.utils import unpack_shape
 
 from tests.support import tensors as t
@@ -45,7 +45,7 @@ def blob(data):
     parsed.read(0, len(out), out.ctypes.data, ENGINE)
     if parsed.is_lossy and parsed.size <= MOST:  # kept, it has to give the same values
         values = t.decode(data, engine=ENGINE).view(-1)
-        kept = forms.of_blob(parsed).read(0, len(values))
+        kept = choice.of_blob(parsed).decode(0, len(values))
         assert not values.isfinite().all() or t.same(kept, values)
 
 

@@ -10,7 +10,7 @@ import torch
 import torch.distributed as dist
 
 import ptwm_hf
-from ptwm_hf.tensor.payloads.deferred import MappedPayload
+from ptwm_hf.layouts.joined import parts_of
 from ptwm_hf.tensor.subclass import compress
 from tests.support.tensors import same, weights
 
@@ -19,7 +19,7 @@ def work(rank, folder, plain, kept, mapped, stack):
     x = weights(2, 96)
     assert same(kept(x), plain(x)) and same(mapped(x), plain(x)) and same(stack[1], plain[1].weight)
     assert kept[0].weight is kept[2].weight and not (folder / "model.safetensors").exists()
-    assert all(isinstance(part, MappedPayload) for w in (mapped[0].weight, stack) for part in w.store.payload.parts())
+    assert all(part.is_mapped for w in (mapped[0].weight, stack) for part in parts_of(w.store.source))
     with pytest.raises(ptwm_hf.PtwmError, match="decompress_model"):
         kept[0].weight.data.zero_()
 

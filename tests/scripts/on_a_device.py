@@ -8,6 +8,9 @@ import warnings
 import accelerate
 import pytest
 import torch
+from ptwm_hf.backends import checked, choice, packing
+from ptwm_hf.tensor.payloads import transfer
+from ptwm_hf.tensor.payloads.device import DevicePayload
 from transformers import AutoModelForCausalLM as Auto
 from transformers import MixtralConfig
 from triton.runtime.interpreter import GridExecutor
@@ -15,9 +18,6 @@ from triton.runtime.interpreter import GridExecutor
 import ptwm_hf
 from ptwm_hf import PtwmConfig, nn
 from ptwm_hf.api import devices as reading
-from ptwm_hf.backends import checked, choice, packing
-from ptwm_hf.tensor.payloads import transfer
-from ptwm_hf.tensor.payloads.device import DevicePayload
 from ptwm_hf.tensor.view import is_kept
 from tests.support import devices
 from tests.support import tensors as t

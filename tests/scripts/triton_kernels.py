@@ -10,13 +10,13 @@ from unittest import mock
 
 import numpy as np
 import torch
-from triton.runtime import interpreter
-
-from benchmarks import gpu_counts
 from ptwm_hf.backends import self_check, triton_backend
 from ptwm_hf.backends.checked import CheckedBackend
 from ptwm_hf.backends.device_stream import Layout
 from ptwm_hf.backends.protocol import Matrix, Table
+from triton.runtime import interpreter
+
+from benchmarks import gpu_counts
 from tests.support import devices
 from tests.support import tensors as t
 

@@ -3,11 +3,11 @@
 import itertools
 
 import torch
-
-import ptwm_hf
 from ptwm_hf.backends import choice, packing
 from ptwm_hf.backends.protocol import Matrix, Table
 from ptwm_hf.tensor.payloads.device import DevicePayload
+
+import ptwm_hf
 from tests.support import tensors as t
 from tests.support.files import ROOT
 from tests.support.tensors import same, weights, with_outliers

@@ -7,6 +7,7 @@ import warnings
 import torch
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten
 
+from ptwm_hf.layouts.base import EXACT
 from ptwm_hf.tensor.conversions import storage_of
 from ptwm_hf.tensor.subclass import CompressedTensor
 from ptwm_hf.tensor.view import Geometry
@@ -31,7 +32,7 @@ def plain_twin(tensor):
 
 
 def kept_twin(tensor):
-    return CompressedTensor.over(storage_of(memory_of(tensor), False), *Geometry.of(tensor))
+    return CompressedTensor.over(storage_of(memory_of(tensor), EXACT), *Geometry.of(tensor))
 
 
 def is_dense_float(value):

@@ -12,7 +12,8 @@ from ptwm_hf.codec.recipe import Recipe
 from ptwm_hf.codec.step_book import StepBook
 from ptwm_hf.codec.tensors import bytes_of, element_of, read_tensor
 from ptwm_hf.dtypes import BY_NAME
-from ptwm_hf.tensor.payloads.levels import LevelsPayload
+from ptwm_hf.layouts.levels.layout import LevelsLayout
+from ptwm_hf.layouts.source import Source
 
 DTYPES = [getattr(torch, name) for name in BY_NAME if hasattr(torch, name)]
 FLOATS = [torch.bfloat16, torch.float16, torch.float32, torch.float8_e4m3fn, torch.float8_e5m2]
@@ -83,7 +84,7 @@ def levels(rows, columns, dtype=torch.bfloat16, band_rows=None, spread=4.0, cent
         vectors = [(normal(length) / 2).exp() / 32 for length in (height, columns)]
         vectors += [normal(length).round(decimals=2) for length in (height, columns)] * centred
         bands.append(Band(integers.round().int(), *(vector.bfloat16().float() for vector in vectors)))
-    return Levels(dtype, (rows, columns), columns, even_heights(rows, band_rows), lambda: iter(bands))
+    return Levels(dtype, (rows, columns), columns, even_heights(rows, band_rows), bands.__getitem__)
 
 
 def values_of(levels):
@@ -91,7 +92,7 @@ def values_of(levels):
 
 
 def kept_levels(levels):
-    return nn.adopt(LevelsPayload(levels), fused=False)
+    return nn.adopt(Source(LevelsLayout(levels)))
 
 
 def calibrated(levels):

@@ -6,10 +6,11 @@ import torch
 import torch.nn.functional as F
 
 import ptwm_hf
-from ptwm_hf.backends.protocol import Matrix
 from ptwm_hf.codec.native import isa
+from ptwm_hf.layouts.base import Matrix
 from ptwm_hf.tensor import banding
 from ptwm_hf.tensor.subclass import CompressedTensor, compress
+from tests.support import layouts
 from tests.support.tensors import same, weights
 
 FLOATS = [torch.bfloat16, torch.float16, torch.float32]
@@ -135,7 +136,7 @@ def test_banding_notices_another_order_of_summation(monkeypatch):
 def test_fused_error_is_bounded_by_torchs_own(instructions, dtype, batch, rows, columns, decoded, monkeypatch):
     monkeypatch.setattr(isa, "default", lambda: instructions)
     plain = weights(2, rows, columns, dtype=dtype)
-    weight = compress(plain, fused=True)
+    weight = compress(plain, layouts.FUSED)
     for pick in (lambda w: w[0].t(), lambda w: w[1].t(), lambda w: w[1]):
         x, bias = weights(batch, len(pick(plain)), dtype=dtype, seed=1) * 50, weights(pick(plain).shape[1], dtype=dtype)
         exact = torch.addmm(bias.double(), x.double(), pick(plain).double())
@@ -148,6 +149,6 @@ def test_fused_error_is_bounded_by_torchs_own(instructions, dtype, batch, rows, 
 def test_fused_leaves_large_batches_to_torch_and_keeps_nan_in_its_row():
     plain, x = weights(100, 70), weights(64, 70, seed=1)
     plain[50, 0] = torch.nan
-    weight = compress(plain, fused=True)
+    weight = compress(plain, layouts.FUSED)
     assert same(F.linear(x, weight), F.linear(x, plain))
     assert F.linear(x[0], weight).isnan().nonzero().tolist() == [[50]]

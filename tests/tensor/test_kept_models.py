@@ -12,8 +12,9 @@ from transformers import AutoModelForCausalLM as Auto
 import ptwm_hf
 from ptwm_hf import PtwmConfig
 from ptwm_hf.codec.encoder import Encoder
-from ptwm_hf.tensor.payloads.host import HostPayload
+from ptwm_hf.layouts.tiered.layout import TieredLayout
 from ptwm_hf.tensor.subclass import CompressedTensor
+from tests.support import layouts
 from tests.support.files import contents
 from tests.support.models import ARCHITECTURES, TOKENS, build, run, same_weights
 from tests.support.tensors import same
@@ -135,16 +136,12 @@ def test_an_optimizer_step_takes_effect(model, plain):
 def test_only_routed_experts_are_decoded(saved, implementation, monkeypatch):
     options = {"experts_implementation": implementation}
     model, plain = (Auto.from_pretrained(saved("moe"), quantization_config=c, **options) for c in (KEEP, None))
-    stack, read, decoded = model.model.layers[0].mlp.experts.down_proj.store.payload, HostPayload.read_into, []
-    monkeypatch.setattr(
-        HostPayload,
-        "read_into",
-        lambda p, a, b, out: decoded.append((p in stack.parts()) * (b - a)) or read(p, a, b, out),
-    )
+    stack = model.model.layers[0].mlp.experts.down_proj
+    decoded = layouts.record_decoding(monkeypatch, TieredLayout, layouts.parts(stack).__contains__)
     with torch.no_grad():
         assert same(model(TOKENS[:1, :1]).logits, plain(TOKENS[:1, :1]).logits)
     # Two of eight, and in a batched lookup perhaps one that lies between them in the same block.
-    assert sum(decoded) // (stack.numel // 8) in ((2, 3) if implementation == "batched_mm" else (2,))
+    assert sum(decoded) // (stack.numel() // 8) in ((2, 3) if implementation == "batched_mm" else (2,))
 
 
 @pytest.mark.parametrize("name", ["llama", "gpt2", "moe"])

@@ -14,8 +14,8 @@ from ptwm_hf import PtwmConfig
 from ptwm_hf.codec.encoder import Encoder
 from ptwm_hf.codec.jobs import PAGE
 from ptwm_hf.codec.pages import Pages
-from ptwm_hf.tensor.payloads.deferred import MappedPayload
-from ptwm_hf.tensor.view import is_kept
+from ptwm_hf.layouts.source import Unparsed
+from tests.support import layouts
 from tests.support.files import contents, damage
 from tests.support.models import ARCHITECTURES, TOKENS, build, run, same_weights
 from tests.support.tensors import same, weights
@@ -24,7 +24,7 @@ MAPPED = PtwmConfig(keep_compressed=True, mmap=True)
 
 
 def kinds(model):
-    return {type(part) for w in model.parameters() if is_kept(w) for part in w.store.payload.parts()}
+    return {"mapped" if part.is_mapped else "private" for part in layouts.parts(*model.parameters())}
 
 
 @pytest.fixture
@@ -47,7 +47,7 @@ def test_architectures(saved, name):
     with warnings.catch_warnings():
         warnings.filterwarnings("error", ".*mapped")
         model = kind.from_pretrained(saved(name), quantization_config=MAPPED)
-    assert MappedPayload in kinds(model) and same(run(model), run(kind.from_pretrained(saved(name))))
+    assert "mapped" in kinds(model) and same(run(model), run(kind.from_pretrained(saved(name))))
 
 
 def test_each_page_is_verified_once_and_only_when_it_is_used(tmp_path, verified):
@@ -57,7 +57,7 @@ def test_each_page_is_verified_once_and_only_when_it_is_used(tmp_path, verified)
     assert not verified
     assert same(weight[torch.tensor([2000])], plain[2000:2001]) and 0 < sum(verified) <= 4 * PAGE
     assert same(weight, plain) and same(weight, plain)
-    assert weight.store.payload.nbytes - PAGE < sum(verified) < weight.store.payload.nbytes
+    assert weight.store.source.held.nbytes - PAGE < sum(verified) < weight.store.source.held.nbytes
 
 
 @pytest.mark.parametrize("fused", [False, True])
@@ -78,7 +78,7 @@ def test_experts_are_never_encoded_again(saved, tmp_path, mmap, request):
     folder = saved("moe")
     request.getfixturevalue("no_encoding")
     model = Auto.from_pretrained(folder, quantization_config=PtwmConfig(keep_compressed=True, mmap=mmap))
-    assert (kinds(model) == {MappedPayload}) == mmap and same(run(model), run(Auto.from_pretrained(folder)))
+    assert (kinds(model) == {"mapped"}) == mmap and same(run(model), run(Auto.from_pretrained(folder)))
     model.save_pretrained(tmp_path)
     assert contents(tmp_path) == contents(folder)
 
@@ -86,8 +86,8 @@ def test_experts_are_never_encoded_again(saved, tmp_path, mmap, request):
 def test_only_the_experts_that_tokens_reach_are_touched(saved):
     model = Auto.from_pretrained(saved("moe"), quantization_config=MAPPED)
     model(TOKENS[:1, :1])
-    parts = model.model.layers[0].mlp.experts.gate_up_proj.store.payload.parts()
-    assert (len(parts), sum("_loaded" in vars(part) for part in parts)) == (16, 4)
+    parts = layouts.parts(model.model.layers[0].mlp.experts.gate_up_proj)
+    assert (len(parts), sum(not isinstance(part, Unparsed) for part in parts)) == (16, 4)
 
 
 def test_the_file_and_the_model_never_change_each_other(saved, tmp_path):
@@ -113,9 +113,9 @@ def test_what_cannot_be_mapped_gets_one_warning_whose_command_works(saved, tmp_p
         model = Auto.from_pretrained(folder, quantization_config=MAPPED)
     (message,) = [str(warning.message) for warning in caught if "private memory" in str(warning.message)]
     assert message.endswith(f"ptwm-hf compress '{folder}' DST")
-    assert same_weights(model, build()) and kinds(model) and MappedPayload not in kinds(model)
+    assert same_weights(model, build()) and kinds(model) and "mapped" not in kinds(model)
     ptwm_hf.compress_checkpoint(folder, tmp_path / "DST")
-    assert kinds(Auto.from_pretrained(tmp_path / "DST", quantization_config=MAPPED)) == {MappedPayload}
+    assert kinds(Auto.from_pretrained(tmp_path / "DST", quantization_config=MAPPED)) == {"mapped"}
 
 
 def test_mmap_needs_keep_compressed(saved):

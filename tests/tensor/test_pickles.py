@@ -37,8 +37,8 @@ for folder in sys.argv[1:]:
 
     module = pickle.load(open(f"{folder}/module.pkl", "rb"))
     assert described(module.state_dict()) == expected["module"] and isinstance(module[0].weight, torch.nn.Parameter)
-    host = sys.modules["ptwm_hf.tensor.payloads.host"].HostPayload
-    with mock.patch.object(host, "read_into", autospec=True, side_effect=host.read_into) as read:
+    tiered = sys.modules["ptwm_hf.layouts.tiered.layout"].TieredLayout
+    with mock.patch.object(tiered, "bind_decode", autospec=True, side_effect=tiered.bind_decode) as read:
         module(torch.tensor([5]))
     reads = [call.args[2] - call.args[1] for call in read.call_args_list]
     assert reads == [32] or ptwm_hf.codec.native.isa.default() == "scalar"  # one row; the product was fused

@@ -10,13 +10,13 @@ import torch.nn.functional as F
 from transformers import AutoModelForCausalLM
 
 from ptwm_hf import PtwmConfig
-from ptwm_hf.backends import cpu
-from ptwm_hf.backends.protocol import Matrix
 from ptwm_hf.codec.native import isa
-from ptwm_hf.codec.native.engine import Engine
+from ptwm_hf.layouts.base import Matrix
+from ptwm_hf.layouts.tiered import layout as tiered
+from ptwm_hf.layouts.tiered.layout import TieredLayout
 from ptwm_hf.tensor import banding, orders
-from ptwm_hf.tensor.payloads.host import HostPayload
 from ptwm_hf.tensor.subclass import compress
+from tests.support import layouts
 from tests.support.tensors import same, weights, with_outliers
 
 HALVES = [torch.bfloat16, torch.float16]
@@ -25,14 +25,6 @@ needs_vectors = pytest.mark.skipif(not VECTOR_ISAS, reason="fused products need 
 needs_known_order = pytest.mark.skipif(
     platform.machine() != "x86_64" or not VECTOR_ISAS, reason="torch sums in other orders on other CPUs"
 )
-
-
-@pytest.fixture
-def decoded(monkeypatch):
-    """The number of elements in each read."""
-    sizes, read = [], HostPayload.read_into
-    monkeypatch.setattr(HostPayload, "read_into", lambda p, a, b, out: sizes.append(b - a) or read(p, a, b, out))
-    return sizes
 
 
 @pytest.fixture(params=[True, False], ids=["oneDNN", "torch's own"])
@@ -62,10 +54,10 @@ def cancelling(rows, columns, batch, dtype):
 
 
 def summed(matrix, x, order):
-    """The product in one of `cpu.orders`, an addition at a time."""
+    """The product in one of `tiered.orders`, an addition at a time."""
     terms = x.float().numpy()[:, None] * matrix.float().numpy()  # exact
     columns, running_sum = terms.shape[-1], lambda values, axis: np.cumsum(values, axis).take(-1, axis)
-    if order == cpu.LANES:
+    if order == tiered.LANES:
         sums = running_sum(terms.reshape(*terms.shape[:2], -1, 64), 2)
         while sums.shape[-1] > 1:
             sums = np.add(*np.split(sums, 2, -1))
@@ -81,12 +73,12 @@ def summed(matrix, x, order):
 def test_kernels_sum_in_their_stated_order(instructions, dtype, batch, rows, columns, threads, monkeypatch):
     monkeypatch.setattr(isa, "default", lambda: instructions)
     plain, x = cancelling(rows, columns, batch, dtype)
-    payload, matrix = HostPayload.encode(plain), Matrix(3 * columns, columns, rows - 3, True)
+    layout, matrix = TieredLayout.encode(plain), Matrix(3 * columns, columns, rows - 3, True)
     for count in (1, 3):
         threads(count)
-        assert same(payload.product(matrix, x, None), summed(plain[3:], x, cpu.LANES))
-        for order in cpu.orders(dtype, Engine.default()):
-            assert same(payload.ordered_product(matrix, x, None, order), summed(plain[3:], x, order))
+        assert same(layouts.product(layout, matrix, x, None), summed(plain[3:], x, tiered.LANES))
+        for order in tiered.orders(dtype, instructions):
+            assert same(layouts.product(layout, matrix, x, None, order), summed(plain[3:], x, order))
 
 
 @pytest.mark.parametrize("dtype", HALVES, ids=str)
@@ -150,7 +142,7 @@ def test_the_trial_notices_another_arithmetic(change, fresh_trials, monkeypatch)
 
     real, question = torch.addmm, (weights(1, 2048), Matrix(0, 2048, 3001, True), weights(3001))
     monkeypatch.setattr(torch.backends.mkldnn, "enabled", False)
-    assert orders.exact_order(*question) == cpu.LANES
+    assert orders.exact_order(*question) == tiered.LANES
     orders._try.cache_clear()
     monkeypatch.setattr(torch, "addmm", addmm)
     assert orders.exact_order(*question) is None
@@ -176,8 +168,8 @@ def test_a_large_matrix_is_decoded_in_bands(decoded, monkeypatch):
 @pytest.mark.parametrize("batch", [1, 3])
 def test_a_frozen_fused_weight_takes_the_last_position_without_decoding(batch, decoded):
     plain, x = weights(300, 128), weights(batch, 5, 128, seed=1)[:, -1:]
-    result = F.linear(x, compress(plain, fused=True))
-    assert same(result[:, 0], summed(plain, x[:, 0], cpu.LANES)) and not decoded
+    result = F.linear(x, compress(plain, layouts.FUSED))
+    assert same(result[:, 0], summed(plain, x[:, 0], tiered.LANES)) and not decoded
 
 
 @needs_vectors

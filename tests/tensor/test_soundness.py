@@ -134,10 +134,10 @@ def test_decoded_values_go_without_the_garbage_collector(monkeypatch):
         gc.enable()
 
 
-def test_a_write_that_changes_nothing_keeps_the_payload():
+def test_a_write_that_changes_nothing_keeps_the_source():
     weight = compress(weights(64, 96))
-    payload = weight.store.payload
-    assert weight.mul_(1).store.payload is payload and weight.mul_(2).store.payload is not payload
+    source = weight.store.source
+    assert weight.mul_(1).store.source is source and weight.mul_(2).store.source is not source
 
 
 @pytest.mark.parametrize(

@@ -14,15 +14,14 @@ import tempfile
 import warnings
 from pathlib import Path
 
-import llvmlite
-import llvmlite.binding as llvm
 import xxhash
 from filelock import FileLock
 
+from ptwm_hf import forks
 from ptwm_hf.errors import BackendUnavailableError
 
 _CODEC = Path(__file__).resolve().parents[1]
-_COMPILER = [_CODEC / name for name in ("compiler.py", "jobs.py", "level_jobs.py", "native/isa.py")]
+_COMPILER = [_CODEC / name for name in ("compiler.py", "jobs.py", "native/isa.py")]
 _COMPILE_SECONDS = 600
 _OBJECT_FILE = (b"\x7fELF", b"\xcf\xfa\xed\xfe", b"\x64\x86", b"\x64\xaa")  # how ELF, Mach-O and COFF start
 
@@ -35,7 +34,9 @@ def directory() -> Path:
 
 
 def object_code(library: str, variant: str, isa: str) -> bytes:
-    path = directory() / f"{library}-{variant}-{isa}-{_source_hash()}.bin"
+    """The kernels of the module `library`, which lies in a package `kernels` beside the `jobs` that describe them."""
+    package, _, name = library.rpartition(".kernels.")
+    path = directory() / f"{name}-{variant}-{isa}-{_source_hash(package)}.bin"
     if code := _read(path):
         return code
     with contextlib.ExitStack() as stack:
@@ -79,9 +80,14 @@ def run_compiler(*arguments: str) -> bytes:
 
 
 @functools.cache
-def _source_hash() -> str:
-    digest = xxhash.xxh3_64(f"{llvmlite.__version__} {llvm.get_process_triple()}".encode())
-    for path in sorted([*_CODEC.glob("kernels/*.py"), *_CODEC.glob("language/*.py"), *_COMPILER]):
+def _source_hash(package: str) -> str:
+    import llvmlite.binding
+
+    folder = _CODEC.parents[1].joinpath(*package.split("."))
+    own = [folder / "jobs.py", *folder.glob("kernels/*.py")]
+    with forks.LOCK:
+        digest = xxhash.xxh3_64(f"{llvmlite.__version__} {llvmlite.binding.get_process_triple()}".encode())
+    for path in sorted({*own, *_CODEC.glob("kernels/*.py"), *_CODEC.glob("language/*.py"), *_COMPILER}):
         digest.update(path.read_bytes())
     return digest.hexdigest()
 

@@ -5,8 +5,7 @@ import os
 import platform
 from typing import NamedTuple
 
-import llvmlite.binding as llvm
-
+from ptwm_hf import forks
 from ptwm_hf.errors import BackendUnavailableError
 
 
@@ -31,6 +30,13 @@ ISAS = {
 }
 
 
+def _host_features() -> dict[str, bool]:
+    import llvmlite.binding  # not sooner: a program that uses no compressed weights must not load LLVM
+
+    with forks.LOCK:
+        return llvmlite.binding.get_host_cpu_features()
+
+
 @functools.cache
 def supported() -> tuple[str, ...]:
     """The instruction sets that this CPU runs, fastest first."""
@@ -38,7 +44,7 @@ def supported() -> tuple[str, ...]:
     if machine in _ARM and platform.system() == "Darwin":
         return ("neon", "scalar")  # LLVM lists no features there; every such Mac has both
     try:
-        present = {**llvm.get_host_cpu_features(), _BFLOAT16: True}
+        present = {**_host_features(), _BFLOAT16: True}
     except RuntimeError:
         return ("scalar",)
     vector = [i.name for i in ISAS.values() if machine in i.machines and all(map(present.get, i.features))]
@@ -48,7 +54,7 @@ def supported() -> tuple[str, ...]:
 @functools.cache
 def has_bfloat16(name: str) -> bool:
     """Whether kernels of this supported instruction set may use `add_pairs`."""
-    return _BFLOAT16 in ISAS[name].features and bool(llvm.get_host_cpu_features().get(_BFLOAT16))
+    return _BFLOAT16 in ISAS[name].features and bool(_host_features().get(_BFLOAT16))
 
 
 @functools.cache

@@ -37,17 +37,14 @@ class BlockNode(Node):
         for low, high in windows(start, stop, WINDOW):
             at = self.offsets.item(low // block_size)
             data = self.pages.fetch(at, self.offsets.item(-(-high // block_size)))
-            self.run(stream, address(data) - at, low, high, out + low - start, engine)
+            job, blocks = self.job(stream, address(data) - at, low, high, out + low - start)
+            if engine.run(self.DECODE, self.fields.word, job, blocks, self.SCRATCH):
+                raise CorruptCheckpointError(MALFORMED_BLOCK)
 
-    def run(
-        self, stream: array, origin: int, start: int, stop: int, out: int, engine: Engine, streaming: bool = False
-    ) -> None:
-        """`origin` is where the blob would begin, given where the range's verified blocks lie."""
-        word = self.fields.word
-        job = Decode(stream.buffer_info()[0], origin, start // word, stop // word, out, streaming)
-        blocks = -(-job.stop // self.BLOCK) - job.start // self.BLOCK
-        if engine.run(self.DECODE, word, job, blocks, self.SCRATCH):
-            raise CorruptCheckpointError(MALFORMED_BLOCK)
+    def job(self, stream: array, origin: int, start: int, stop: int, out: int) -> tuple[Decode, int]:
+        """The job for these bytes, and its blocks. `origin` is where the blob would begin, given where those lie."""
+        job = Decode(stream.buffer_info()[0], origin, start // self.fields.word, stop // self.fields.word, out, 0)
+        return job, -(-job.stop // self.BLOCK) - job.start // self.BLOCK
 
 
 def write_blocks(

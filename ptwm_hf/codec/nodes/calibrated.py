@@ -1,7 +1,7 @@
 """The node of format 2: bands of integer levels, with the steps that turn them into values (see `codec.levels`)."""
 
 import struct
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
@@ -88,10 +88,8 @@ class Calibrated(Node):
             steps.add(self._band(number, engine, 0, CORNER).values(self._dtype), self._factors(number, engine))
 
     def levels(self, engine: Engine) -> Levels:
-        def bands() -> Iterator[Band]:
-            return (self._band(number, engine) for number in range(len(self._bands)))
-
-        return Levels(self._dtype, self._shape, self.columns, tuple(band.rows for band in self._bands), bands)
+        heights = tuple(band.rows for band in self._bands)
+        return Levels(self._dtype, self._shape, self.columns, heights, lambda number: self._band(number, engine))
 
     @classmethod
     def write(

@@ -3,7 +3,7 @@
 Both are idempotent: a tensor that one of them decoded encodes, with the same bits, to itself.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import ClassVar
 
 import numpy as np
@@ -66,17 +66,13 @@ class FixedPoint(Lossy):
         rows = self.size // self.unit // columns
         height = band_rows(rows, columns)
 
-        def bands() -> Iterator[Band]:
-            for first, last in windows(0, rows, height):
-                integers = torch.from_numpy(
-                    self._integers.words(first * columns, last * columns, engine).view(np.int32)
-                )
-                yield Band(
-                    integers.view(-1, columns), torch.full((last - first,), 2.0**-self.bits), torch.ones(columns)
-                )
+        def band(number: int) -> Band:
+            first, last = number * height, min((number + 1) * height, rows)
+            integers = torch.from_numpy(self._integers.words(first * columns, last * columns, engine).view(np.int32))
+            return Band(integers.view(-1, columns), torch.full((last - first,), 2.0**-self.bits), torch.ones(columns))
 
         dtype = getattr(torch, self.element.name)
-        return Levels(dtype, self.shape, columns, even_heights(rows, height), bands, self.bits)
+        return Levels(dtype, self.shape, columns, even_heights(rows, height), band, self.bits)
 
     @classmethod
     def prepare(

@@ -22,6 +22,7 @@ if TYPE_CHECKING:
     from diffusers.hooks.group_offloading import ModuleGroup
 
     from ptwm_hf.container.stored import StoredTensor
+    from ptwm_hf.layouts.base import Role
 
 
 class _Placeholders(TorchFunctionMode):
@@ -39,7 +40,7 @@ class _Placeholders(TorchFunctionMode):
         from ptwm_hf.tensor.subclass import compress
 
         zero = torch.zeros(1, dtype=weight.dtype, device=(kwargs or {}).get("device", weight.device))
-        return compress(zero, weight.store.fused).expand(weight.shape)
+        return compress(zero, weight.store.role).expand(weight.shape)
 
 
 @patch(GROUPS, "ModuleGroup._offload_to_disk", DISK_GROUPS)
@@ -56,12 +57,12 @@ def offload(original: Callable[..., None], group: ModuleGroup, *args: Any, **kwa
 
 @patch(GROUPS, "ModuleGroup._onload_from_disk", DISK_GROUPS)
 def onload(original: Callable[..., None], group: ModuleGroup, *args: Any, **kwargs: Any) -> None:
-    if not (fused := _kept(group)):
+    if not (roles := _kept(group)):
         return original(group, *args, **kwargs)
-    from ptwm_hf.api.keeping import Keeper
+    from ptwm_hf.api.keeping import KeptReader
 
     def keep(stored: StoredTensor, device: torch.device) -> torch.Tensor | None:
-        return Keeper([], fused[stored.name])(stored, device) if stored.name in fused else None
+        return KeptReader([], roles[stored.name])(stored, device) if stored.name in roles else None
 
     token = LOAD.set(Load(None, {}, keep=keep))
     try:
@@ -70,10 +71,10 @@ def onload(original: Callable[..., None], group: ModuleGroup, *args: Any, **kwar
         LOAD.reset(token)
 
 
-def _kept(group: ModuleGroup) -> dict[str, bool]:
-    """The names of its kept weights in its file, and whether each is fused."""
+def _kept(group: ModuleGroup) -> dict[str, Role]:
+    """The names of its kept weights in its file, with their roles."""
     tensors = getattr(group, "key_to_tensor", {})
-    return {name: tensor.store.fused for name, tensor in tensors.items() if is_compressed(tensor)}
+    return {name: tensor.store.role for name, tensor in tensors.items() if is_compressed(tensor)}
 
 
 def _write(tensors: dict[str, torch.Tensor], path: str | os.PathLike[str], metadata: dict[str, str] | None) -> bool:

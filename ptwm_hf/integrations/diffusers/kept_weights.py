@@ -4,47 +4,26 @@ diffusers is given kept tensors, and casts, renames and places them as it does p
 plain model's. What cannot be adopted from the file stays there until it has its place, and is encoded only then.
 """
 
+import math
 from collections.abc import Callable, Sequence
 
-import numpy as np
 import torch
 from torch.overrides import TorchFunctionMode
 
 from ptwm_hf import nn
-from ptwm_hf.api.keeping import Keeper
-from ptwm_hf.codec.nodes.node import windows
-from ptwm_hf.codec.pages import WINDOW
+from ptwm_hf.api.in_file import FileLayout
+from ptwm_hf.api.keeping import KeptReader
 from ptwm_hf.codec.tensors import CPU, dtype_of
 from ptwm_hf.config import PtwmConfig
 from ptwm_hf.container.shard import Shard
-from ptwm_hf.container.stored import StoredTensor
 from ptwm_hf.integrations.state import Load
-from ptwm_hf.tensor.payloads.base import Payload
-from ptwm_hf.tensor.payloads.host import HostPayload
+from ptwm_hf.layouts.base import Role
+from ptwm_hf.layouts.joined import parts_of
+from ptwm_hf.layouts.source import Source
 from ptwm_hf.tensor.subclass import compress
 from ptwm_hf.tensor.view import is_kept
 
 _COPYING = {torch.cat, torch.concat, torch.stack, torch.clone, torch.Tensor.clone, torch.Tensor.contiguous}
-
-
-class _Unread(Payload):
-    """A tensor that is still in its file."""
-
-    def __init__(self, stored: StoredTensor) -> None:
-        super().__init__(dtype_of(stored.spec.element), stored.spec.shape, CPU)
-        self._stored = stored
-
-    @property
-    def nbytes(self) -> int:
-        return self._stored.size
-
-    def read_into(self, start: int, stop: int, out: torch.Tensor) -> None:
-        unit, target = self.dtype.itemsize, out.view(-1).view(torch.uint8)
-        for low, high in windows(start * unit, stop * unit, WINDOW):
-            target[low - start * unit : high - start * unit] = torch.from_numpy(self._stored.read_bytes(low, high))
-
-    def blob(self) -> np.ndarray:
-        return HostPayload.encode(self._stored.tensor()).blob()
 
 
 class KeptCopies(TorchFunctionMode):
@@ -66,7 +45,8 @@ class KeptCopies(TorchFunctionMode):
 
 def read(shard: Shard, load: Load) -> dict[str, torch.Tensor]:
     assert load.config
-    keeper, tensors = Keeper([shard], load.config.fused, load.config.mmap), {}
+    role = Role(load.config.fused)
+    reader, tensors = KeptReader([shard], role, load.config.mmap), {}
     asked = load.arguments.get("dtype") or load.arguments.get("torch_dtype")
     is_lossy = shard.manifest and shard.manifest.recipe.lossy
     for name, spec in shard.specs.items():
@@ -76,8 +56,8 @@ def read(shard: Shard, load: Load) -> dict[str, torch.Tensor]:
             continue
         # The blobs of a wider dtype, all held at once, would be larger than the plain model.
         is_narrowed = isinstance(asked, torch.dtype) and asked.itemsize < spec.element.size and not is_lossy
-        kept = None if is_narrowed else keeper(stored, CPU)
-        tensors[name] = nn.adopt(_Unread(stored), load.config.fused) if kept is None else kept
+        kept = None if is_narrowed else reader(stored, CPU)
+        tensors[name] = nn.adopt(Source(FileLayout(stored)), role) if kept is None else kept
     return tensors
 
 
@@ -97,23 +77,24 @@ def finish(model: torch.nn.Module, config: PtwmConfig, load: Load) -> None:
     parameters = {slot.name for slot in places if slot.module is not None}
     spared = {slot.tensor for slot in places if slot.name not in parameters or nn.is_named(slot.name, excluded)}
     for tensor in dict.fromkeys(slot.tensor for slot in places):
-        if is_kept(tensor) and (tensor in spared or not nn.is_matrix(tensor) or not _settle(tensor, config)):
+        if is_kept(tensor) and (tensor in spared or not nn.is_matrix(tensor) or not _make_own(tensor, config)):
             spared.add(tensor)
     nn.release_weights(slot for slot in places if slot.tensor in spared)
     nn.keep_weights(model, config.fused, excluded)
-    Keeper(load.shards.values(), config.fused, config.mmap).finish((slot.tensor for slot in places), load.name)
+    KeptReader(load.shards.values(), mmap=config.mmap).finish((slot.tensor for slot in places), load.name)
 
 
-def _settle(weight: torch.Tensor, config: PtwmConfig) -> bool:
-    """Give a kept weight a payload of its own. False if that would be no smaller than the plain weight."""
+def _make_own(weight: torch.Tensor, config: PtwmConfig) -> bool:
+    """Give a kept weight a layout of its own. False if that would be no smaller than the plain weight."""
+    role = Role(config.fused)
     if weight.is_contiguous():
-        weight.data = nn.compressed(weight.detach(), config.fused)  # of a file's fused matrix, only its own part
+        weight.data = nn.compressed(weight.detach(), role)  # of a file's fused matrix, only its own part
     assert is_kept(weight)
-    store = weight.store
-    is_unread = any(isinstance(part, _Unread) for part in store.payload.parts())
-    # Only a product in the payload's own dtype can be fused.
-    if is_unread or (store.casts and config.fused and not config.mmap and store.payload.levels() is None):
-        weight.data = compress(weight.decoded(), config.fused)
+    is_in_file = any(isinstance(part, FileLayout) for part in parts_of(weight.store.source))
+    # Only a product in the dtype that is held can be fused.
+    is_cast = weight.store.casts and config.fused and not config.mmap and weight.store.source.values().levels() is None
+    if is_in_file or is_cast:
+        weight.data = compress(weight.decoded(), role)
     return not weight.is_whole() or any(
-        part.nbytes < part.numel * weight.itemsize for part in weight.store.payload.parts()
+        part.nbytes < math.prod(part.shape) * weight.itemsize for part in parts_of(weight.store.source)
     )

@@ -8,9 +8,9 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from ptwm_hf import nn
-from ptwm_hf.api.keeping import Keeper
+from ptwm_hf.api.keeping import KeptReader
 from ptwm_hf.integrations.transformers.planning import Plan
-from ptwm_hf.tensor.payloads import transfer
+from ptwm_hf.layouts.base import Role
 from ptwm_hf.tensor.view import is_kept
 
 if TYPE_CHECKING:
@@ -31,7 +31,8 @@ class KeptLoad:
         spared = {ties.get(name, name) for name in empty if nn.is_named(name, config.modules_to_not_convert)}
         self.wanted = {name for name in empty if nn.is_matrix(empty[name]) and ties.get(name, name) not in spared}
         self._shapes, self._dtypes = {n: p.shape for n, p in empty.items()}, {n: p.dtype for n, p in empty.items()}
-        self._keeper = Keeper(())
+        self._slots = {slot.name: slot for slot in nn.slots(model)}
+        self._reader = KeptReader(())
         self._source: str | os.PathLike[str] | None = None
         self.plan = Plan(model, self.wanted)
         self._taken_over: set[str] = set()
@@ -40,9 +41,9 @@ class KeptLoad:
     def start(self, load: Load | None, dtype: torch.dtype | None) -> None:
         assert load
         self._source = load.name
-        self._keeper = Keeper(load.shards.values(), self._config.fused, self._config.mmap, waits=True)
+        self._reader = KeptReader(load.shards.values(), Role(self._config.fused), self._config.mmap, waits=True)
         load.keep = self._read
-        self.plan = Plan(self.model, self.wanted, load.shards.values())
+        self.plan = Plan(self.model, self.wanted, load.shards.values(), self._config.fused)
         # transformers gives what a quantizer takes over the load's dtype, whatever the parameter's own.
         self._taken_over = {name for name in self.wanted if self._dtypes[name] == dtype}
 
@@ -57,7 +58,7 @@ class KeptLoad:
             tensor = given[0] if isinstance(given, list) else given
             if tensor.shape != self._shapes.get(name):
                 self._taken_over.discard(name)  # so transformers checks its shape after all, and reports it
-            results[name] = _arrived(self._kept(tensor)) if name in self._taken_over else tensor
+            results[name] = self._kept(name, tensor) if name in self._taken_over else tensor
         return results
 
     def finish(self) -> None:
@@ -71,25 +72,23 @@ class KeptLoad:
         wanted = {slot.tensor for slot in places if slot.name in self.wanted}
         nn.release_weights([slot for slot in places if slot.tensor not in wanted])
         if self._late:
-            nn.keep_weights(self.model, self._config.fused, self._shapes.keys() - self._late)
-        self._keeper.finish((_arrived(slot.tensor) for slot in places), self._source)
+            nn.keep_weights(self.model, self._config.fused, only=self._late)
+        for slot in places:
+            if is_kept(slot.tensor) and not slot.tensor.is_cpu:
+                slot.tensor.store.layout()  # nothing more will be joined to it, so it can go to its device
+        nn.exclude(self.model, self._config.modules_to_not_convert or ())
+        self._reader.finish((slot.tensor for slot in places), self._source)
 
     def _read(self, stored: StoredTensor, device: torch.device) -> torch.Tensor | None:
-        if is_kept(tensor := self._keeper(stored, device)):
+        if is_kept(tensor := self._reader(stored, device)):
             tensor.store.is_part = True
         return tensor
 
-    def _kept(self, tensor: torch.Tensor) -> torch.Tensor:
-        kept = nn.compressed(tensor, self._config.fused, None if is_kept(tensor) else self._keeper.steps)
+    def _kept(self, name: str, tensor: torch.Tensor) -> torch.Tensor:
+        role = nn.role_of([self._slots[name]], self._config.fused)
+        kept = nn.compressed(tensor, role, None if is_kept(tensor) else self._reader.steps)
         if is_kept(kept) and kept.store.casts and not self._config.mmap:
             # In the model's own dtype, products need no conversion and can be fused. Levels would grow, though.
-            encoded = nn.compressed(kept.decoded(), self._config.fused)
+            encoded = nn.compressed(kept.decoded(), role)
             return encoded if nn.held_bytes([encoded]) < 1.1 * nn.held_bytes([kept]) else kept
         return kept
-
-
-def _arrived(tensor: torch.Tensor) -> torch.Tensor:
-    """Nothing more will be joined to it, so it can go to its device."""
-    if is_kept(tensor):
-        tensor.store.payload = transfer.arrived(tensor.store.payload)
-    return tensor

@@ -7,13 +7,15 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from ptwm_hf.backends import torch_backend
 from ptwm_hf.container.shard import Shard
+from ptwm_hf.layouts.device import backends
+from ptwm_hf.layouts.device.kernel_layout import REFERENCE_SCRATCH, REFERENCE_WINDOW
 
 Limits = dict[int | str, int]
 
 # Bits a weight in device memory, a little above what trained weights take. A float32 may have been upcast.
 _LAYOUT_BITS = {"bfloat16": [11.4], "float16": [14.4], "float32": [11.4, 19.4, 27.4]}
+_ROW_BITS = 12.15  # bfloat16 for fused products
 _LAYOUT_COST, _LEVELS_COST, _RANS_COST = 0.7, 1.5, 0.3  # bits that a weight takes in memory beyond those in its file
 _FEWEST_BITS = 10.0  # that dense weights take in a file. Pruned ones take fewer there, and are held plain on a device
 
@@ -31,8 +33,12 @@ class Plan:
     A parameter has one size wherever it is put. Where there is a device, that is its size there, which is the larger.
     """
 
-    def __init__(self, model: torch.nn.Module, kept: Collection[str], shards: Iterable[Shard] = ()) -> None:
+    def __init__(
+        self, model: torch.nn.Module, kept: Collection[str], shards: Iterable[Shard] = (), fused: bool = False
+    ) -> None:
         self._model, self._kept = model, kept
+        self._has_kernels = backends.fastest(backends.accelerator().type) == backends.TRITON
+        self._has_rows = fused and self._has_kernels
         found = {
             name: (_size(shard, name), math.prod(spec.shape))
             for shard in shards
@@ -49,9 +55,12 @@ class Plan:
         if name not in self._kept or not layouts:
             return parameter.itemsize
         size = self._sizes.get(name, self._mean) or Size(layouts[-1], plain)
-        if plain >= size.plain:  # a wider dtype is a cast of the same bytes
-            return size.held / 8
-        return (plain if size.held >= size.plain else min(size.held, layouts[-1])) / 8
+        held = size.held  # a wider dtype is a cast of the same bytes
+        if plain < size.plain:
+            held = plain if size.held >= size.plain else min(size.held, layouts[-1])
+        if self._has_rows and parameter.dtype == torch.bfloat16 and held >= _FEWEST_BITS:
+            held = max(held, _ROW_BITS)
+        return held / 8
 
     def less_scratch(self, limits: Limits) -> Limits:
         """`limits`, less each device's room for a decoded weight. The CPU decodes large weights in bands."""
@@ -61,8 +70,8 @@ class Plan:
             for name, parameter in module.named_parameters(module_name, recurse=False)
             if name in self._kept and not isinstance(module, torch.nn.Embedding)
         ]
-        # The second term is the torch back end's, which any device may come to use.
-        sizes = (each.nbytes + min(each.numel(), torch_backend.WINDOW) * torch_backend.SCRATCH for each in decoded)
+        for_torch = 0 if self._has_kernels else REFERENCE_SCRATCH
+        sizes = (each.nbytes + min(each.numel(), REFERENCE_WINDOW) * for_torch for each in decoded)
         scratch = max(sizes, default=0)
         return {
             place: limit if place in ("cpu", "disk") else max(limit - scratch, 0) for place, limit in limits.items()

@@ -13,9 +13,9 @@ from diffusers.quantizers import PipelineQuantizationConfig
 
 import ptwm_hf
 from ptwm_hf import BackendUnavailableError, CorruptCheckpointError, PtwmConfig, nn
+from ptwm_hf.api.in_file import FileLayout
 from ptwm_hf.api.kept import is_compressed
-from ptwm_hf.integrations.diffusers import kept_weights
-from ptwm_hf.tensor.payloads.deferred import MappedPayload
+from tests.support import layouts
 from tests.support.diffusion import PIPELINES, build, denoiser, flux_transformer, image, load, models
 from tests.support.files import damage
 from tests.support.models import same_weights
@@ -29,13 +29,9 @@ def kept_names(model):
     return {name for name, tensor in model.state_dict().items() if is_compressed(tensor)}
 
 
-def payloads(model):
-    return {part for weight in model.parameters() if is_compressed(weight) for part in weight.store.payload.parts()}
-
-
 def is_like_the_plain_model_compressed(model, plain):
     large = {name for name, weight in plain.named_parameters() if weight.dim() > 1 and weight.numel() >= 4096}
-    is_read = not any(isinstance(part, kept_weights._Unread) for part in payloads(model))
+    is_read = not any(isinstance(part, FileLayout) for part in layouts.parts(*model.parameters()))
     return (
         same_weights(model, plain) and is_read and large <= kept_names(model) <= dict(plain.named_parameters()).keys()
     )
@@ -64,11 +60,13 @@ def test_mmap_and_fused(pipelines, recwarn):
     plain, small, expected = pipelines("flux")
     pipeline = load(small, quantization_config=PtwmConfig(keep_compressed=True, mmap=True))
     assert same(image(pipeline), expected)
-    assert all({type(part) for part in payloads(model)} >= {MappedPayload} for model in models(pipeline).values())
+    assert all(
+        any(part.is_mapped for part in layouts.parts(*model.parameters())) for model in models(pipeline).values()
+    )
     with pytest.warns(UserWarning, match="cannot be mapped"):
         Flux.from_pretrained(plain / "transformer", quantization_config=PtwmConfig(keep_compressed=True, mmap=True))
     pipeline = load(small, quantization_config=PtwmConfig(keep_compressed=True, fused=True))
-    assert all(weight.store.fused for weight in denoiser(pipeline).parameters() if is_compressed(weight))
+    assert all(weight.store.role.fused for weight in denoiser(pipeline).parameters() if is_compressed(weight))
     assert torch.allclose(image(pipeline), expected, atol=0.05)
 
 

@@ -1,1 +1,0 @@
-"""Decoders and products, one module for each kind of hardware."""

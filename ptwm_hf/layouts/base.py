@@ -1,0 +1,170 @@
+"""What a layout is: one tensor's values in some form, with the code that decodes and multiplies that form."""
+
+import itertools
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from typing import NamedTuple, Self
+
+import numpy as np
+import torch
+
+from ptwm_hf.codec.blob import encode_bytes, encode_levels
+from ptwm_hf.codec.jobs import TIER_BLOCK
+from ptwm_hf.codec.levels import Levels
+from ptwm_hf.codec.native.engine import Engine
+from ptwm_hf.codec.nodes.node import windows
+from ptwm_hf.codec.recipe import Recipe
+from ptwm_hf.codec.tensors import allocate, bytes_of, element_of
+
+# decoder(out) writes values to the start of the contiguous tensor `out`.
+Decoder = Callable[[torch.Tensor], object]
+# product(x, bias) is `x @ matrix + bias`, or None if the kernel declines these very values.
+Product = Callable[[torch.Tensor, torch.Tensor | None], torch.Tensor | None]
+
+_LONGEST_RUN = 1 << 22  # elements decoded at once for the sake of scattered rows
+_ENCODED_WINDOW = 1 << 24  # elements taken from a device at once, which may be nearly full
+
+
+class Role(NamedTuple):
+    """How a weight is used, which decides its layout on a device."""
+
+    fused: bool = False
+    inputs_first: bool = False  # its matrices lie as [inputs, outputs], as GPT-2's do, and not as Linear's
+
+
+EXACT = Role()
+
+
+class Matrix(NamedTuple):
+    """A matrix within a flat tensor. It lies as [outputs, inputs] if `transposed`, as Linear's does."""
+
+    start: int
+    inputs: int
+    outputs: int
+    transposed: bool
+
+    @property
+    def stop(self) -> int:
+        return self.start + self.inputs * self.outputs
+
+
+class Table(NamedTuple):
+    """Consecutive rows within a flat tensor: an embedding, or a stack of experts."""
+
+    start: int
+    rows: int
+    width: int
+
+    @property
+    def stop(self) -> int:
+        return self.start + self.rows * self.width
+
+
+class Layout(ABC):
+    """One tensor's values. They never change. Positions count elements in row-major order.
+
+    A `bind_` method chooses and checks a kernel, and returns a function with nothing left to decide.
+    The defaults serve any layout on the CPU, through `bind_decode`.
+    """
+
+    is_mapped = False  # it lies in a mapped file
+
+    def __init__(self, dtype: torch.dtype, shape: tuple[int, ...], device: torch.device) -> None:
+        self.dtype, self.shape, self.device, self.numel = dtype, shape, device, math.prod(shape)
+
+    @classmethod
+    def pack(cls, values: "Layout", role: Role, device: torch.device) -> Self | None:
+        """`values` in this layout, or None if it does not suit them. The result is on `device` or on the CPU."""
+        return None
+
+    @property
+    @abstractmethod
+    def nbytes(self) -> int:
+        """The memory held."""
+
+    @abstractmethod
+    def bind_decode(self, start: int, stop: int, past_cache: bool = False) -> Decoder:
+        """The decoder of a range that is inside the tensor and not empty. On a device, `out` is aligned to 16 bytes.
+
+        `past_cache` suits memory that other cores have read: an ordinary store must take each line from them.
+        """
+
+    def bind_linear(self, matrix: Matrix, batch: tuple[int, ...], order: int | None = None) -> Product | None:
+        """The fused product for a contiguous x of shape [*batch, inputs], or None if no kernel serves it.
+
+        It sums in float32, in the layout's own order or else in `order`, which is one of `tiered.layout.orders`.
+        """
+        return None
+
+    def bind_routed(self, first: Matrix, experts: int, batch: int) -> Product | None:
+        """The fused product with `experts` matrices that lie one after another, or None if no kernel serves it.
+
+        In place of a bias it takes an int64 tensor, which names each vector's expert.
+        """
+        return None
+
+    def levels(self) -> Levels | None:
+        """The integers and steps, if the values were rounded to such."""
+        return None
+
+    def blob(self) -> np.ndarray:
+        """The values as a verified blob that needs no base, for files and pickles. Callers do not write to it."""
+        if levels := self.levels():
+            return encode_levels(levels, Engine.default())
+        values = allocate((self.numel,), self.dtype)
+        for start, stop in windows(0, self.numel, _ENCODED_WINDOW):
+            values[start:stop].view(torch.uint8).copy_(self.decode(start, stop).view(torch.uint8))
+        return encode_bytes(bytes_of(values), element_of(self.dtype), self.shape, Recipe(), Engine.default())
+
+    def decode(self, start: int, stop: int, out: torch.Tensor | None = None) -> torch.Tensor:
+        """Elements `start` to `stop`, in new memory or at the start of the contiguous tensor `out`."""
+        self.check_range(start, stop)
+        out = empty(stop - start, self.dtype, self.device) if out is None else out
+        if stop > start:
+            self.bind_decode(start, stop)(out)
+        return out
+
+    def gather(self, table: Table, indices: torch.Tensor) -> torch.Tensor:
+        """The rows that the flat, non-empty `indices` name, as [len(indices), width]. IndexError if one is outside."""
+        rows, inverse = np.unique(indices.cpu().numpy().astype(np.int64), return_inverse=True)
+        if rows[0] < 0 or rows[-1] >= table.rows:
+            raise IndexError("index out of range in self")
+        width = table.width
+        found = empty(len(rows) * width, self.dtype, self.device).view(len(rows), width)
+        # Rows that share a block are decoded together.
+        apart = ((np.diff(rows) - 1) * width >= TIER_BLOCK // 2) | (np.diff(rows * width // _LONGEST_RUN) > 0)
+        for low, high in itertools.pairwise([0, *(np.flatnonzero(apart) + 1).tolist(), len(rows)]):
+            first, last = int(rows[low]), int(rows[high - 1]) + 1
+            span = table.start + first * width, table.start + last * width
+            if last - first == high - low:
+                self.decode(*span, found[low:high].view(-1))
+            else:
+                found[low:high] = self.decode(*span).view(-1, width)[torch.from_numpy(rows[low:high] - first)]
+        return found if len(indices) == 1 else found[torch.from_numpy(inverse)]
+
+    def decode_reached(self, experts: Table, ends: torch.Tensor, out: torch.Tensor, tokens: int) -> None:
+        """Each expert that has tokens, to its place in the flat `out`. Of the `tokens`, expert e's end at `ends[e]`."""
+        for expert, _, _ in reached(ends):
+            first = experts.start + expert * experts.width
+            self.decode(first, first + experts.width, out[expert * experts.width :])
+
+    def check_range(self, start: int, stop: int) -> None:
+        if not 0 <= start <= stop <= self.numel:
+            raise IndexError(f"elements {start} to {stop} are outside a tensor of {self.numel}")
+
+
+def reached(ends: torch.Tensor) -> list[tuple[int, int, int]]:
+    """Each expert that has tokens, with the start and the end of its tokens."""
+    bounds = itertools.pairwise([0, *ends.tolist()])
+    return [(expert, start, end) for expert, (start, end) in enumerate(bounds) if end != start]
+
+
+def expert_of_each(ends: torch.Tensor, tokens: int) -> torch.Tensor:
+    """The expert of each token. Those past the last end, whose results torch leaves undefined, get the last one."""
+    numbers = torch.arange(tokens, dtype=ends.dtype, device=ends.device)
+    return torch.searchsorted(ends[:-1].contiguous(), numbers, right=True)
+
+
+def empty(count: int, dtype: torch.dtype, device: torch.device) -> torch.Tensor:
+    return allocate((count,), dtype) if device.type == "cpu" else torch.empty(count, dtype=dtype, device=device)

@@ -1,0 +1,55 @@
+"""Lists the layouts, and chooses among them. The first whose `pack` takes the values holds them."""
+
+import torch
+
+from ptwm_hf.codec.blob import Blob
+from ptwm_hf.codec.native.engine import Engine
+from ptwm_hf.codec.tensors import CPU
+from ptwm_hf.errors import located
+from ptwm_hf.layouts.base import EXACT, Layout, Role
+from ptwm_hf.layouts.device import backends
+from ptwm_hf.layouts.device.layout import DeviceLayout
+from ptwm_hf.layouts.float_rows.layout import FloatRowLayout
+from ptwm_hf.layouts.level_rows.layout import LevelRowLayout
+from ptwm_hf.layouts.levels.layout import LevelsLayout, RowwiseLayout
+from ptwm_hf.layouts.plain import PlainLayout
+from ptwm_hf.layouts.tiered.layout import TieredLayout
+from ptwm_hf.layouts.tiles.layout import TileLayout
+
+FOR_THE_CPU: list[type[Layout]] = [LevelsLayout, RowwiseLayout, TieredLayout]
+FOR_DEVICES: list[type[DeviceLayout]] = [LevelRowLayout, FloatRowLayout, TileLayout, PlainLayout]
+
+
+def for_cpu(values: Layout) -> Layout:
+    return next(filter(None, (layout.pack(values, EXACT, CPU) for layout in FOR_THE_CPU)))
+
+
+def of_blob(blob: Blob, where: located | None = None) -> Layout:
+    """The CPU's layout for any blob in memory that needs no base."""
+    return for_cpu(TieredLayout(blob, where))
+
+
+def is_quick(blob: Blob) -> bool:
+    """Whether `of_blob` gives a layout that is quick enough to run a model from. Others are encoded again."""
+    if blob.is_lossy:
+        return bool(RowwiseLayout.node_of(blob) or blob.levels(Engine.default()))
+    return blob.method == "huffman" and not blob.needs_base
+
+
+def for_device(values: Layout, role: Role, device: torch.device, on_cpu: bool = False) -> DeviceLayout:
+    """`values` as `device` is to hold them. They lie where they were packed, which with `on_cpu` is not the device."""
+    if isinstance(values, DeviceLayout) and suits(values, role, device):
+        return values
+    role = _effective(role, device)
+    packed = next(filter(None, (layout.pack(values, role, CPU if on_cpu else device) for layout in FOR_DEVICES)))
+    packed.role = role
+    return packed
+
+
+def suits(layout: DeviceLayout, role: Role, device: torch.device) -> bool:
+    return layout.role == _effective(role, device)
+
+
+def _effective(role: Role, device: torch.device) -> Role:
+    """Only fused products need a layout of their own, and only Triton has kernels for them."""
+    return role if role.fused and backends.fastest(device.type) == backends.TRITON else EXACT

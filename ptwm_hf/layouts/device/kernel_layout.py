@@ -1,0 +1,73 @@
+"""A device layout that is read by Triton kernels, and where those fail or are missing, by torch's operators."""
+
+from abc import abstractmethod
+from collections.abc import Callable, Hashable
+from typing import NamedTuple, Self
+
+import torch
+
+from ptwm_hf.layouts.base import Matrix, Table
+from ptwm_hf.layouts.device.launch import Launch, Mode
+from ptwm_hf.layouts.device.layout import DeviceLayout
+
+# product(x, bias), or for a routed plan product(x, None, experts). x is contiguous.
+KernelProduct = Callable[..., torch.Tensor]
+REFERENCE_WINDOW = 1 << 21  # weights that a reference decoder takes at once, whatever the tensor's size
+REFERENCE_SCRATCH = 48  # bytes that each of them takes meanwhile, at most
+
+
+class Read(NamedTuple):
+    """All of a table, or with `picks`, that many of its rows. Indices are held to the table."""
+
+    table: Table
+    picks: int = 0
+    in_place: bool = False  # a picked row goes to the row of the result that has its own number
+
+
+class Plan(NamedTuple):
+    """The kernel for a product, and its settings. Products with the same plan share one self-check."""
+
+    vectors: int = 1  # that a program multiplies
+    is_routed: bool = False
+    is_aligned: bool = True
+    transposed: bool = True
+    rows: int = 1  # of the matrix, that a program multiplies
+    step: int = 0  # words of each row in a turn of its loop
+    split: int = 1  # programs that share a row's sum
+    has_ptx: bool = False
+
+
+class KernelLayout(DeviceLayout):
+    """What a layout's own module defines. `self_check` tries it, and `checked.CheckedLayout` puts it to use."""
+
+    @property
+    @abstractmethod
+    def kind(self) -> Hashable:
+        """All about the layout that its kernels are compiled for."""
+
+    def is_aligned(self, start: int, width: int) -> bool:
+        """Whether rows of `width` from `start` get the kernel with the widest loads, where that depends on them."""
+        return True
+
+    @abstractmethod
+    def specimen(self, rows: int, is_aligned: bool, is_finite: bool) -> tuple[Self, torch.Tensor]:
+        """A layout of this kind on this device that takes every path of the kernels, and its values on the CPU.
+
+        It is a stack of three matrices of `rows` rows.
+        """
+
+    @abstractmethod
+    def read_by_torch(self, read: Read, out: torch.Tensor, indices: torch.Tensor | None = None) -> None:
+        """The reference decoder. No shape in it depends on the data, so it never waits for the host."""
+
+    @abstractmethod
+    def bind_read_kernel(self, read: Read, mode: Mode) -> Launch:
+        """launch(out), or with picks launch(out, indices) for contiguous int64 indices."""
+
+    @abstractmethod
+    def plan(self, matrix: Matrix, vectors: int, experts: int = 0) -> Plan | None:
+        """None if no kernel would beat decoding and torch's own product. With `experts`, the vectors are routed."""
+
+    @abstractmethod
+    def bind_product_kernel(self, plan: Plan, matrix: Matrix, batch: tuple[int, ...], mode: Mode) -> KernelProduct:
+        """The product for an x of shape [*batch, inputs]."""

@@ -1,0 +1,147 @@
+"""Trusts no kernel until it has given the CPU's results on its device.
+
+A trial runs the very binary that a real call is about to, launched in the same way, on a specimen. A kernel that
+fails is given up alone.
+"""
+
+import functools
+import warnings
+from collections.abc import Callable, Hashable
+
+import numpy as np
+import torch
+
+from ptwm_hf.codec.tensors import CPU, SAME_SIZE_INTEGER
+from ptwm_hf.errors import PtwmError, printable
+from ptwm_hf.layouts.base import Matrix, Table
+from ptwm_hf.layouts.device import backends, launch
+from ptwm_hf.layouts.device.kernel_layout import KernelLayout, Plan, Read
+from ptwm_hf.layouts.device.launch import Launch, Mode
+
+FEW_ROWS, MANY_ROWS = 10, 83  # of a specimen's matrices: for kernels that take a few rows at a time, and for blocks
+_results: dict[Hashable, Mode | None] = {}
+_warned: set[tuple[torch.device, str]] = set()
+
+
+class WrongResult(Exception):
+    pass
+
+
+def read_mode(layout: KernelLayout, read: Read) -> Mode | None:
+    """How to run the kernel for `read`, or None if it fails."""
+    question = layout.is_aligned(read.table.start, read.table.width), bool(read.picks)
+    trial = functools.partial(try_read, layout, *question)
+    return _chosen(layout, question, "decoding kernel", "torch's operators, which are much slower", trial, False)
+
+
+def product_mode(layout: KernelLayout, plan: Plan) -> Mode | None:
+    """How to run the kernel of `plan`, or None if it fails."""
+    trial = functools.partial(try_product, layout, plan)
+    return _chosen(layout, plan, "fused kernel", "the exact product, which is slower", trial, plan.has_ptx)
+
+
+def torch_reads(layout: KernelLayout) -> bool:
+    """Whether the reference decoder works on the layout's device."""
+
+    def trial(mode: Mode) -> None:
+        for gathers in (False, True):
+            try_read(layout, True, gathers, None)
+
+    return (
+        _chosen(layout, backends.TORCH, "decoder in torch", "the CPU, which is much slower", trial, False) is not None
+    )
+
+
+def _chosen(
+    layout: KernelLayout, variant: Hashable, what: str, fallback: str, trial: Callable[[Mode], None], has_ptx: bool
+) -> Mode | None:
+    device = layout.device
+    if (key := (device, type(layout), layout.kind, variant)) in _results:
+        return _results[key]
+    if backends.is_capturing(device):
+        raise PtwmError("a kernel is checked on its first use, so run the model once before capturing a CUDA graph")
+
+    def passes(mode: Mode, instead: str) -> bool:
+        try:
+            if device.type != "meta":  # which has no values
+                trial(mode)
+        except Exception as error:
+            if _is_out_of_memory(error):
+                raise  # it says nothing about the kernel, which is tried again next time
+            failures.append((f"{type(error).__name__}: {printable(error)[:300]}", instead))
+            return False
+        return True
+
+    failures: list[tuple[str, str]] = []
+    mode = None
+    if launch.can_be_direct(device) and passes(Mode(is_direct=True), "Triton's public launch, which is slower"):
+        mode = Mode(is_direct=True)
+    elif passes(Mode(), fallback):
+        mode = Mode()
+    if mode and has_ptx and backends.has_ptx(device) and passes(mode._replace(uses_ptx=True), "its twin without PTX"):
+        mode = mode._replace(uses_ptx=True)
+    for cause, instead in failures[-1:]:
+        if (device, cause) not in _warned:  # a missing C compiler fails every kernel
+            _warned.add((device, cause))
+            warnings.warn(f"ptwm_hf's {what} fails on {device} ({cause}); using {instead}", stacklevel=1)
+    return _results.setdefault(key, mode)
+
+
+def try_read(layout: KernelLayout, is_aligned: bool, gathers: bool, mode: Mode | None) -> None:
+    """Without a `mode`, it tries the reference decoder."""
+    specimen, values = layout.specimen(FEW_ROWS, is_aligned, is_finite=False)
+    values = values.flatten(0, 1).view(SAME_SIZE_INTEGER[values.itemsize])
+    width, count = values.shape[1], FEW_ROWS + 1
+    table, picks = Table(width, count, width), torch.tensor([3, 0, count - 1, 3], device=CPU)
+    cases: list[tuple[Read, slice | torch.Tensor, slice | torch.Tensor]]  # with where rows go, and which
+    if gathers:
+        cases = [(Read(table, 4), slice(4), picks), (Read(table, 4, in_place=True), picks, picks)]
+    else:
+        cases = [(Read(Table(width, 1, count * width)), slice(count), slice(count))]
+    for read, targets, rows in cases:
+        run: Launch = specimen.bind_read_kernel(read, mode) if mode else functools.partial(specimen.read_by_torch, read)
+        expected = torch.ones_like(values)
+        expected[targets] = values[1:][rows]
+        for _ in range(_calls(mode)):
+            found = torch.ones_like(values, device=layout.device)
+            run(found.view(layout.dtype), *([picks.to(layout.device)] if gathers else []))
+            if not torch.equal(found.cpu(), expected):
+                raise WrongResult(f"wrong {layout.dtype} weights")
+
+
+def try_product(layout: KernelLayout, plan: Plan, mode: Mode) -> None:
+    specimen, values = layout.specimen(MANY_ROWS if plan.rows > FEW_ROWS else FEW_ROWS, plan.is_aligned, is_finite=True)
+    stack = values[1:].transpose(1, 2) if plan.transposed else values[1:]
+    (_, inputs, outputs), device, random = stack.shape, layout.device, np.random.default_rng(1)
+    count = 2 if plan.vectors == 1 else max(plan.vectors - 1, 2)
+    # Powers of two, so that a kernel which scales its inputs adds no error, and one wrong bit of a weight shows.
+    x = torch.from_numpy(random.choice([-2, -1, -0.5, 0.5, 1, 2], (count, inputs))).to(layout.dtype)
+    bias = torch.from_numpy(random.normal(size=outputs)).to(layout.dtype)
+    experts = torch.arange(1, count + 1, device=CPU) % 2 * plan.is_routed
+    matrices = stack.double()
+    exact = torch.stack([vector @ matrices[expert] for vector, expert in zip(x.double(), experts, strict=True)])
+    magnitudes = matrices.abs().sum(1)[experts]
+    product = specimen.bind_product_kernel(
+        plan, Matrix(inputs * outputs, inputs, outputs, plan.transposed), (count,), mode
+    )
+    for call in range(_calls(mode)):
+        has_bias = not plan.is_routed and call == _calls(mode) - 1
+        routing = [experts.to(device)] if plan.is_routed else []
+        found = product(x.to(device), bias.to(device) if has_bias else None, *routing).cpu().double()
+        expected = exact + bias.double() * has_bias
+        allowed = torch.finfo(layout.dtype).eps * expected.abs() + 2.0**-18 * magnitudes + 2.0**-24
+        if not ((found - expected).abs() <= allowed).all():
+            raise WrongResult(f"a wrong {layout.dtype} product")
+
+
+def _calls(mode: Mode | None) -> int:
+    """A direct launch begins with its second call."""
+    return 2 if mode and mode.is_direct else 1
+
+
+def _is_out_of_memory(error: Exception) -> bool:
+    """Only CUDA's allocator has a class for it; the driver, Triton and MPS have words."""
+    words = str(error).lower()
+    return (
+        isinstance(error, torch.OutOfMemoryError | MemoryError) or "out of memory" in words or "enough memory" in words
+    )

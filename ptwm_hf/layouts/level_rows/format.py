@@ -1,0 +1,126 @@
+"""The bytes of rows of levels, and the torch operators that read them. They are no part of any file.
+
+A level is a field that holds it plus half the field's range. Rows differ in spread, so those of a band are sorted into
+*slots*, and each block of up to 64 slots has one width. A row is cut into sixteenths. Word j of its first plane begins
+with level j of the first sixteenth, then comes that of the second, and so on. A row has as many planes as its width.
+A level that does not fit is an outlier: its field holds a zero level, and a list holds it.
+
+    words           int16 [plane, columns / 16]     in the order block, slot, plane
+    blocks          int32 [matrix, block, 6]        see `Block`. Each matrix has as many; the spare ones are empty
+    places          int32 [row]                     64 times its block, plus its place there
+    offsets         int16 [slot]                    its row, counted from its block's `first_row`
+    row_factors     bfloat16 [factor, slot]         the step, and perhaps the centre
+    column_factors  bfloat16 [band, factor, column]
+    starts          int32 [slot + 1]                its first outlier
+    outliers        int32 or int64 [outlier + 1]    the level, above as many bits as the column takes
+"""
+
+from typing import Generic, NamedTuple, TypeVar
+
+import torch
+
+from ptwm_hf.layouts.device.layout import split_sections
+from ptwm_hf.layouts.rows.layout import with_entries
+from ptwm_hf.layouts.rows.stack import GROUP, Stack
+
+BLOCK, FIELDS = 64, 16
+WIDTHS = 8  # that a kernel has code for
+NARROWEST = (1, 5, 9)  # the choices for the first of them
+Number = TypeVar("Number", int, torch.Tensor)
+
+
+class Block(NamedTuple, Generic[Number]):
+    first_slot: Number
+    height: Number
+    width: Number
+    band: Number
+    first_plane: Number
+    first_row: Number  # within its matrix
+
+
+class Kind(NamedTuple):
+    """All that kernels are compiled for."""
+
+    dtype: torch.dtype
+    narrowest: int
+    factors: int  # of each row and column: a step, and perhaps a centre
+    outlier_dtype: torch.dtype
+    load: int  # words that a thread can load at once: 8 if planes are aligned to 16 bytes, or else 2
+
+
+class Counts(NamedTuple):
+    planes: int
+    matrix_blocks: int
+    bands: int
+    outliers: int
+    most_in_a_row: int
+
+
+class LevelRows(NamedTuple):
+    """bfloat16 numbers are held as their bits."""
+
+    words: torch.Tensor
+    blocks: torch.Tensor
+    places: torch.Tensor
+    offsets: torch.Tensor
+    row_factors: torch.Tensor
+    column_factors: torch.Tensor
+    starts: torch.Tensor
+    outliers: torch.Tensor
+
+    @classmethod
+    def within(cls, data: torch.Tensor, stack: Stack, kind: Kind, counts: Counts) -> "LevelRows":
+        rows, columns = stack.matrices * stack.rows, stack.groups * GROUP
+        sections = [
+            (torch.int16, (counts.planes, columns // FIELDS)),
+            (torch.int32, (stack.matrices * counts.matrix_blocks, len(Block._fields))),
+            (torch.int32, (rows,)),
+            (torch.int16, (rows,)),
+            (torch.int16, (kind.factors, rows)),
+            (torch.int16, (counts.bands, kind.factors, columns)),
+            (torch.int32, (rows + 1,)),
+            (kind.outlier_dtype, (counts.outliers + 1,)),
+        ]
+        return cls(*split_sections(data, sections))
+
+
+def column_bits(stack: Stack) -> int:
+    return (stack.columns - 1).bit_length()
+
+
+def levels_of(held: LevelRows, stack: Stack, counts: Counts, rows: torch.Tensor) -> torch.Tensor:
+    """The levels of those rows, as int32 [row, column]."""
+    block, position = _find(held, rows)
+    width, slot, bits = block.width[:, None], block.first_slot + position, column_bits(stack)
+    first_bits = width * torch.arange(FIELDS, dtype=torch.int32, device=rows.device)
+    planes = (block.first_plane + position * block.width)[:, None]
+    low, high = (held.words[planes + bit // 16].int() for bit in (first_bits, first_bits + width - 1))
+    fields = (high << 16).bitwise_or_(low & 0xFFFF) >> (first_bits % 16)[:, :, None]
+    levels = (fields.flatten(1) & ((1 << width) - 1)).sub_(1 << (width - 1))
+
+    def outliers(numbers: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+        entries = held.outliers[numbers]
+        return entries & ((1 << bits) - 1), entries >> bits
+
+    return with_entries(levels, held.starts[slot], held.starts[slot + 1], counts.most_in_a_row, outliers)[
+        :, : stack.columns
+    ]
+
+
+def factors_of(
+    held: LevelRows, stack: Stack, rows: torch.Tensor, band: int | None = None
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """Those rows' factors as [factor, row], and their columns' as [factor, row, column], in float32.
+
+    If all the rows are of one `band`, the latter are just [factor, column].
+    """
+    block, position = _find(held, rows)
+    of_rows = held.row_factors[:, block.first_slot + position]
+    of_columns = held.column_factors[block.band if band is None else band].movedim(-2, 0)[..., : stack.columns]
+    return of_rows.view(torch.bfloat16).float(), of_columns.view(torch.bfloat16).float()
+
+
+def _find(held: LevelRows, rows: torch.Tensor) -> tuple[Block[torch.Tensor], torch.Tensor]:
+    """Each row's block, and its place there."""
+    place = held.places[rows].long()
+    return Block(*held.blocks[place // BLOCK].unbind(1)), place % BLOCK

@@ -1,0 +1,299 @@
+"""The Triton kernels that decode rows of levels, and multiply from them. `format` describes the rows.
+
+A product has code for each of eight widths, and a program runs that of its block.
+"""
+
+import triton
+import triton.language as tl
+
+from ptwm_hf.layouts.device.arithmetic import add_product, load_floats, load_pairs, rounded, widened
+from ptwm_hf.layouts.level_rows import format
+from ptwm_hf.layouts.rows.kernels import expert_of, kernel, source_and_target, store_sums
+
+BLOCK, WIDTHS = tl.constexpr(format.BLOCK), tl.constexpr(format.WIDTHS)
+_BLOCK_SIZE = tl.constexpr(len(format.Block._fields))
+# A field that is left where it lies reads as a subnormal float32: its value times 2^(offset - 149). Inputs are raised
+# by about half of that, so that their products are normal numbers over the widest range.
+_RAISED = tl.constexpr(82)
+
+
+@kernel
+def read_kernel(
+    out: tl.tensor, indices: tl.tensor, words: tl.tensor, blocks: tl.tensor, places: tl.tensor, row_factors: tl.tensor,
+    column_factors: tl.tensor, starts: tl.tensor, outliers: tl.tensor, first: tl.int64, height: tl.int64,
+    group: tl.int32, in_place: tl.int32, rows: tl.int32, columns: tl.int32, groups: tl.int32, column_bits: tl.int32,
+    FACTORS: tl.constexpr, LOAD: tl.constexpr, IS_PADDED: tl.constexpr, STEP: tl.constexpr,
+) -> None:  # fmt: skip
+    """A program decodes one row. The stack has `rows` in all."""
+    row, target = source_and_target(indices, first, height, group, in_place)
+    place, length = tl.load(places + row), _length(groups, LOAD)
+    first_slot, _, width, band, first_plane, _ = _load_block(blocks, place // BLOCK)
+    slot = first_slot + place % BLOCK
+    words = words.to(tl.pointer_type(tl.uint16)) + (first_plane + place % BLOCK * width).to(tl.int64) * length
+    column_factors += band.to(tl.int64) * (FACTORS * 16 * length)
+    factors = _row_factors(row_factors, slot, rows, FACTORS), column_factors, 16 * length
+    if not IS_PADDED:
+        columns = 16 * length
+    out += target * columns
+    field = tl.arange(0, 16)[:, None]
+    bit = width * field
+    for at in range(0, length, STEP):
+        word = at + tl.arange(0, STEP)[None, :]
+        column, inside = field * length + word, word < length
+        low = tl.load(words + bit // 16 * length + word, inside, 0).to(tl.uint32)
+        high = tl.load(words + (bit + width - 1) // 16 * length + word, inside, 0).to(tl.uint32)
+        levels = (((low | high << 16) >> bit % 16).to(tl.int32) & ((1 << width) - 1)) - (1 << (width - 1))
+        values = _values(levels, factors, column, inside, FACTORS)
+        tl.store(out + column, rounded(values, out.dtype.element_ty), inside & (column < columns))
+    tl.debug_barrier()  # other threads have written what the outliers replace
+    end = tl.load(starts + slot + 1)
+    for at in range(tl.load(starts + slot), end, 128):
+        entry = at + tl.arange(0, 128)
+        level, own_column = _load_outliers(outliers + entry, entry < end, column_bits)
+        own = _values(level, factors, own_column, entry < end, FACTORS)
+        tl.store(out + own_column, rounded(own, out.dtype.element_ty), entry < end)
+
+
+@kernel
+def vector_kernel(
+    out: tl.tensor, x: tl.tensor, bias: tl.tensor, experts: tl.tensor, words: tl.tensor, blocks: tl.tensor,
+    offsets: tl.tensor, row_factors: tl.tensor, column_factors: tl.tensor, starts: tl.tensor, outliers: tl.tensor,
+    first_block: tl.int32, matrix_blocks: tl.int32, rows: tl.int32, height: tl.int32, groups: tl.int32,
+    column_bits: tl.int32, has_bias: tl.int32, NARROWEST: tl.constexpr, FACTORS: tl.constexpr, LOAD: tl.constexpr,
+    ROWS: tl.constexpr, STEP: tl.constexpr,
+) -> None:  # fmt: skip
+    """A program multiplies one vector by ROWS slots of a block. A matrix has `height` of the stack's `rows`."""
+    block = first_block + expert_of(experts) * matrix_blocks + tl.program_id(0) // (BLOCK // ROWS)
+    first_slot, slots, width, band, first_plane, first_row = _load_block(blocks, block)
+    top, vector, pairs = tl.program_id(0) % (BLOCK // ROWS) * ROWS, tl.program_id(1), _length(groups, LOAD) // 2
+    if top < slots:
+        wanted = top + tl.arange(0, ROWS)
+        position = tl.minimum(wanted, slots - 1)
+        slot = first_slot + position
+        words = words.to(tl.pointer_type(tl.uint32)) + (first_plane + position * width)[:, None].to(tl.int64) * pairs
+        x += vector.to(tl.int64) * (32 * pairs)
+        steps = column_factors + band.to(tl.int64) * (FACTORS * 32 * pairs)
+        begin, end = tl.load(starts + slot), tl.load(starts + slot + 1)
+        sums, lean = tl.zeros((ROWS,), tl.float32), 0.0
+        for WIDTH in tl.static_range(NARROWEST, NARROWEST + WIDTHS):
+            if width == WIDTH:
+                sums, lean = _multiply_fields(words, x, steps, pairs, WIDTH, FACTORS, ROWS, STEP)
+        extra = tl.zeros((ROWS, 32), tl.float32)
+        for at in range(0, tl.max(end - begin), 32):
+            entry = begin[:, None] + at + tl.arange(0, 32)[None, :]
+            there = entry < end[:, None]
+            level, column = _load_outliers(outliers + entry, there, column_bits)
+            extra += level.to(tl.float32) * (load_floats(x + column, there) * load_floats(steps + column, there))
+        step, centre = _row_factors(row_factors, slot, rows, FACTORS)
+        sums += tl.sum(extra, 1)
+        if FACTORS == 2:
+            sums += centre * lean
+        store_sums(
+            out, sums * step, bias, has_bias, vector, first_row + tl.load(offsets + slot), height, wanted < slots
+        )
+
+
+@kernel
+def scale_kernel(
+    scaled: tl.tensor, leans: tl.tensor, x: tl.tensor, column_factors: tl.tensor, first_band: tl.int32,
+    groups: tl.int32, count: tl.int32, FACTORS: tl.constexpr, BATCH: tl.constexpr, STEP: tl.constexpr,
+) -> None:  # fmt: skip
+    """scaled[band, column, vector] is the input times the column's step; zero for spare vectors.
+
+    leans[band, chunk, vector] is the sum of those times the columns' centres, over this program's chunk of columns.
+    """
+    columns, band = 32 * groups, tl.program_id(1)
+    column, vector = tl.program_id(0) * STEP + tl.arange(0, STEP)[:, None], tl.arange(0, BATCH)[None, :]
+    steps, inside = column_factors + (first_band + band).to(tl.int64) * (FACTORS * columns), column < columns
+    values = load_floats(x + vector * columns + column, inside & (vector < count)) * load_floats(steps + column, inside)
+    tl.store(scaled + (band.to(tl.int64) * columns + column) * BATCH + vector, rounded(values, tl.bfloat16), inside)
+    if FACTORS == 2:
+        lean = tl.sum(values * load_floats(steps + columns + column, inside), 0, keep_dims=True)
+        tl.store(leans + (band * tl.num_programs(0) + tl.program_id(0)) * BATCH + vector, lean)
+
+
+@kernel
+def batch_kernel(
+    partial: tl.tensor, scaled: tl.tensor, words: tl.tensor, blocks: tl.tensor, first_block: tl.int32,
+    first_band: tl.int32, groups: tl.int32, split: tl.int32, NARROWEST: tl.constexpr, LOAD: tl.constexpr,
+    BATCH: tl.constexpr, STEP: tl.constexpr, USES_PTX: tl.constexpr,
+) -> None:  # fmt: skip
+    """A program multiplies a block's fields by the scaled inputs, for one of the `split` parts of their sums.
+
+    `partial` is [part, block, place, vector].
+    """
+    _, slots, width, band, first_plane, _ = _load_block(blocks, first_block + tl.program_id(0))
+    place, vector, length = tl.arange(0, BLOCK)[:, None], tl.arange(0, BATCH)[None, :], _length(groups, LOAD)
+    planes = first_plane + tl.maximum(tl.minimum(place, slots - 1), 0) * width
+    words = words.to(tl.pointer_type(tl.uint16)) + planes.to(tl.int64) * length
+    scaled += (band - first_band).to(tl.int64) * (16 * length * BATCH) + vector
+    total = tl.zeros((BLOCK, BATCH), tl.float32)
+    for WIDTH in tl.static_range(NARROWEST, NARROWEST + WIDTHS):
+        if (width == WIDTH) & (slots > 0):
+            for at in range(tl.program_id(1) * STEP, length, split * STEP):
+                column = tl.multiple_of(at, STEP) + tl.arange(0, STEP)
+                total = _add_fields(total, words, scaled, column, length, WIDTH, BATCH, USES_PTX)
+    block = tl.program_id(1) * tl.num_programs(0) + tl.program_id(0)
+    tl.store(partial + (block.to(tl.int64) * BLOCK + place) * BATCH + vector, total)
+
+
+@kernel
+def finish_kernel(
+    out: tl.tensor, partial: tl.tensor, scaled: tl.tensor, leans: tl.tensor, bias: tl.tensor, blocks: tl.tensor,
+    offsets: tl.tensor, row_factors: tl.tensor, starts: tl.tensor, outliers: tl.tensor, first_block: tl.int32,
+    first_band: tl.int32, rows: tl.int32, height: tl.int32, groups: tl.int32, column_bits: tl.int32, count: tl.int32,
+    split: tl.int32, chunks: tl.int32, has_bias: tl.int32, FACTORS: tl.constexpr, BATCH: tl.constexpr,
+    ROWS: tl.constexpr,
+) -> None:  # fmt: skip
+    """Adds the outliers and the centres to the parts of `batch_kernel`, for ROWS slots.
+
+    One level in a hundred is an outlier. Here they are spread over many more programs than that kernel has.
+    """
+    first_slot, slots, _, band, _, first_row = _load_block(blocks, first_block + tl.program_id(0) // (BLOCK // ROWS))
+    top, vector = tl.program_id(0) % (BLOCK // ROWS) * ROWS, tl.arange(0, BATCH)
+    if top < slots:
+        wanted = top + tl.arange(0, ROWS)
+        slot, sums = first_slot + tl.minimum(wanted, slots - 1), tl.zeros((ROWS, BATCH), tl.float32)
+        begin, end = tl.load(starts + slot), tl.load(starts + slot + 1)
+        for part in range(split):
+            place = (part * tl.num_programs(0) + tl.program_id(0)).to(tl.int64) * ROWS + tl.arange(0, ROWS)
+            sums += tl.load(partial + place[:, None] * BATCH + vector[None, :])
+        scaled += (band - first_band).to(tl.int64) * (32 * groups * BATCH)
+        extra = tl.zeros((ROWS, 16, BATCH), tl.float32)
+        for at in range(0, tl.max(end - begin), 16):
+            entry = begin[:, None, None] + at + tl.arange(0, 16)[None, :, None]
+            there = entry < end[:, None, None]
+            level, column = _load_outliers(outliers + entry, there, column_bits)
+            extra += level.to(tl.float32) * load_floats(scaled + column * BATCH + vector[None, None, :], there)
+        sums += tl.sum(extra, 1)
+        step, centre = _row_factors(row_factors, slot, rows, FACTORS)
+        if FACTORS == 2:
+            lean = tl.zeros((BATCH,), tl.float32)
+            for chunk in range(chunks):
+                lean += tl.load(leans + ((band - first_band) * chunks + chunk) * BATCH + vector)
+            sums += centre[:, None] * lean[None, :]
+        row, inside = first_row + tl.load(offsets + slot), (wanted < slots)[:, None] & (vector < count)[None, :]
+        store_sums(out, sums * step[:, None], bias, has_bias, vector[None, :], row[:, None], height, inside)
+
+
+@triton.jit
+def _length(groups: tl.tensor, LOAD: tl.constexpr) -> tl.tensor:
+    """The words of a plane, spelled so that the compiler sees a multiple of LOAD."""
+    return groups // (LOAD // 2) * LOAD
+
+
+@triton.jit
+def _load_block(blocks: tl.tensor, number: tl.tensor) -> tl.tuple:
+    at = blocks + number * _BLOCK_SIZE
+    return tl.load(at), tl.load(at + 1), tl.load(at + 2), tl.load(at + 3), tl.load(at + 4), tl.load(at + 5)
+
+
+@triton.jit
+def _load_outliers(pointers: tl.tensor, there: tl.tensor, column_bits: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """Their levels and columns; zeros where there is none."""
+    entries = tl.load(pointers, there, 0)
+    return (entries >> column_bits).to(tl.int32), entries.to(tl.int32) & ((1 << column_bits) - 1)
+
+
+@triton.jit
+def _row_factors(row_factors: tl.tensor, slot: tl.tensor, rows: tl.tensor, FACTORS: tl.constexpr) -> tl.tuple:
+    """The step and the centre. Without centres, the second is not to be used."""
+    return widened(tl.load(row_factors + slot)), widened(tl.load(row_factors + (FACTORS - 1) * rows + slot))
+
+
+@triton.jit
+def _values(
+    levels: tl.tensor, factors: tl.tuple, column: tl.tensor, inside: tl.tensor, FACTORS: tl.constexpr
+) -> tl.tensor:
+    """As `codec.levels.Band.values`. The products of factors are exact, so an FMA gives the same bits."""
+    of_row, column_factors, columns = factors
+    values = levels.to(tl.float32)
+    if FACTORS == 2:
+        values += of_row[1] * widened(tl.load(column_factors + columns + column, inside, 0))
+    return values * (of_row[0] * widened(tl.load(column_factors + column, inside, 0)))
+
+
+@triton.jit
+def _multiply_fields(
+    words: tl.tensor, x: tl.tensor, steps: tl.tensor, pairs: tl.tensor, WIDTH: tl.constexpr, FACTORS: tl.constexpr,
+    ROWS: tl.constexpr, STEP: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor]:  # fmt: skip
+    """The sums of each row's levels times the scaled inputs, and the sum of the columns' centres times those."""
+    total = tl.zeros((ROWS, STEP), tl.float32)
+    inputs, lean = tl.zeros((1, STEP), tl.float32), tl.zeros((1, STEP), tl.float32)
+    for at in range(0, pairs, STEP):
+        pair = at + tl.arange(0, STEP)[None, :]
+        inside = pair < pairs
+        word = tl.load(words + pair, inside, 0, eviction_policy="evict_first")
+        for FIELD in tl.static_range(16):
+            x_low, x_high = load_pairs(x, FIELD * pairs + pair, inside)
+            step_low, step_high = load_pairs(steps, FIELD * pairs + pair, inside)
+            low, high = x_low * step_low, x_high * step_high
+            inputs += low + high
+            if FACTORS == 2:
+                centre_low, centre_high = load_pairs(steps, (16 + FIELD) * pairs + pair, inside)
+                lean = lean + low * centre_low + high * centre_high
+            total = _add_pair(total, word, low, high, WIDTH * FIELD % 16, min(WIDTH, 16 - WIDTH * FIELD % 16), 0)
+            if WIDTH * FIELD % 16 + WIDTH >= 16 and FIELD < 15:
+                following = words + (WIDTH * FIELD // 16 + 1) * pairs + pair
+                word = tl.load(following, inside, 0, eviction_policy="evict_first")
+                if WIDTH * FIELD % 16 + WIDTH > 16:
+                    total = _add_pair(
+                        total, word, low, high, 0, WIDTH * FIELD % 16 + WIDTH - 16, 16 - WIDTH * FIELD % 16
+                    )
+    return tl.sum(total, 1) * 2.0 ** (149 - _RAISED) - tl.sum(inputs) * (1 << (WIDTH - 1)), tl.sum(lean)
+
+
+@triton.jit
+def _add_pair(
+    total: tl.tensor, word: tl.tensor, low: tl.tensor, high: tl.tensor, OFFSET: tl.constexpr, BITS: tl.constexpr,
+    PLACE: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
+    """Adds the inputs times BITS bits from OFFSET of each half of `word`, which are their fields' bits from PLACE."""
+    MASK: tl.constexpr = ((1 << BITS) - 1) << OFFSET
+    RAISE: tl.constexpr = 2.0 ** (_RAISED - OFFSET + PLACE)
+    total += (word & MASK).to(tl.float32, bitcast=True) * (low * RAISE)
+    return total + (word >> 16 & MASK).to(tl.float32, bitcast=True) * (high * RAISE)
+
+
+@triton.jit
+def _add_fields(
+    total: tl.tensor, words: tl.tensor, scaled: tl.tensor, column: tl.tensor, length: tl.tensor, WIDTH: tl.constexpr,
+    BATCH: tl.constexpr, USES_PTX: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
+    """Adds the products of all 16 fields of some words of each plane."""
+    across, down = column[None, :], column[:, None]
+    word = tl.load(words + across, across < length, 0)
+    for FIELD in tl.static_range(16):
+        before = word
+        if WIDTH * FIELD % 16 + WIDTH >= 16 and FIELD < 15:
+            word = tl.load(words + (WIDTH * FIELD // 16 + 1) * length + across, across < length, 0)
+        if USES_PTX and WIDTH < 8:
+            levels = tl.inline_asm_elementwise(
+                _levels_ptx(WIDTH, FIELD), "=r,r,r", [before, word], tl.bfloat16, True, 2
+            )
+        else:
+            fields = (before.to(tl.uint32) | word.to(tl.uint32) << 16) >> WIDTH * FIELD % 16 & ((1 << WIDTH) - 1)
+            levels = rounded((fields.to(tl.int32) - (1 << (WIDTH - 1))).to(tl.float32), tl.bfloat16)
+        total = add_product(total, levels, tl.load(scaled + (FIELD * length + down) * BATCH, down < length, 0.0))
+    return total
+
+
+@triton.constexpr_function
+def _levels_ptx(width: int, field: int) -> str:
+    """A pair of levels from the pairs of words $1 and $2: 128.0 with a field for its low bits, less its offset."""
+    offset, both = width * field % 16, 0x10001
+    here = min(width, 16 - offset)
+    lines = [
+        ".reg .b32 t, u, k",
+        f"shr.b32 t, $1, {offset}",
+        f"lop3.b32 t, t, {((1 << here) - 1) * both}, 0x43004300, 0xEA",
+    ]
+    if here < width:
+        lines += [f"shl.b32 u, $2, {here}", f"lop3.b32 t, u, {((1 << width) - (1 << here)) * both}, t, 0xEA"]
+    lines += [
+        "mov.b32 u, 0x3F803F80",
+        f"mov.b32 k, {(0xC300 + (1 << (width - 1))) * both}",
+        "fma.rn.bf16x2 $0, t, u, k",
+    ]
+    return "{ " + "; ".join(lines) + "; }"

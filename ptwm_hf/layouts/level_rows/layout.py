@@ -1,0 +1,199 @@
+"""Rows of levels, and the launches of their kernels."""
+
+import bisect
+import functools
+import itertools
+import math
+from collections.abc import Callable
+from typing import Self
+
+import numpy as np
+import torch
+
+from ptwm_hf.codec.levels import Band, Levels
+from ptwm_hf.codec.tensors import CPU
+from ptwm_hf.layouts.base import EXACT, Layout, Matrix, Role
+from ptwm_hf.layouts.device import backends, launch
+from ptwm_hf.layouts.device.kernel_layout import REFERENCE_WINDOW, KernelProduct, Plan, Read
+from ptwm_hf.layouts.device.launch import Launch, Mode
+from ptwm_hf.layouts.level_rows import format
+from ptwm_hf.layouts.level_rows.format import BLOCK, FIELDS, WIDTHS, Kind, LevelRows
+from ptwm_hf.layouts.level_rows.packing import Packer
+from ptwm_hf.layouts.rows.layout import RowLayout, split_for
+from ptwm_hf.layouts.rows.stack import GROUP, Stack
+
+MAX_BATCH = 32
+MAX_SEPARATE = 4  # vectors of another dtype than bfloat16, each of which reads the weight for itself
+VECTOR_ROWS = 4  # that share each scaled input
+_BATCH_STEP, _SCALE_STEP, _FINISH_ROWS = 16, 256, 8
+
+
+class LevelRowLayout(RowLayout):
+    def __init__(self, levels: Levels, stack: Stack, device: torch.device, like: Kind | None = None) -> None:
+        """Packs `levels`, on `device` if that is quick. A transposed stack has one band for each matrix."""
+        packer = Packer(stack, levels.dtype, device if backends.packs_quickly(device) else CPU, like)
+        bands = map(Band.transposed, levels.bands()) if stack.is_transposed else levels.bands()
+        data, self._kind, self._counts = packer.pack(bands)
+        self._columns, self._heights, self._fixed_point = levels.columns, levels.heights, levels.fixed_point
+        heights = [stack.rows] * stack.matrices if stack.is_transposed else levels.heights
+        self._band_starts = list(itertools.accumulate(heights, initial=0))
+        super().__init__(data, levels.dtype, levels.shape, stack)
+
+    @classmethod
+    def pack(cls, values: Layout, role: Role, device: torch.device) -> Self | None:
+        if not values.numel or not (levels := values.levels()):
+            return None
+        stack = Stack.of(levels.shape, levels.columns, role)
+        if stack.is_transposed and set(levels.heights) != {stack.columns}:
+            stack = Stack.of(levels.shape, levels.columns, EXACT)
+        layout = cls(levels, stack, device)
+        return layout if layout.nbytes < values.numel * values.dtype.itemsize else None
+
+    def hold(self, data: torch.Tensor) -> None:
+        super().hold(data)
+        self.held = LevelRows.within(data, self.stack, self._kind, self._counts)
+
+    @property
+    def kind(self) -> tuple[Kind, bool]:
+        return self._kind, bool(self.stack.padding)
+
+    def levels(self) -> Levels:
+        band = functools.partial(self._band, functools.cache(lambda: self.to(CPU).held))
+        return Levels(self.dtype, self.shape, self._columns, self._heights, band, self._fixed_point)
+
+    def specimen(self, rows: int, is_aligned: bool, is_finite: bool) -> tuple[Self, torch.Tensor]:
+        """Each matrix has a band for each width, and outliers in most rows."""
+        kind, random = self._kind, np.random.default_rng(0)
+        columns = (4352 if kind.load == 8 else 1120) - 3 * bool(self.stack.padding)
+        heights, bands = (1,) * (WIDTHS - 1) + (rows - WIDTHS + 1,), []
+
+        def factors(count: int, scale: float) -> torch.Tensor:
+            return torch.from_numpy(scale * random.uniform(1, 2, count)).bfloat16().float()
+
+        for number, height in enumerate(heights * 3):
+            width = kind.narrowest + number * 3 % WIDTHS
+            integers = random.integers(-1 << (width - 1), 1 << (width - 1), (height, columns), np.int32)
+            if is_finite:  # a kernel for many vectors rounds levels to bfloat16, which holds these
+                integers &= -1 << max(width - 8, 0)
+            integers[random.random(integers.shape) < 0.01] *= 4
+            step = 2.0 ** -(3 + width / 2)
+            centres = [factors(height, -1), factors(columns, 1)] if kind.factors == 2 else []
+            bands.append(Band(torch.from_numpy(integers), factors(height, step), factors(columns, step), *centres))
+        levels = Levels(self.dtype, (3, rows, columns), columns, heights * 3, bands.__getitem__)
+        values = torch.cat([band.values(self.dtype) for band in bands]).view(levels.shape)
+        return type(self)(levels, Stack(3, rows, columns), self.device, kind).to(self.device), values
+
+    def rows_by_torch(self, rows: torch.Tensor) -> torch.Tensor:
+        steps, *centres = zip(*format.factors_of(self.held, self.stack, rows), strict=True)
+        integers = format.levels_of(self.held, self.stack, self._counts, rows)
+        return Band(integers, *steps, *(centres[0] if centres else ())).values(self.dtype)
+
+    def bind_read_kernel(self, read: Read, mode: Mode) -> Launch:
+        from ptwm_hf.layouts.level_rows.kernels import read_kernel
+
+        stack, held, no_indices = self.stack, self.held, [] if read.picks else [None]
+        buffers = (
+            held.words,
+            held.blocks,
+            held.places,
+            held.row_factors,
+            held.column_factors,
+            held.starts,
+            held.outliers,
+        )
+        sizes = len(held.places), stack.columns, stack.groups, format.column_bits(stack)
+        constants = self._kind.factors, self._kind.load, bool(stack.padding), 128
+        fixed = *no_indices, *buffers, *self.rows_of(read), *sizes, *constants
+        programs = max(read.picks, 1) * read.table.width // stack.columns
+        return launch.bind(read_kernel, [programs], self, fixed, mode, num_warps=4)
+
+    def plan(self, matrix: Matrix, vectors: int, experts: int = 0) -> Plan | None:
+        """Rows are sorted, so only a whole matrix has a kernel."""
+        if not self.has_rows_of(matrix) or matrix.start % self.stack.size or matrix.outputs != self.stack.rows:
+            return None
+        length = self.stack.groups * GROUP // FIELDS
+        has_dot = self.dtype == torch.bfloat16 and backends.has_bfloat16_dot(self.device)
+        if experts or vectors == 1 or (not has_dot and vectors <= MAX_SEPARATE):
+            is_long = self._kind.load == 8 and length >= 192
+            return Plan(is_routed=bool(experts), rows=VECTOR_ROWS, step=128 if is_long else 32)
+        if not has_dot or vectors > MAX_BATCH or self._kind.narrowest == format.NARROWEST[-1]:
+            return None
+        split = split_for(-(-self._counts.matrix_blocks // 2), -(-length // _BATCH_STEP))
+        return Plan(16 if vectors <= 16 else 32, rows=BLOCK, step=_BATCH_STEP, split=split, has_ptx=True)
+
+    def bind_product_kernel(self, plan: Plan, matrix: Matrix, batch: tuple[int, ...], mode: Mode) -> KernelProduct:
+        bind = self._bind_vector if plan.vectors == 1 else self._bind_batch
+        number, count = matrix.start // self.stack.size, math.prod(batch)
+        return self.product_of((*batch, matrix.outputs), lambda has_bias: bind(plan, number, count, has_bias, mode))
+
+    def _bind_vector(self, plan: Plan, number: int, count: int, has_bias: int, mode: Mode) -> Launch:
+        from ptwm_hf.layouts.level_rows.kernels import vector_kernel
+
+        held, kind, blocks, no_experts = (
+            self.held,
+            self._kind,
+            self._counts.matrix_blocks,
+            [] if plan.is_routed else [None],
+        )
+        buffers = (
+            held.words,
+            held.blocks,
+            held.offsets,
+            held.row_factors,
+            held.column_factors,
+            held.starts,
+            held.outliers,
+        )
+        constants = kind.narrowest, kind.factors, kind.load, plan.rows, plan.step
+        fixed = *no_experts, *buffers, number * blocks, blocks, *self._sizes(), has_bias, *constants
+        return launch.bind(vector_kernel, (blocks * BLOCK // plan.rows, count), self, fixed, mode, num_warps=1)
+
+    def _bind_batch(self, plan: Plan, number: int, count: int, has_bias: int, mode: Mode) -> Launch:
+        from ptwm_hf.layouts.level_rows.kernels import batch_kernel, finish_kernel, scale_kernel
+
+        held, kind, stack, blocks = self.held, self._kind, self.stack, self._counts.matrix_blocks
+        first_band = bisect.bisect_right(self._band_starts, number * stack.rows) - 1
+        bands = bisect.bisect_left(self._band_starts, (number + 1) * stack.rows) - first_band
+        firsts, columns = (number * blocks, first_band), stack.groups * GROUP
+        chunks = -(-columns // _SCALE_STEP)
+
+        fixed = held.column_factors, first_band, stack.groups, count, kind.factors, plan.vectors, _SCALE_STEP
+        scale = launch.bind(scale_kernel, (chunks, bands), self, fixed, mode, num_warps=4)
+        constants = kind.narrowest, kind.load, plan.vectors, plan.step, mode.uses_ptx
+        weight = held.words, held.blocks, *firsts, stack.groups, plan.split, *constants
+        multiply = launch.bind(batch_kernel, (blocks, plan.split), self, weight, mode, num_warps=4, num_stages=3)
+        buffers = held.blocks, held.offsets, held.row_factors, held.starts, held.outliers
+        rest = (
+            *buffers,
+            *firsts,
+            *self._sizes(),
+            count,
+            plan.split,
+            chunks,
+            has_bias,
+            kind.factors,
+            plan.vectors,
+            _FINISH_ROWS,
+        )
+        finish = launch.bind(finish_kernel, [blocks * BLOCK // _FINISH_ROWS], self, rest, mode, num_warps=4)
+
+        def run(out: torch.Tensor, x: torch.Tensor, bias: torch.Tensor) -> None:
+            scaled = x.new_empty(bands * columns * plan.vectors)
+            partial = x.new_empty(plan.split * blocks * BLOCK * plan.vectors, dtype=torch.float32)
+            leans = partial.new_empty(bands * chunks * plan.vectors) if kind.factors == 2 else partial
+            scale(scaled, leans, x)
+            multiply(partial, scaled)
+            finish(out, partial, scaled, leans, bias)
+
+        return run
+
+    def _sizes(self) -> tuple[int, int, int, int]:
+        return len(self.held.places), self.stack.rows, self.stack.groups, format.column_bits(self.stack)
+
+    def _band(self, on_cpu: Callable[[], LevelRows], number: int) -> Band:
+        held, rows = on_cpu(), torch.arange(*self._band_starts[number : number + 2], device=CPU)
+        parts = rows.split(max(REFERENCE_WINDOW // self.stack.columns, 1))
+        integers = torch.cat([format.levels_of(held, self.stack, self._counts, part) for part in parts])
+        steps, *centres = zip(*format.factors_of(held, self.stack, rows, number), strict=True)
+        band = Band(integers, *steps, *(centres[0] if centres and centres[0][0].any() else ()))
+        return band.transposed() if self.stack.is_transposed else band

@@ -1,0 +1,1 @@
+"""What the two layouts of rows share. Each thread of their kernels finds its weights without a scan."""

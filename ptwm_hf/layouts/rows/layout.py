@@ -1,0 +1,126 @@
+"""Turns a tensor's ranges, tables and matrices into the whole rows that a row layout's kernels take."""
+
+from abc import abstractmethod
+from collections.abc import Callable, Sequence
+
+import torch
+
+from ptwm_hf.codec.nodes.node import windows
+from ptwm_hf.codec.tensors import SAME_SIZE_INTEGER
+from ptwm_hf.layouts.base import Decoder, Matrix, Table
+from ptwm_hf.layouts.device.checked import CheckedLayout
+from ptwm_hf.layouts.device.kernel_layout import REFERENCE_WINDOW, KernelProduct, Read
+from ptwm_hf.layouts.device.launch import Launch
+from ptwm_hf.layouts.device.layout import ALIGNMENT
+from ptwm_hf.layouts.rows.stack import Stack
+
+ENOUGH_PROGRAMS, MOST_SPLIT = 128, 8  # fewer programs leave a large GPU idle, so the sums are split between more
+
+
+class RowLayout(CheckedLayout):
+    """Its `Read`s count the elements of the stack, and cover whole rows."""
+
+    def __init__(self, data: torch.Tensor, dtype: torch.dtype, shape: tuple[int, ...], stack: Stack) -> None:
+        self.stack = stack
+        # The tensor and the stack have the same elements between any two multiples of this.
+        self._grain = stack.size if stack.is_transposed else stack.columns
+        super().__init__(data, dtype, shape)
+
+    @abstractmethod
+    def rows_by_torch(self, rows: torch.Tensor) -> torch.Tensor:
+        """The reference decoder: the values of those rows of the stack, as [len(rows), columns]."""
+
+    def bind_decode(self, start: int, stop: int, past_cache: bool = False) -> Decoder:
+        low, high = start - start % self._grain, stop + -stop % self._grain
+        read = super().bind_decode(low, high)
+
+        def decode(out: torch.Tensor) -> None:
+            read(held := torch.empty(high - low, dtype=self.dtype, device=self.device))
+            target, values = _bits(out).view(-1)[: stop - start], self._as_in_tensor(_bits(held))
+            if (low, high) == (start, stop):
+                target.view(values.shape).copy_(values)
+            else:
+                target.copy_(values.reshape(-1)[start - low : stop - low])
+
+        return read if (low, high) == (start, stop) and not self.stack.is_transposed else decode
+
+    def gather(self, table: Table, indices: torch.Tensor) -> torch.Tensor:
+        if self._is_whole(table):
+            found = self._as_in_tensor(_bits(super().gather(table, indices)))
+        else:
+            found = _bits(self.decode(table.start, table.stop)).view(table.rows, -1).index_select(0, indices)
+        return found.reshape(len(indices), table.width).view(self.dtype)
+
+    def decode_reached(self, experts: Table, ends: torch.Tensor, out: torch.Tensor, tokens: int) -> None:
+        if self._is_whole(experts) and not self.stack.is_transposed:
+            super().decode_reached(experts, ends, out, tokens)
+        else:
+            self.decode(experts.start, experts.stop, out)
+
+    def read_by_torch(self, read: Read, out: torch.Tensor, indices: torch.Tensor | None = None) -> None:
+        first, height, group, in_place = self.rows_of(read)
+        columns, count = self.stack.columns, max(read.picks, 1) * group
+        target = _bits(out).view(-1)[: (height * group if in_place else count) * columns].view(-1, columns)
+        for low, high in windows(0, count, max(REFERENCE_WINDOW // (columns + self.stack.padding), 1)):
+            units = rows = torch.arange(low, high, device=self.device)
+            if indices is not None:
+                rows = indices[units // group].clamp(0, height - 1) * group + units % group
+            target[rows if in_place else slice(low, high)] = _bits(self.rows_by_torch(first + rows))
+
+    def rows_of(self, read: Read) -> tuple[int, int, int, int]:
+        """The arguments of `kernels.source_and_target`."""
+        start, height, width = read.table
+        return start // self.stack.columns, height, width // self.stack.columns, int(read.in_place)
+
+    def has_rows_of(self, matrix: Matrix) -> bool:
+        """Whether each output of `matrix` is one row of the stack."""
+        stack = self.stack
+        if matrix.transposed == stack.is_transposed or matrix.inputs != stack.columns or matrix.start % self._grain:
+            return False
+        return not stack.is_transposed or matrix.outputs == stack.rows
+
+    def product_of(self, shape: Sequence[int], bind: Callable[[int], Launch]) -> KernelProduct:
+        """The product of that shape by `bind(has_bias)`, which is called with out, x, bias and any experts."""
+        padding, without_bias, with_bias = self.stack.padding, bind(0), bind(1)
+
+        def product(x: torch.Tensor, bias: torch.Tensor | None, *experts: torch.Tensor) -> torch.Tensor:
+            if padding or x.data_ptr() % ALIGNMENT:
+                x = torch.constant_pad_nd(x, (0, padding)) if padding else x.clone()
+            out = x.new_empty(shape)
+            if bias is None:
+                without_bias(out, x, x, *experts)
+            else:
+                with_bias(out, x, bias, *experts)
+            return out
+
+        return product
+
+    def _is_whole(self, table: Table) -> bool:
+        return not table.start % self._grain and not table.width % self._grain
+
+    def _as_in_tensor(self, held: torch.Tensor) -> torch.Tensor:
+        return held.view(-1, self.stack.rows, self.stack.columns).mT if self.stack.is_transposed else held
+
+
+def with_entries(
+    dense: torch.Tensor, starts: torch.Tensor, stops: torch.Tensor, most: int,
+    entries: Callable[[torch.Tensor], tuple[torch.Tensor, torch.Tensor]],
+) -> torch.Tensor:  # fmt: skip
+    """`dense`, with the listed entries from `starts` to `stops` of each row, which are at most `most`, put in.
+
+    `entries(numbers)` gives their columns and values. A list ends with a spare entry.
+    """
+    numbers = starts[:, None] + torch.arange(most, device=dense.device)
+    columns, values = entries(torch.minimum(numbers, stops[:, None]))
+    columns = torch.where(numbers < stops[:, None], columns.long(), dense.shape[1])  # a column to throw away
+    return torch.constant_pad_nd(dense, (0, 1)).scatter_(1, columns, values.to(dense.dtype))[:, :-1]
+
+
+def split_for(programs: int, steps: int) -> int:
+    """Into how many parts to split sums of so many steps."""
+    return min(-(-ENOUGH_PROGRAMS // programs), steps, MOST_SPLIT)
+
+
+def _bits(values: torch.Tensor) -> torch.Tensor:
+    """A copy of floats may change a NaN's bits, but not one of integers."""
+    return values.view(SAME_SIZE_INTEGER[values.itemsize])

@@ -1,0 +1,169 @@
+"""Matrix products computed from a tiered stream, for a few vectors at a time, accumulating in float32.
+
+Weights are decoded a block at a time and used while they are in the cache; the matrix never exists.
+Scratch holds the decoder's own, then the vectors as float32, then the decoded words not yet used.
+
+`dot` keeps 64 sums for a row, one for each column modulo 64, and adds them up by halves. That is also
+what torch's own kernel for 16-bit floats does on x86, for rows of whole groups.
+"""
+
+from typing import Any
+
+from numba import types
+
+from ptwm_hf.codec.jobs import TIER_BLOCK, TIER_SCRATCH, Kernel, TierStream
+from ptwm_hf.codec.kernels import tier_blocks
+from ptwm_hf.codec.kernels.fields import read_masks, top_bits
+from ptwm_hf.codec.language import vector as v
+from ptwm_hf.codec.language.memory import fill, get64, groups_of, move, opaque, routine
+from ptwm_hf.codec.language.vector import fma, store
+from ptwm_hf.layouts.tiered import jobs
+from ptwm_hf.layouts.tiered.jobs import MALFORMED, TierProduct
+from ptwm_hf.layouts.tiered.kernels import rows
+
+_floats, _zeros = v.loader(types.float32, 64), v.repeater(types.float32, 64)
+_as_floats, _as_integers, _repeat_integer = (
+    v.viewer(types.float32),
+    v.viewer(types.uint32),
+    v.repeater(types.uint32, 32),
+)
+_both, _first_lane = v.shuffler(list(range(64))), v.shuffler([0] * 64)
+_TAIL = TIER_SCRATCH - 256  # room for a row's last, partial, group
+_SUMS = tier_blocks.TILE_WORDS  # of each vector, between the runs of a row
+# Interleaving within each 16 bytes is what x86 does in one instruction; the vectors are reordered to match.
+_pair_up = v.shuffler([i // 16 % 4 * 16 + i // 64 * 8 + i % 16 // 2 + 64 * (i % 2) for i in range(128)])
+_ORDER = [i // 4 % 4 * 16 + i // 16 % 2 * 8 + i % 4 * 2 + i // 32 for i in range(64)]
+_reorder, _reordered_total = v.shuffler(_ORDER), v.totaller(_ORDER)
+
+
+@routine
+def _load_weights(run: rows.Run, g: int, palette: Any, deeper: int, top: Any, upper: Any) -> Any:
+    """As `rows.load_group`, with the weights as float32 in `_ORDER`."""
+    low, high, deeper = rows.load_group(run, g, palette, deeper, top)
+    pairs = _as_integers(_pair_up(low, high))
+    return _as_floats(_both(pairs << 16, pairs & upper)), deeper
+
+
+def kernels(variant: str, vectorised: bool) -> dict[Kernel, Any]:
+    size, widen, _ = rows.conversions(variant)
+    load_group, load_one, emit, verdict = widen(64), widen(1), rows.emitter(variant), rows.judge(variant)
+    decode_span, is_bfloat16 = tier_blocks.span_decoder(size, True), variant == "bfloat16"
+
+    @routine
+    def load_tail(words: int, count: int, scratch: int) -> Any:
+        fill(scratch + _TAIL, 0, 256)
+        move(scratch + _TAIL, words, count * size)
+        return load_group(scratch + _TAIL)
+
+    @routine
+    def dot_row(job: TierProduct, row: int, words: int, vectors: int, scratch: int) -> None:
+        whole, groups = job.columns >> 6, groups_of(job.columns)
+        for vector in range(job.batch):
+            x, sums = vectors + vector * groups * 256, _zeros(0)
+            for g in range(whole):
+                sums = fma(load_group(words + g * 64 * size), _floats(x + 256 * g), sums)
+            if whole < groups:
+                tail = load_tail(words + whole * 64 * size, job.columns & 63, scratch)
+                sums = fma(tail, _floats(x + 256 * whole), sums)
+            emit(job, vector, row, v.total(sums))
+
+    @routine
+    def add_row(job: TierProduct, row: int, words: int, sums: int, scratch: int) -> None:
+        whole, groups = job.columns >> 6, groups_of(job.columns)
+        for vector in range(job.batch):
+            x, y = load_one(job.x + (vector * job.rows + row) * size), sums + vector * groups * 256
+            factor = _first_lane(x, x)
+            for g in range(whole):
+                store(y + 256 * g, fma(load_group(words + g * 64 * size), factor, _floats(y + 256 * g)))
+            if whole < groups:
+                tail = load_tail(words + whole * 64 * size, job.columns & 63, scratch)
+                store(y + 256 * whole, fma(tail, factor, _floats(y + 256 * whole)))
+
+    def row_walker(use_row: Any) -> Any:
+        @routine
+        def walk(job: TierProduct, s: TierStream, row: int, last: int, state: int, scratch: int) -> int:
+            pending = scratch + TIER_SCRATCH + job.batch * groups_of(job.columns) * 256
+            at, stop, held = job.start + row * job.columns, job.start + last * job.columns, 0
+            while at < stop:
+                block, first = at // TIER_BLOCK, at % TIER_BLOCK
+                count = min(TIER_BLOCK - first, stop - at)
+                out, ahead = pending + held * size, job.origin + get64(s.offsets, block + 1)
+                if not decode_span(s, job.origin, block, first, first + count, out, ahead, 0, scratch):
+                    return MALFORMED
+                at, held, used = at + count, held + count, 0
+                while held - used >= job.columns:
+                    use_row(job, row, pending + used * size, state, scratch)
+                    row, used = row + 1, used + job.columns
+                if used:
+                    held -= used
+                    move(pending, pending + used * size, held * size)
+            return 0
+
+        return walk
+
+    @routine
+    def open_sums(job: TierProduct, run: rows.Run, vector: int, scratch: int) -> Any:
+        """Where the run's part of a vector lies, and the row's sums so far."""
+        x = scratch + TIER_SCRATCH + 4 * min(vector, job.batch - 1) * job.columns + 256 * run.column
+        return x, _floats(scratch + _SUMS + 256 * vector) if run.column else _zeros(0)
+
+    @routine
+    def close_sums(job: TierProduct, run: rows.Run, vector: int, sums: Any, scratch: int) -> None:
+        if run.column + run.groups < job.columns >> 6:
+            store(scratch + _SUMS + 256 * vector, sums)
+        elif vector < job.batch:
+            emit(job, vector, run.row, _reordered_total(sums))
+
+    @routine
+    def dot_run(job: TierProduct, run: rows.Run, palette: Any, deeper: int, scratch: int) -> int:
+        top, upper = top_bits(), _repeat_integer(opaque(0xFFFF0000))
+        if not run.direct and job.batch > 1 and v.can_expand():  # AVX-512 has the registers for four vectors
+            for i in range(0, job.batch, 4):
+                (w, a), (x, b) = open_sums(job, run, i, scratch), open_sums(job, run, i + 1, scratch)
+                (y, c), (z, d) = open_sums(job, run, i + 2, scratch), open_sums(job, run, i + 3, scratch)
+                for g in range(run.groups):
+                    group, at = _load_weights(run, g, palette, deeper, top, upper)[0], 256 * g
+                    a, b = fma(group, _floats(w + at), a), fma(group, _floats(x + at), b)
+                    c, d = fma(group, _floats(y + at), c), fma(group, _floats(z + at), d)
+                close_sums(job, run, i, a, scratch)
+                close_sums(job, run, i + 1, b, scratch)
+                close_sums(job, run, i + 2, c, scratch)
+                close_sums(job, run, i + 3, d, scratch)
+            return deeper
+        for vector in range(job.batch):
+            x, sums = open_sums(job, run, vector, scratch)
+            for g in range(run.groups):
+                group, deeper = _load_weights(run, g, palette, deeper, top, upper)
+                sums = fma(group, _floats(x + 256 * g), sums)
+            close_sums(job, run, vector, sums, scratch)
+        return deeper
+
+    walk_dots, walk_sums, walk_runs = row_walker(dot_row), row_walker(add_row), rows.run_walker(dot_run)
+
+    @routine
+    def dot(job: TierProduct, item: int, scratch: int) -> int:
+        """out[b, r] = sum over c of x[b, c] * matrix[r, c], plus bias[r]."""
+        s, row = tier_blocks.read_stream(job.stream), item * job.rows_per_item
+        last, groups = min(row + job.rows_per_item, job.rows), groups_of(job.columns)
+        in_runs = is_bfloat16 and (job.columns | job.start) & 63 == 0 and read_masks(s.masks).is_bfloat16 != 0
+        vectors = scratch + TIER_SCRATCH
+        for vector in range(job.batch):
+            for g in range(groups):
+                words, count = job.x + (vector * job.columns + 64 * g) * size, job.columns - 64 * g
+                group = load_group(words) if count >= 64 else load_tail(words, count, scratch)
+                store(vectors + 256 * (vector * groups + g), _reorder(group, group) if in_runs else group)
+        if is_bfloat16 and in_runs:
+            status = walk_runs(job, s, row, last, scratch)
+        else:
+            status = walk_dots(job, s, row, last, vectors, scratch)
+        return status or verdict(job, row, last)
+
+    @routine
+    def weighted_rows(job: TierProduct, item: int, scratch: int) -> int:
+        """out[item, b, c] += sum over the item's r of x[b, r] * matrix[r, c], in float32 and whole groups."""
+        row, sums = item * job.rows_per_item, job.out + item * job.batch * groups_of(job.columns) * 256
+        return walk_sums(
+            job, tier_blocks.read_stream(job.stream), row, min(row + job.rows_per_item, job.rows), sums, scratch
+        )
+
+    return {jobs.DOT: dot, jobs.WEIGHTED_ROWS: weighted_rows}

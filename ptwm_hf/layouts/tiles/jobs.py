@@ -1,0 +1,27 @@
+"""The record of the kernel that packs tiles, and the sizes that it shares with `format`."""
+
+from typing import NamedTuple
+
+from ptwm_hf.codec.jobs import Kernel
+
+TILE = 1024  # weights
+LANES = 32
+WARPS = 4  # of a Triton program, which takes a tile with each
+TILES_PER_ITEM = 32
+SLOT = TILES_PER_ITEM * TILE  # bytes: an item's literals, if every pair escapes
+SCRATCH = 8 * TILE
+
+
+class PackTiles(NamedTuple):
+    values: int
+    tiles: int
+    byte_planes: int
+    bit_planes: int
+    base: int
+    records: int
+    record_size: int
+    counts: int  # int32 [tile]: its literals
+    slots: int
+
+
+PACK_TILES = Kernel("ptwm_hf.layouts.tiles.kernels.packing", "pack", PackTiles)

@@ -1,0 +1,141 @@
+"""Chooses how a kept matrix is multiplied, once for each kind of input, and keeps that choice as a function.
+
+Unless it is fused, the result is the plain model's, bit for bit. Either our kernel is known to sum as torch's does,
+or the weight is decoded into scratch memory, and torch's kernel runs on it with the same strides and alignment.
+A bound product does not refer to its storage, so a weight's memory is freed with its last tensor.
+"""
+
+import functools
+import math
+import mmap
+import threading
+from collections.abc import Callable, Hashable
+
+import torch
+
+from ptwm_hf.codec.native import huge_pages
+from ptwm_hf.layouts.base import Decoder, Layout, Matrix, Product, empty
+from ptwm_hf.tensor import banding, orders, trials
+from ptwm_hf.tensor.storage import Casts, Storage, cast
+
+_MOST_BOUND = 128  # products of one storage; prompts come in every length
+_KEPT_SCRATCH = 64 << 20  # bytes; a larger buffer is not worth keeping between products
+_SHARED_BY_ROWS = 64  # with more rows in x, torch's threads divide those between them, and not the weight
+_STREAMED = 1 << 20  # bytes
+_local = threading.local()
+_linear = torch._C._nn.linear
+
+
+def bind(
+    store: Storage, key: Hashable, matrix: Matrix, x: torch.Tensor, bias: torch.Tensor | None, may_fuse: bool = True
+) -> Product:
+    """The product for inputs like `x` and `bias`, which is also filed in the storage under `key`.
+
+    `x` is a matrix, or has the strides of a new tensor. The key holds all that this looks at.
+    """
+    products = store.products  # before the layout: see `Storage._hold`
+    product = _from_layout(store, matrix, x, bias, may_fuse) or decoding(store, matrix, x, bias)
+    if not store.is_lent:
+        remember(products, key, product)
+    return product
+
+
+def remember(products: dict[Hashable, Product], key: Hashable, product: Product) -> None:
+    if len(products) >= _MOST_BOUND:
+        products.clear()
+    products[key] = product
+
+
+def decoding(store: Storage, matrix: Matrix, x: torch.Tensor, bias: torch.Tensor | None) -> Product:
+    """The product by torch's own kernel. It never declines."""
+    (layout, casts), lead = store.layout(), store.lead(matrix.start)
+    if width := banding.exact_width(x.flatten(0, -2), matrix, bias is not None, lead):
+        return _in_bands(layout, casts, matrix, width, lead)
+    count, dtype, device, transposed = matrix.inputs * matrix.outputs, store.dtype, store.device, matrix.transposed
+    size = (matrix.outputs, matrix.inputs) if transposed else (matrix.inputs, matrix.outputs)
+    stride, is_shared = (size[1], 1), math.prod(x.shape[:-1]) > _SHARED_BY_ROWS
+    decode = bind_decode(layout, casts, matrix.start, matrix.stop, lead, is_shared)
+    is_new = device.type != "cpu" and not lead
+
+    def product(x: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
+        values = x.new_empty(size) if is_new else scratch(lead + count, dtype, device).as_strided(size, stride, lead)
+        decode(values)
+        return _linear(x, values, bias) if transposed else trials.multiply(x, values, bias)
+
+    return product
+
+
+def bind_decode(layout: Layout, casts: Casts, start: int, stop: int, lead: int, is_shared: bool = False) -> Decoder:
+    """The decoder for memory that is `lead` elements past alignment. If it `is_shared`, all threads read all of it."""
+
+    def decode_and_cast(out: torch.Tensor) -> None:
+        out.view(-1)[: stop - start] = cast(layout.decode(start, stop), casts)
+
+    if casts:
+        return decode_and_cast
+    if lead and layout.device.type != "cpu":
+        return functools.partial(layout.decode, start, stop)
+    return layout.bind_decode(start, stop, is_shared and (stop - start) * layout.dtype.itemsize > _STREAMED)
+
+
+def scratch(count: int, dtype: torch.dtype, device: torch.device) -> torch.Tensor:
+    """At least `count` elements, valid until this thread's next call. Fresh memory costs as much as decoding."""
+    if device.type != "cpu" or count * dtype.itemsize > _KEPT_SCRATCH:
+        return empty(count, dtype, device)
+    held = getattr(_local, "buffer", None)
+    if held is None or held.dtype != dtype:
+        with torch.inference_mode(False):
+            _local.buffer = held = (_reserve() if held is None else held).view(dtype)
+    return held
+
+
+def _reserve() -> torch.Tensor:
+    """Pages cost nothing until they are written. A buffer that grew through malloc would leave holes in its heap."""
+    buffer = torch.frombuffer(mmap.mmap(-1, _KEPT_SCRATCH, access=mmap.ACCESS_COPY), dtype=torch.uint8)
+    huge_pages.after_allocating(buffer.data_ptr(), _KEPT_SCRATCH)
+    return buffer
+
+
+def _from_layout(
+    store: Storage, matrix: Matrix, x: torch.Tensor, bias: torch.Tensor | None, may_fuse: bool
+) -> Product | None:
+    """A kernel that reads the compressed weight: the fused one, or one that has torch's bits."""
+    if not (layout := store.own_layout()):
+        return None
+    batch = tuple(x.shape[:-1])
+    if may_fuse and store.role.fused and (fused := layout.bind_linear(matrix, batch)):
+        if x.is_contiguous() and (bias is None or bias.is_contiguous()):
+            return fused
+        return lambda x, bias: fused(x.contiguous(), None if bias is None else bias.contiguous())
+    if matrix.inputs * matrix.outputs < orders.SMALLEST:
+        return None
+    order = orders.exact_order(x.flatten(0, -2), matrix, bias, store.lead(matrix.start))
+    return None if order is None else layout.bind_linear(matrix, batch, order)
+
+
+def _in_bands(layout: Layout, casts: Casts, matrix: Matrix, width: int, lead: int) -> Product:
+    """On the CPU, `width` outputs at a time. A band of that many rows begins at the matrix's own alignment."""
+    (start, inputs, outputs, transposed), dtype = matrix, casts[-1] if casts else layout.dtype
+
+    @functools.cache
+    def decoder(first: int, last: int) -> Decoder:
+        return bind_decode(layout, casts, first, last, lead)
+
+    def rows(first: int, last: int, length: int, lead: int) -> torch.Tensor:
+        values = scratch(lead + (last - first) * length, dtype, layout.device)
+        values = values.as_strided((last - first, length), (length, 1), lead)
+        decoder(start + first * length, start + last * length)(values)
+        return values
+
+    def band_of_rows(first: int, last: int) -> torch.Tensor:
+        return rows(first, last, inputs, lead).t()
+
+    def band_of_columns(first: int, last: int) -> torch.Tensor:
+        band = empty(inputs * (last - first), dtype, layout.device).view(inputs, -1)
+        step = max(banding.BAND_BYTES // (outputs * dtype.itemsize), 1)
+        for row in range(0, inputs, step):
+            band[row : row + step] = rows(row, min(row + step, inputs), outputs, 0)[:, first:last]
+        return band
+
+    band: Callable[[int, int], torch.Tensor] = band_of_rows if transposed else band_of_columns
+    return lambda x, bias: banding.banded(x.flatten(0, -2), outputs, bias, width, band).view(*x.shape[:-1], outputs)

@@ -1,0 +1,81 @@
+"""Catches `F.linear` before torch takes it apart, and runs a product that was bound for such a call.
+
+Its parts would each come through `__torch_dispatch__`, which costs several times a plain layer's time. This kernel
+stands at the first dispatch key that a subclass has, so ordinary tensors never meet it. `__torch_function__` would be
+no quicker, and torch's attention modules leave their fast paths, and so their bits, for any tensor that has one.
+"""
+
+import torch
+from torch._C import DispatchKey, DispatchKeySet
+from torch.autograd import forward_ad
+
+from ptwm_hf.layouts.base import Matrix, Product
+from ptwm_hf.tensor import binding, trials
+from ptwm_hf.tensor.products import PLAIN, is_bias, is_ordinary
+from ptwm_hf.tensor.view import KeptView
+
+_FIRST_KEY = DispatchKey.PythonTLSSnapshot
+_LONGEST_FUSED = 8  # positions of a sequence. A longer one is a prompt, which comes once, and may as well be exact
+_torchs_own = torch.library.get_kernel("aten::linear", _FIRST_KEY)
+_is_grad_enabled, _modes = torch.is_grad_enabled, torch._C._len_torch_dispatch_stack
+_are_usual: dict[int, bool] = {}  # for each set of dispatch keys
+
+
+def _linear(
+    keys: DispatchKeySet, x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None = None
+) -> torch.Tensor:
+    """Every layer of every token comes this way, so it calls as little Python as it can.
+
+    The product is looked up by the weight's present storage and by all that was checked, so it is never stale.
+    """
+    if (is_usual := _are_usual.get(keys.raw_repr())) is None:
+        is_usual = _are_usual[keys.raw_repr()] = _have_nothing_to_do(keys)
+    if (
+        is_usual
+        and isinstance(weight, KeptView)
+        and type(x) in PLAIN
+        and (bias is None or type(bias) in PLAIN)
+        and not _modes()
+        and not (store := weight.store).is_traced
+        and not (
+            _is_grad_enabled()
+            and (x.requires_grad or weight.requires_grad or (bias is not None and bias.requires_grad))
+        )
+        and forward_ad._current_level < 0
+    ):
+        key = (
+            x.shape, x.stride(), x.dtype, x.device,
+            weight.shape, weight.stride(), weight.storage_offset(), weight.dtype,
+            None if bias is None else (bias.shape, bias.stride(), bias.dtype, bias.device),
+            x.is_cpu and (x.data_ptr() & 63 == 0, trials.settings()),
+        )  # fmt: skip
+        product = store.products.get(key) or _bind(key, x, weight, bias)
+        if product and (result := product(x, bias)) is not None:
+            return result
+    return _torchs_own.call_boxed(keys, x, weight, bias)
+
+
+def _have_nothing_to_do(keys: DispatchKeySet) -> bool:
+    """Whether no key but autograd's stands before a dense tensor's kernel: no autocast, tracing, vmap or the like."""
+    rest = keys.remove(_FIRST_KEY).remove(DispatchKey.Python).remove(DispatchKey.AutogradFunctionality)
+    return not rest.remove(DispatchKey.Dense).highestPriorityTypeId().value
+
+
+def _bind(key: tuple[object, ...], x: torch.Tensor, weight: KeptView, bias: torch.Tensor | None) -> Product | None:
+    """None unless torch would compute this as one product of matrices."""
+    if x.dim() < 2 or weight.dim() != 2 or not x.numel() or not weight.numel() or not is_ordinary(x, weight):
+        return None
+    outputs, inputs = weight.shape
+    if x.shape[-1] != inputs or weight.stride() != (inputs, 1) or not is_bias(bias, x, outputs):
+        return None
+    if x.stride() != torch.empty(x.shape, device="meta").stride() or not (bias is None or bias.stride() == (1,)):
+        return None
+    matrix, is_prompt = (
+        Matrix(int(weight.storage_offset()), inputs, outputs, True),
+        x.dim() > 2 and x.shape[-2] > _LONGEST_FUSED,
+    )
+    return binding.bind(weight.store, key, matrix, x, bias, may_fuse=not is_prompt)
+
+
+_library = torch.library.Library("aten", "IMPL")
+_library.impl("linear", _linear, _FIRST_KEY.name, with_keyset=True)

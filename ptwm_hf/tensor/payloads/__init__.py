@@ -1,1 +1,0 @@
-"""The forms in which one tensor's values are held. `base` has their protocol, and `forms` chooses among them."""
