@@ -1,11 +1,14 @@
-"""What can be known of the GPU path without a GPU: the instructions of its kernels, and its reads on the host."""
+"""Ways to count without a GPU: the instructions of a kernel, Python's calls, and reads on the host."""
 
 import contextlib
+import math
 import re
 import subprocess
+import sys
 import tempfile
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
+from types import FrameType
 from typing import Any, NamedTuple
 from unittest import mock
 
@@ -17,8 +20,8 @@ from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource, make_backend
 from triton.runtime.jit import create_function_from_signature
 
-_INSTRUCTION = re.compile(r"/\*[0-9a-f]{4,}\*/\s+(?:@!?U?P\w+ )?([\w.]+)(.*)")
-_LABEL, _TARGET = re.compile(r"(\.L_\w+):"), re.compile(r"`\((\.L_\w+)\)")
+_INSTRUCTION = re.compile(r"/\*[0-9a-f]{4,}\*/\s+(@!?U?P\w+ )?([\w.]+)(.*)")
+_LABEL, _TARGET, _PREDICATE = re.compile(r"(\.L_\w+):"), re.compile(r"\.L_\w+"), re.compile(r"\bU?P\d")
 
 
 class Launch(NamedTuple):
@@ -59,38 +62,80 @@ def listing(compiled: Any) -> list[str]:
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "kernel").write_bytes(compiled.asm["cubin"])
         command = [triton.knobs.nvidia.nvdisasm.path, "-c", str(Path(folder, "kernel"))]
-        return subprocess.check_output(command, text=True).splitlines()
+        return subprocess.check_output(command, text=True, stderr=subprocess.DEVNULL).splitlines()
 
 
-def instructions(launch: Launch, capability: int = 90) -> int:
-    """The instructions that all threads of a launch execute. Predicated ones count, whether or not they act.
+class Loop(NamedTuple):
+    first: int  # instructions
+    last: int
+    weight_loads: int  # those marked to be evicted first, as only the loads of weights are
 
-    A loop's body counts once for each tile that the launch walks. If the compiler has unrolled it, that is too many.
+
+class MachineCode:
+    """A launch's instructions, as far as counting them needs."""
+
+    def __init__(self, launch: Launch, capability: int = 90) -> None:
+        compiled, labels, lines = launch.compiled(capability), {}, []
+        for line in listing(compiled):
+            if label := _LABEL.match(line):
+                labels[label[1]] = len(lines)
+            elif (found := _INSTRUCTION.search(line)) and found[2] != "NOP":
+                lines.append(found.groups())
+        self.threads = 32 * compiled.metadata.num_warps * math.prod(launch.grid)
+        self.loops: list[Loop] = []
+        self._next: list[list[int]] = []  # where each instruction may lead, but for a loop's way back
+        for number, (guard, name, operands) in enumerate(lines):
+            if name.startswith(("CALL", "RET")):
+                raise ValueError(f"cannot follow {name}")
+            is_jump = name.startswith(("BRA", "BRX"))
+            targets = [labels[label] for label in _TARGET.findall(operands)] if is_jump else []
+            goes_on = guard or _PREDICATE.search(operands) or not (is_jump or name == "EXIT")
+            self._next.append([target for target in targets if target > number] + ([number + 1] if goes_on else []))
+            for first in (target for target in targets if target < number):
+                self.loops.append(Loop(first, number, sum(".EF" in line[1] for line in lines[first:number])))
+        self._exit = max(number for number, line in enumerate(lines) if line[1] == "EXIT")
+
+    def executed(self, trips: Mapping[Loop, float]) -> float:
+        """A thread's instructions on the longest way that enters only these loops, each so many times.
+
+        Predicated instructions count, whether or not they act.
+        """
+        costs = [1.0] * len(self._next)
+        for loop in self.loops:
+            costs[loop.first : loop.last + 1] = [trips.get(loop, -math.inf)] * (loop.last + 1 - loop.first)
+        longest = [costs[0]] + [-math.inf] * len(costs)
+        for number, following in enumerate(self._next[:-1]):
+            for target in following:
+                longest[target] = max(longest[target], longest[number] + costs[target])
+        return longest[self._exit]
+
+    def loop(self, weight_loads: int) -> Loop:
+        """The one loop with so many. If the compiler has unrolled it, there is none or several, and no count."""
+        (found,) = (loop for loop in self.loops if loop.weight_loads == weight_loads)
+        return found
+
+
+def python_calls(layer: torch.nn.Module, x: torch.Tensor, launcher: str) -> int:
+    """The calls of Python functions from the layer's `forward` on, until the first function named `launcher` ends.
+
+    Those inside `new_empty` do not count: it is Python on the meta device alone.
     """
-    compiled, labels, count, loops = launch.compiled(capability), {}, 0, []
-    for line in listing(compiled):
-        if label := _LABEL.match(line):
-            labels[label[1]] = count
-        elif (found := _INSTRUCTION.search(line)) and found[1] != "NOP":
-            target = _TARGET.search(found[2])
-            if target and labels.get(target[1]) == count:
-                continue  # the trap after a kernel's end, which jumps to itself
-            count += 1
-            if found[1].startswith(("CALL", "BRX")):
-                raise ValueError(f"cannot follow {line}")
-            if target and target[1] in labels:
-                loops.append(count - labels[target[1]])
-    trips = _trips(launch)
-    if bool(loops) != (trips is not None):
-        raise ValueError(f"{launch.kernel.__name__} has {len(loops)} loops")
-    threads = 32 * compiled.metadata.num_warps * int(torch.tensor(launch.grid).prod())
-    return threads * (count + sum(loops) * ((trips or 1) - 1))
+    calls, at_launch, is_allocating = 0, [], False
 
+    def note(frame: FrameType, event: str, argument: object) -> None:
+        nonlocal calls, is_allocating
+        if event in ("c_call", "c_return") and argument.__name__ == "new_empty":
+            is_allocating = event == "c_call"
+        calls += event == "call" and not is_allocating
+        if event == "return" and frame.f_code.co_name == launcher:
+            at_launch.append(calls)
 
-def _trips(launch: Launch) -> int | None:
-    if launch.kernel.__name__ == "weighted_rows_kernel":
-        return -(-launch.argument("height") // launch.argument("phases"))
-    return launch.argument("span") if launch.kernel.__name__ == "dot_kernel" else None
+    sys.setprofile(note)
+    try:
+        layer.forward(x)
+    finally:
+        sys.setprofile(None)
+    return at_launch[0]
 
 
 def host_reads(work: Callable[[], Any]) -> int:

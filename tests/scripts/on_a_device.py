@@ -2,31 +2,40 @@
 
 import contextlib
 import copy
+import gc
 import io
-import warnings
+import pickle
+import shutil
+import threading
+import types
+import weakref
+from unittest import mock
 
 import accelerate
 import pytest
 import torch
-from ptwm_hf.backends import checked, choice, packing
-from ptwm_hf.tensor.payloads import transfer
-from ptwm_hf.tensor.payloads.device import DevicePayload
 from transformers import AutoModelForCausalLM as Auto
-from transformers import MixtralConfig
-from triton.runtime.interpreter import GridExecutor
+from transformers import GPT2Config, LlamaConfig, MixtralConfig
+from transformers.pytorch_utils import Conv1D
 
 import ptwm_hf
 from ptwm_hf import PtwmConfig, nn
-from ptwm_hf.api import devices as reading
+from ptwm_hf.api import packed_state
+from ptwm_hf.layouts import choice
+from ptwm_hf.layouts.base import Role
+from ptwm_hf.layouts.device import backends, launch, upload
+from ptwm_hf.layouts.float_rows.layout import FloatRowLayout
+from ptwm_hf.layouts.level_rows.layout import LevelRowLayout
+from ptwm_hf.layouts.tiles.layout import TileLayout
 from ptwm_hf.tensor.view import is_kept
-from tests.support import devices
+from tests.support import devices, pretend_device
 from tests.support import tensors as t
-from tests.support.files import contents
-from tests.support.models import TOKENS, build
-from tests.support.pretend_device import DEVICE, bus, on_cpu
+from tests.support.files import contents, damage
+from tests.support.models import TOKENS, build, same_weights
+from tests.support.pretend_device import DEVICE, bus
 from tests.support.tensors import same, weights
 
-KEEP = PtwmConfig(keep_compressed=True)
+KEEP, FUSED = PtwmConfig(keep_compressed=True), PtwmConfig(keep_compressed=True, fused=True)
 pytestmark = pytest.mark.filterwarnings("ignore:ptwm_hf has no Triton", "error:ptwm_hf's")
 
 
@@ -38,22 +47,61 @@ def no_gradients():
 
 @pytest.fixture
 def with_triton(monkeypatch):
-    monkeypatch.setattr(choice, "_fastest", lambda device_type: "triton" if device_type == DEVICE.type else "torch")
-    monkeypatch.setattr(GridExecutor, "_init_args_hst", lambda _, args, kwargs: (list(map(on_cpu, args)), kwargs))
-    monkeypatch.setattr(GridExecutor, "_restore_args_dev", lambda *_: None)
+    pretend_device.use_triton(monkeypatch)
+
+
+@pytest.fixture
+def launches(monkeypatch, with_triton):
+    """The name of each kernel that runs, by its layout's package."""
+    names, bind = [], launch.bind
+
+    def bind_counted(kernel, *arguments, **options):
+        run, name = bind(kernel, *arguments, **options), f"{kernel.fn.__module__.split('.')[2]}.{kernel.fn.__name__}"
+        return lambda *tensors: (names.append(name.removesuffix("_kernel")), run(*tensors))
+
+    monkeypatch.setattr(launch, "bind", bind_counted)
+    return names
 
 
 @pytest.fixture
 def packings(monkeypatch):
-    """The lengths of the tensors that are laid out, other than self-checks' specimens, which have 13 rows."""
-    lengths, pack = [], packing._pack
+    """The layouts that are packed for a device."""
+    packed, for_device = [], choice.for_device
 
-    def counted(chunks, layout, length, grid):
-        lengths.extend([length] * (length % 13 != 0))
-        return pack(chunks, layout, length, grid)
+    def counted(values, *arguments, **options):
+        if (layout := for_device(values, *arguments, **options)) is not values:
+            packed.append(layout)
+        return layout
 
-    monkeypatch.setattr(packing, "_pack", counted)
-    return lengths
+    monkeypatch.setattr(choice, "for_device", counted)
+    return packed
+
+
+@pytest.fixture
+def slow_bus(monkeypatch):
+    """Pinned buffers of 4 KiB, and copies from them that happen only when they are waited for. Gives the buffers."""
+    buffers, queued, copy_ = [], [], torch.Tensor.copy_
+
+    def copy_later(target, source, non_blocking=False):
+        return queued.append((target, source)) if non_blocking else copy_(target, source)
+
+    def record_event(device):
+        before = list(queued)
+
+        def synchronize():
+            while queued and any(queued[0] is each for each in before):
+                copy_(*queued.pop(0))
+
+        return types.SimpleNamespace(synchronize=synchronize)
+
+    monkeypatch.setattr(torch.Tensor, "copy_", copy_later)
+    monkeypatch.setattr(upload, "_local", threading.local())
+    monkeypatch.setattr(upload, "BUFFER_BYTES", 4096)
+    monkeypatch.setattr(upload, "has_pinned_memory", lambda device: device.type == DEVICE.type)
+    monkeypatch.setattr(upload, "record_event", record_event)
+    monkeypatch.setattr(upload, "pinned_buffer", lambda size: buffers.append(torch.empty(size).byte()) or buffers[-1])
+    yield buffers
+    assert not queued
 
 
 @contextlib.contextmanager
@@ -73,7 +121,11 @@ def reads(copies):
 
 
 def kept(tensor):
-    return nn.compressed(tensor, fused=False)
+    return nn.compressed(tensor)
+
+
+def layout_of(weight):
+    return weight.store.own_layout()
 
 
 def test_the_torch_back_end():
@@ -89,7 +141,7 @@ def test_a_kept_load_crosses_once_and_is_exact(saved, name, compress, tmp_path):
         )
     held = ptwm_hf.memory_footprint(model)
     assert not reads(copies) and held <= sent(copies) < 1.03 * held < 0.78 * ptwm_hf.memory_footprint(plain)
-    assert not any(isinstance(p.store.payload, transfer.WaitingPayload) for p in filter(is_kept, model.parameters()))
+    assert not any(p.store.source.is_on_host for p in filter(is_kept, model.parameters()))
     assert same(model(TOKENS.to(DEVICE)).logits, plain(TOKENS.to(DEVICE)).logits)
     model.save_pretrained(tmp_path, compress=True)
     assert contents(tmp_path) == contents(saved(name))
@@ -108,7 +160,7 @@ def test_levels_stay_levels_on_a_device_and_in_its_saves(tmp_path, lossy):
         model.save_pretrained(tmp_path / name)
     assert contents(tmp_path / "device") == contents(tmp_path / "cpu")
     plain = Auto.from_pretrained(source).to(DEVICE)
-    assert model.model.layers[0].mlp.experts.gate_up_proj.store.payload.stream.layout.is_levels
+    assert isinstance(layout_of(model.model.layers[0].mlp.experts.gate_up_proj), LevelRowLayout)
     assert ptwm_hf.memory_footprint(model) < 0.4 * ptwm_hf.memory_footprint(plain)
     assert same(model(TOKENS.to(DEVICE)).logits, plain(TOKENS.to(DEVICE)).logits)
 
@@ -116,8 +168,7 @@ def test_levels_stay_levels_on_a_device_and_in_its_saves(tmp_path, lossy):
 @pytest.mark.parametrize("experts", ["grouped_mm", "batched_mm"])
 @pytest.mark.parametrize("mode", ["torch", "cast", "exact", "fused"])
 def test_a_token_reads_nothing_on_the_host(request, mode, experts):
-    if mode in ("exact", "fused"):
-        request.getfixturevalue("with_triton")
+    launches = request.getfixturevalue("launches") if mode in ("exact", "fused") else []
     torch.manual_seed(0)
     sizes = {"vocab_size": 16, "hidden_size": 32, "intermediate_size": 8, "num_hidden_layers": 1}
     config = MixtralConfig(**sizes, num_attention_heads=2, num_key_value_heads=1)
@@ -130,16 +181,22 @@ def test_a_token_reads_nothing_on_the_host(request, mode, experts):
         each.to(DEVICE, torch.float32 if mode == "cast" else None)(
             token, attention_mask=mask
         )  # kernels are checked on their first use
-        with traffic() as copies, torch.profiler.profile() as profile:
+        launches.clear()
+        with traffic() as copies:
             logits.append(each(token, attention_mask=mask).logits)
         counts.append((reads(copies), len(copies)))
     assert counts[0] == counts[1] and not counts[1][0]
-    launches = [event.name for event in profile.events() if event.name.startswith("ptwm_hf::tile_")]
-    assert len(launches) == (5 if mode in ("exact", "fused") else 0)  # the embedding, q, o and two stacks of experts
+    # The embedding, q, o and two stacks of experts. Rows of 8 weights stay in tiles.
+    fused = [
+        "float_rows.read",
+        *["float_rows.vector"] * 2,
+        *(["float_rows.vector", "tiles.dot"] if experts == "grouped_mm" else ["float_rows.read", "tiles.read"]),
+    ]
     if mode == "fused":
-        assert launches.count("ptwm_hf::tile_dot") == (4 if experts == "grouped_mm" else 2)
+        assert launches == fused
         torch.testing.assert_close(logits[1].cpu(), logits[0].cpu(), atol=0.01, rtol=0)
     else:
+        assert launches == ["tiles.read"] * 5 * (mode == "exact")
         assert same(*logits)
 
 
@@ -200,26 +257,34 @@ def test_record_stream_reaches_the_compressed_bytes(monkeypatch):
     weight, seen, stream = kept(weights(64, 64)).to(DEVICE), [], torch.Stream(device="cpu")
     monkeypatch.setattr(torch.Tensor, "record_stream", lambda x, stream: seen.append(x))
     torch.ops.aten.record_stream(weight, stream)
-    assert len(seen) == 1 and seen[0] is weight.store.payload.data and not weight.store.writes
+    assert len(seen) == 1 and seen[0] is layout_of(weight).data and not weight.store.writes
 
 
 @pytest.mark.parametrize("method", t.METHODS)
-def test_an_ordinary_load_is_decoded_where_that_is_quick(request, tmp_path, monkeypatch, method):
-    monkeypatch.setattr(reading, "_SMALLEST_SENT", 0)
-    tensor, path = weights(64, 256), tmp_path / "x.safetensors"
-    ptwm_hf.save_file({"w": tensor}, path, method=method)
-    with traffic() as copies, warnings.catch_warnings(action="error"):
-        found = ptwm_hf.load_file(path, device=str(DEVICE))["w"]
-    assert copies == [(True, tensor.nbytes, False)] and same(found, tensor)
-    request.getfixturevalue("with_triton")
-    ptwm_hf.load_file(path, device=str(DEVICE))
-    with traffic() as copies:
-        found = ptwm_hf.load_file(path, device=str(DEVICE))["w"]
-    assert len(copies) == 1 and sent(copies) < 0.72 * tensor.nbytes and same(found, tensor)
+@pytest.mark.parametrize("keep", [False, True])
+def test_a_load_goes_through_a_ring_of_buffers_and_waits_for_it(slow_bus, tmp_path, method, keep):
+    tensors = {"large": weights(300, 257), "odd": weights(4099, dtype=torch.float8_e4m3fn), "empty": weights(0, 3)}
+    ptwm_hf.save_file(tensors | {"scalar": weights(1)[0]}, path := tmp_path / "x.safetensors", method=method)
+    for mode in (torch.inference_mode, torch.no_grad):
+        with mode(), traffic() as copies:
+            found = ptwm_hf.load_file(path, device=str(DEVICE), keep_compressed=keep)
+        assert is_kept(found["large"]) == keep and max(each.size for each in copies) == upload.BUFFER_BYTES
+        assert t.all_same(found, tensors | {"scalar": weights(1)[0]}) and len(slow_bus) == upload.BUFFERS
+
+
+@pytest.mark.parametrize("config", [None, KEEP, FUSED])
+def test_a_damaged_weight_never_reaches_a_device(saved, tmp_path, monkeypatch, with_triton, config):
+    monkeypatch.setattr(upload, "has_pinned_memory", lambda device: device.type == DEVICE.type)
+    monkeypatch.setattr(upload, "pinned_buffer", lambda size: torch.empty(size, dtype=torch.uint8))
+    monkeypatch.setattr(upload, "record_event", mock.Mock())
+    folder = shutil.copytree(saved(), tmp_path / "model")
+    damage(folder / "model.safetensors", "model.layers.1.mlp.up_proj.weight")
+    with pytest.raises(ptwm_hf.CorruptCheckpointError, match=r"model\.safetensors.*up_proj.*checksum"):
+        Auto.from_pretrained(folder, quantization_config=config, device_map={"": DEVICE})
 
 
 def test_kept_weights_without_triton_warn_once():
-    choice.warn_if_slow.cache_clear()
+    backends.warn_if_slow.cache_clear()
     with pytest.warns(UserWarning, match="slower") as caught:
         ptwm_hf.compress_model(build("llama")).to(DEVICE)(TOKENS.to(DEVICE))
     assert len(caught) == 1
@@ -240,7 +305,7 @@ def test_a_device_blob_is_verified_once(with_triton):
 def test_writes_pickles_and_weights_that_are_held_plain(dtype):
     values = weights(64, 64, dtype=dtype)
     weight, file = kept(values).to(DEVICE), io.BytesIO()
-    assert isinstance(weight.store.payload, DevicePayload) == (dtype == torch.bfloat16)
+    assert isinstance(layout_of(weight), TileLayout) == (dtype == torch.bfloat16)
     assert same(torch.nn.functional.embedding(torch.tensor([9, 2], device=DEVICE), weight), values[[9, 2]])
     weight[3], values[3] = weight[5], values[5]
     torch.save(transfer_back := weight.cpu(), file)
@@ -253,21 +318,119 @@ def test_a_write_that_a_graph_would_miss_is_refused(monkeypatch):
     weight, x = kept(weights(64, 64)).to(DEVICE), weights(1, 64).to(DEVICE)
     expected = x @ weight.mul_(2)
     with monkeypatch.context() as patch:
-        patch.setattr(checked, "is_capturing", lambda device: True)
+        patch.setattr(backends, "is_capturing", lambda device: True)
         x @ weight
-    payload = weight.store.payload
+    source = weight.store.source
     with pytest.raises(ptwm_hf.PtwmError, match=r"CUDA graph.*decompress_model"):
         weight.mul_(2)
-    assert weight.store.payload is payload and same(x @ weight, expected)
+    assert weight.store.source is source and same(x @ weight, expected)
 
 
 def test_the_cpu_by_another_name():
     weight = kept(weights(64, 64))
-    assert weight.to("cpu:0").store.payload is weight.store.payload
+    assert weight.to("cpu:0").store.source is weight.store.source
     assert same(weight.to(DEVICE).to("cpu:0").clone(), weights(64, 64))
 
 
 def test_pruned_weights_take_no_more_than_plain_ones():
     values = weights(64, 256) * (weights(64, 256, seed=1) > 0)
     weight = kept(values).to(DEVICE)
-    assert weight.store.payload.nbytes == values.nbytes and same(weight.clone(), values)
+    assert layout_of(weight).nbytes == values.nbytes and same(weight.clone(), values)
+
+
+def small(name):
+    """A model of one layer, which the interpreter runs in a few seconds."""
+    torch.manual_seed(0)
+    sizes = {"vocab_size": 40, "hidden_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2}
+    config = (
+        GPT2Config(**sizes, n_inner=64, n_positions=64)
+        if name == "gpt2"
+        else LlamaConfig(**sizes, intermediate_size=64, tie_word_embeddings=True)
+    )
+    return Auto.from_config(config, dtype=torch.bfloat16).eval()
+
+
+@pytest.mark.parametrize("name", ["llama", "gpt2"])
+@pytest.mark.parametrize("lossy", [None, "fixed_point"])
+def test_a_fused_checkpoint_generates_from_rows(launches, tmp_path, name, lossy):
+    small(name).save_pretrained(tmp_path, compress=PtwmConfig(lossy=lossy))
+    plain, model = (
+        Auto.from_pretrained(tmp_path, quantization_config=c, device_map={"": DEVICE}) for c in (None, FUSED)
+    )
+    assert same_weights(model, plain)
+    options = {"max_new_tokens": 2, "do_sample": False, "return_dict_in_generate": True, "output_logits": True}
+    prompt, layout = TOKENS[:1, :3].to(DEVICE) % 40, "level_rows" if lossy else "float_rows"
+    expected = plain.generate(prompt, **options)
+    for found, wanted in zip(model.generate(prompt, **options).logits, expected.logits, strict=True):
+        torch.testing.assert_close(found.cpu(), wanted.cpu(), atol=0.005, rtol=0)
+    launches.clear()
+    model(prompt[:, :1])
+    lookups, products = (2, 5) if name == "gpt2" else (1, 8)
+    assert launches == [f"{layout}.read"] * lookups + [f"{layout}.vector"] * products
+
+
+def test_fusing_chooses_the_layout_and_survives_every_trip(launches):
+    def layout_after(change):
+        layer = change(ptwm_hf.compress_model(Conv1D(8, 64).bfloat16().to(DEVICE), FUSED))
+        layer(x := weights(1, 64).to(DEVICE))
+        launches.clear()
+        layer(x)
+        return launches
+
+    def written(layer):
+        layer.weight.mul_(2)
+        return layer
+
+    changes = [ptwm_hf.compress_model, copy.deepcopy, written, lambda layer: layer.cpu().to(DEVICE)]
+    changes += [
+        lambda layer: layer.float().bfloat16(),
+        lambda layer: pickle.loads(pickle.dumps(layer.cpu())).to(DEVICE),
+    ]
+    changes += [lambda layer: ptwm_hf.compress_model(ptwm_hf.compress_model(layer, KEEP).cpu(), FUSED).to(DEVICE)]
+    for change in changes:
+        assert layout_after(change) == ["float_rows.vector"]
+    assert layout_after(lambda layer: ptwm_hf.compress_model(layer, KEEP)) == ["tiles.read"]
+
+
+def test_what_rows_do_not_suit_keeps_the_tiles(with_triton):
+    one_wild_row, far_apart = weights(512, 256), weights(64, 256)
+    one_wild_row[7, 0], far_apart[:, ::50] = 1000, 2.0**-30
+    cases = [one_wild_row, far_apart, weights(64, 256, dtype=torch.float16), weights(512, 8), weights(64, 16, 3, 3)]
+    for values in [weights(64, 256), *cases]:
+        weight = nn.compressed(values.to(DEVICE), Role(fused=True))
+        assert type(layout_of(weight)) is (TileLayout if any(values is each for each in cases) else FloatRowLayout)
+
+
+def test_without_triton_fused_weights_keep_the_smaller_tiles():
+    assert type(layout_of(nn.compressed(weights(64, 256).to(DEVICE), Role(fused=True)))) is TileLayout
+
+
+def test_a_prompt_is_exact_and_a_batch_is_fused(launches):
+    plain = torch.nn.Linear(64, 24).bfloat16().to(DEVICE)
+    layer = ptwm_hf.compress_model(copy.deepcopy(plain), FUSED)
+    for shape, kernel in [((2, 9), "read"), ((18, 1), "batch"), ((64,), "batch"), ((65,), "read")]:
+        result = layer(x := weights(*shape, 64).to(DEVICE))
+        assert launches[-1] == f"float_rows.{kernel}" and (kernel == "batch" or same(result, plain(x)))
+
+
+def test_a_bound_product_goes_with_its_weight(with_triton):
+    layer = ptwm_hf.compress_model(torch.nn.Linear(64, 24).bfloat16().to(DEVICE), FUSED)
+    layer(weights(1, 64).to(DEVICE)), layer(weights(70, 64).to(DEVICE))
+    layout = weakref.ref(layout_of(layer.weight))
+    gc.collect()  # the interpreter's own frames
+    gc.disable()
+    try:
+        layer.cpu()
+        assert layout() is None
+    finally:
+        gc.enable()
+
+
+def test_a_packed_state_loads_where_the_plain_one_does(tmp_path):
+    state = {"there": weights(64, 64).to(DEVICE), "here": weights(64, 64)}
+    with packed_state.packing("huffman", tmp_path) as packer:
+        torch.save(packer.pack(state), tmp_path / "packed.pt")
+    assert (tmp_path / "packed.pt").stat().st_size < 2 * state["here"].nbytes
+    for place, there in [(None, DEVICE), ("cpu", torch.device("cpu"))]:
+        found = torch.load(tmp_path / "packed.pt", place)
+        assert t.all_same(found, state) and found["there"].device == there and found["here"].is_cpu

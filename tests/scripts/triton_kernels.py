@@ -1,29 +1,30 @@
 """Checks the Triton kernels without a GPU. Triton picks its mode when it is imported, hence a process each.
 
-`interpret` (with TRITON_INTERPRET=1) runs them on the CPU; `compile` builds them for sm_80, sm_89 and sm_90.
+`interpret reads` and `interpret products` (with TRITON_INTERPRET=1) run them on the CPU. `compile` builds them for
+sm_80, sm_89 and sm_90: each variant for one of those, or with --all for each.
 """
 
 import contextlib
+import functools
 import itertools
 import sys
 from unittest import mock
 
 import numpy as np
 import torch
-from ptwm_hf.backends import self_check, triton_backend
-from ptwm_hf.backends.checked import CheckedBackend
-from ptwm_hf.backends.device_stream import Layout
-from ptwm_hf.backends.protocol import Matrix, Table
 from triton.runtime import interpreter
 
 from benchmarks import gpu_counts
-from tests.support import devices
+from ptwm_hf.layouts.base import Matrix, Table
+from ptwm_hf.layouts.device import self_check
+from ptwm_hf.layouts.device.kernel_layout import Read
+from ptwm_hf.layouts.device.launch import Mode
+from tests.support import devices, ptx
 from tests.support import tensors as t
 
 CPU = torch.device("cpu")
-BFLOAT16 = Layout(torch.bfloat16, 1, 1)
-LAYOUTS = [Layout(torch.float16, 1, 4), Layout(torch.float32, 3, 1), Layout(torch.bfloat16, 0, 2, 1)]
-LAYOUTS += [Layout(torch.float16, 0, 3, 2, is_wide=True)]
+TARGET = devices.Target(CPU, "triton")
+SHARED_MEMORY = {80: 163 << 10, 89: 99 << 10, 90: 227 << 10}  # the most that a program may have
 
 
 @contextlib.contextmanager
@@ -56,77 +57,118 @@ def bounds_checked():
         yield
 
 
-def interpret():
-    with bounds_checked():
-        devices.check_all(CPU, "triton")
-        for payload in devices.scrambled(CPU, "triton"):
-            x, out = t.weights(1, 1000, dtype=payload.dtype), torch.empty(5, 1000, dtype=payload.dtype)
-            payload.read(0, 5000)
-            payload.backend.gather(payload.stream, Table(0, 5, 1000), torch.tensor([-1, 1 << 40]), out, in_place=True)
-            payload.product(Matrix(0, 1000, 5, True), x, None)
-            payload.product(Matrix(0, 5, 1000, False), x[:, :5], None)
-            payload.routed_product(Matrix(0, 1000, 1, True), x, torch.tensor([9, -4, 0, -1, 77], dtype=torch.int32))
-        assert payload.backend.name == "triton"
+def interpret_reads():
+    devices.check_all(CPU, "triton", devices.READS)
+    for layout in devices.scrambled(TARGET):
+        x, out = t.weights(1, 1000, dtype=layout.dtype), torch.empty(5, 1000, dtype=layout.dtype)
+        layout.decode(0, 5000)
+        layout.bind_read(Read(Table(0, 5, 1000), 2, in_place=True))(out, torch.tensor([-1, 1 << 40]))
+        layout.bind_linear(Matrix(0, 1000, 5, True), (1,))(x, None)
+        layout.bind_linear(Matrix(0, 5, 1000, False), (1,))(x[:, :5], None)
+        layout.bind_routed(Matrix(0, 1000, 1, True), 5, 1)(x, torch.tensor([77]))
+    for layout, _ in devices.stacks(TARGET, 96):  # indices are held to the table
+        layout.bind_read(Read(Table(0, 6, 384), 2, in_place=True))(t.weights(6, 384), torch.tensor([-1, 1 << 40]))
 
 
-def launch_of(trial):
-    with gpu_counts.recorded_launches() as launches, contextlib.suppress(self_check.WrongResult):
-        trial.run(triton_backend, CPU)
-    return launches[0]
+def interpret_products():
+    """The self-check runs each twin, and then the PTX, which the products use."""
+    ptx.install()
+    devices.check_all(CPU, "triton", devices.PRODUCTS)
+    assert any(mode.uses_ptx for mode in self_check._results.values())
 
 
-def kernels_of(layout, aligned=True):
-    yield from (self_check.Rows(layout, aligned, gathers) for gathers in (False, True))
-    yield self_check.Product(layout, aligned, True, 1, False, False)
-    yield from [self_check.Product(layout, aligned, False, 3, False, True)] * aligned
+def launches_of(layout, batches=(), transposed=True):
+    """What the layout launches to be decoded and looked up in, and for those batches; 0 stands for routed vectors."""
+    rows, columns = layout.shape[-2:]
+    matrix = Matrix(0, columns, rows, True) if transposed else Matrix(0, rows, columns, False)
+    out, picks = torch.empty(layout.numel, dtype=layout.dtype), torch.zeros(1, dtype=torch.int64)
+    with gpu_counts.recorded_launches() as launches:
+        layout.bind_read_kernel(Read(Table(0, 1, layout.numel)), Mode())(out)
+        layout.bind_read_kernel(Read(Table(0, rows, columns), 1), Mode())(out, picks)
+        for batch in batches:
+            plan, x = layout.plan(matrix, batch or 1, int(not batch)), out.new_empty(batch or 1, matrix.inputs)
+            for uses_ptx in {False, plan.has_ptx}:
+                product = layout.bind_product_kernel(plan, matrix, (len(x),), Mode(uses_ptx=uses_ptx))
+                product(x, None, *([] if batch else [picks]))
+    return launches
+
+
+def variants(everything):
+    """A product from levels with one vector takes half a minute to compile, so those wait for `everything`."""
+    for dtype, width in [(torch.bfloat16, 64), (torch.bfloat16, 63), (torch.float16, 64), (torch.float32, 64)]:
+        is_main = (dtype, width) == (torch.bfloat16, 64) or everything
+        layout = TARGET.tiles(t.weights(8, width, dtype=dtype))
+        yield from launches_of(layout, (0, 1, 2, 4) if is_main else (1,))
+        yield from launches_of(layout, (0, 1, 4), False) if width == 64 and is_main else ()
+    for shape in [(64, 1024), (4096, 1021), (8192, 96)]:
+        yield from launches_of(
+            TARGET.float_rows(t.weights(*shape)), (0, 1, 16, 32, 64) if everything or shape[0] > 4096 else (1, 16)
+        )
+    cases = [(4096, {"centred": True}), (93, {"spread": 100})]
+    cases += [(4096, {}), (96, {"spread": 9000, "dtype": torch.float32}), (96, {"dtype": torch.float16})] * everything
+    for columns, options in cases:
+        layout = TARGET.level_rows(t.levels(64, columns, **options))
+        batches = ([0, 1] if everything else []) + ([16, 32] if layout.dtype == torch.bfloat16 else [])
+        yield from launches_of(layout, batches)
 
 
 def compile_all(everything):
-    """Each kernel for each capability, and each option once. With `everything`, all their combinations."""
-    capabilities = (80, 89, 90)
-    main = [*kernels_of(BFLOAT16)]
-    others = [*kernels_of(BFLOAT16, False), self_check.Product(BFLOAT16, True, True, 3, False, True)]
-    others += [self_check.Product(BFLOAT16, True, transposed, 8, True, False) for transposed in (True, False)]
-    others += [trial for layout in LAYOUTS for trial in kernels_of(layout)]
-    for trial, capability in [
-        *itertools.product(main + others * everything, capabilities),
-        *zip(others, itertools.cycle(capabilities)),
-    ]:
-        compiled = launch_of(trial).compiled(capability)
-        assert not any("STL" in line for line in gpu_counts.listing(compiled)), f"{trial} spills registers"
-        if trial.aligned and trial.layout.dtype.itemsize == 2:  # a thread's eight weights are one load or store
-            assert compiled.metadata.shared <= 256, f"{trial} passes weights through shared memory"
+    distinct = {launch.source()[0].hash(): launch for launch in variants(everything)}
+    for launch, in_turn in zip(distinct.values(), itertools.cycle(SHARED_MEMORY)):
+        for capability in SHARED_MEMORY if everything else [in_turn]:
+            compiled, what = (
+                launch.compiled(capability),
+                f"{launch.kernel.__name__} {launch.arguments[-5:]} {capability}",
+            )
+            assert not any("STL" in line for line in gpu_counts.listing(compiled)), f"{what} spills registers"
+            assert compiled.metadata.shared <= SHARED_MEMORY[capability], f"{what} takes too much shared memory"
+            if (
+                "tiles" in launch.kernel.fn.__module__
+                and launch.argument("GROUP") == 8
+                and launch.argument("BYTES") == 1
+            ):
+                assert compiled.metadata.shared <= 256, f"{what} passes weights through shared memory"
+    print(f"{len(distinct)} variants")
 
 
 def check_trials_launch_the_real_kernels():
-    """Whatever the sizes and addresses of a call, Triton gives it the binary that its trial ran."""
-    backend = CheckedBackend(CPU, {"triton": triton_backend})
-    for payload in (
-        devices.packed(t.weights(64, 64), CPU, "torch"),
-        devices.packed_levels(t.levels(64, 64), CPU, "torch")[0],
-    ):
-        stream, memory, picks = payload.stream, t.weights(5000), torch.zeros(9, dtype=torch.int64)
-        for start, width, at, batch in [(0, 64, 0, 1), (16, 8, 1, 3), (1, 1, 0, 8), (8, 16, 8, 5)]:
-            x, bias = memory[at:][: batch * width].view(batch, width), memory[at:][:width]
-            calls = [
-                ("decode", start, start + width, memory[at:]),
-                ("gather", Table(start, 1, width), picks[at:][:1], bias),
+    """Whatever the sizes and addresses of a call, Triton gives it a binary that its trial ran."""
+
+    def binaries(work):
+        with gpu_counts.recorded_launches() as launches, contextlib.suppress(self_check.WrongResult):
+            work()
+        return {launch.source()[0].hash() for launch in launches}
+
+    def trusting(layout, variant, what, fallback, trial, has_ptx):
+        tried.update(binaries(lambda: trial(Mode(uses_ptx=has_ptx))))
+        return Mode(uses_ptx=has_ptx)
+
+    memory, picks = t.weights(1 << 19), torch.zeros(9, dtype=torch.int64)
+    for rows, width, at in [(1, 64, 0), (16, 33, 1), (1100, 4096, 8)]:
+        values, levels = t.weights(2, rows, width), devices.stacked(2, rows, width, centred=rows == 16)
+        for layout in (TARGET.tiles(values), TARGET.float_rows(values), TARGET.level_rows(levels)):
+            second, bias = Matrix(rows * width, width, rows, True), memory[at:][:rows]
+            calls = [(layout.decode, at, at + width), (layout.gather, Table(width, 1, width), picks[at:][:1])]
+            calls += [
+                (multiply, layout.bind_linear, second, (batch,), memory[at:][: batch * width], bias) for batch in (1, 3)
             ]
-            calls += [("product", Matrix(start, width, width, way), x, bias) for way in (True, False)]
-            calls += [("product", Matrix(start, width, width, True), x, None, picks[1:][:batch])]
-            for method, *arguments in calls:
-                with (
-                    mock.patch.object(backend, "_trusted", return_value=triton_backend) as trusted,
-                    gpu_counts.recorded_launches() as launches,
-                ):
-                    getattr(backend, method)(stream, *arguments)
-                for launch in launches:
-                    assert launch.source()[0].hash() == launch_of(*trusted.call_args.args).source()[0].hash(), method
+            calls += [(multiply, layout.bind_routed, second, 1, 1, memory[at:][:width], picks[1:2])]
+            for function, *arguments in calls:
+                tried = set()
+                with mock.patch.object(self_check, "_chosen", trusting):
+                    real = binaries(functools.partial(function, *arguments))
+                assert real and real <= tried, (type(layout), rows, function)
+
+
+def multiply(bind, *arguments):
+    *question, x, other = arguments
+    bind(*question)(x.view(-1, question[0].inputs), other)
 
 
 if __name__ == "__main__":
     if sys.argv[1] == "interpret":
-        interpret()
+        with bounds_checked():
+            {"reads": interpret_reads, "products": interpret_products}[sys.argv[2]]()
     else:
         check_trials_launch_the_real_kernels()
         compile_all(everything="--all" in sys.argv)

@@ -105,6 +105,17 @@ def _converted(x, dtype=None, device=None, non_blocking=False, memory_format=Non
     return _copy(torch.empty_like(x, dtype=dtype, device=device, memory_format=memory_format), x, non_blocking)
 
 
+def use_triton(patch):
+    """Has this device run Triton's kernels, in the interpreter. `patch` is a pytest MonkeyPatch."""
+    from triton.runtime.interpreter import GridExecutor
+
+    from ptwm_hf.layouts.device import backends
+
+    patch.setattr(backends, "fastest", lambda device_type: "triton" if device_type == DEVICE.type else "torch")
+    patch.setattr(GridExecutor, "_init_args_hst", lambda _, args, kwargs: (list(map(on_cpu, args)), kwargs))
+    patch.setattr(GridExecutor, "_restore_args_dev", lambda *_: None)
+
+
 def _operators():
     """Every operator that the CPU has a kernel of its own for."""
     for name in torch._C._dispatch_get_all_op_names():

@@ -12,6 +12,7 @@ from transformers import AutoModelForCausalLM as Auto
 import ptwm_hf
 from ptwm_hf import PtwmConfig
 from ptwm_hf.codec.encoder import Encoder
+from ptwm_hf.codec.native import isa
 from ptwm_hf.layouts.tiered.layout import TieredLayout
 from ptwm_hf.tensor.subclass import CompressedTensor
 from tests.support import layouts
@@ -145,10 +146,12 @@ def test_only_routed_experts_are_decoded(saved, implementation, monkeypatch):
 
 
 @pytest.mark.parametrize("name", ["llama", "gpt2", "moe"])
-def test_fused_models_stay_close(saved, name):
+def test_fused_models_stay_close(saved, name, decoded):
     config = PtwmConfig(keep_compressed=True, fused=True)
     fused, plain = (
         Auto.from_pretrained(saved(name), dtype=torch.float32, quantization_config=c) for c in (config, None)
     )
     assert same_weights(fused, plain)
+    decoded.clear()
     torch.testing.assert_close(fused(TOKENS[:1, :3]).logits, plain(TOKENS[:1, :3]).logits)
+    assert len(decoded) <= 4 or isa.default() == "scalar"  # rows of the embeddings: every product was fused

@@ -44,17 +44,18 @@ def halves(words: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
 
 @triton.jit
 def load_pairs(start: tl.tensor, pairs: tl.tensor, inside: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
-    """Elements `2 * pairs` and `2 * pairs + 1` from the pointer `start`, as float32. Zeros where not `inside`."""
+    """Elements `2 * pairs` and `2 * pairs + 1` from the pointer `start`, as float32. Zeros where not `inside`, if given."""
+    WORD: tl.constexpr = tl.uint64 if start.dtype.element_ty.is_fp32() else tl.uint32
+    pointers = start.to(tl.pointer_type(WORD)) + pairs
+    words = tl.load(pointers) if inside is None else tl.load(pointers, inside, 0)
     if start.dtype.element_ty.is_fp32():
-        words = tl.load(start.to(tl.pointer_type(tl.uint64)) + pairs, inside, 0)
         low = words.to(tl.uint32).to(tl.float32, bitcast=True)
         high = (words >> 32).to(tl.uint32).to(tl.float32, bitcast=True)
     elif start.dtype.element_ty.is_fp16():
-        words = tl.load(start.to(tl.pointer_type(tl.uint32)) + pairs, inside, 0)
         low = words.to(tl.uint16).to(tl.float16, bitcast=True).to(tl.float32)
         high = (words >> 16).to(tl.uint16).to(tl.float16, bitcast=True).to(tl.float32)
     else:
-        low, high = halves(tl.load(start.to(tl.pointer_type(tl.uint32)) + pairs, inside, 0))
+        low, high = halves(words)
     return low, high
 
 

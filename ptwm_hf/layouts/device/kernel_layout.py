@@ -29,7 +29,7 @@ class Plan(NamedTuple):
 
     vectors: int = 1  # that a program multiplies
     is_routed: bool = False
-    is_aligned: bool = True
+    is_aligned: bool = True  # the rows suit the kernel's quickest loads
     transposed: bool = True
     rows: int = 1  # of the matrix, that a program multiplies
     step: int = 0  # words of each row in a turn of its loop

@@ -41,7 +41,7 @@ def bind(
     kernel: "JITFunction",
     grid: Sequence[int],
     layout: DeviceLayout,
-    fixed: Sequence[torch.Tensor | int | None],
+    fixed: Sequence[torch.Tensor | int | str | None],
     mode: Mode,
     **options: int,
 ) -> Launch:
@@ -59,7 +59,7 @@ def bind(
             return
         layout.note_use()
         with _on(device):
-            compiled = kernel[(x, y, z)](*tensors, *fixed, **options)
+            compiled = kernel[(x, y, z)](*tensors, *fixed, enable_fp_fusion=True, **options)
         if mode.is_direct and not direct and _has_known_launcher(compiled):
             addresses = [_address(value) if isinstance(value, torch.Tensor) else value for value in fixed]
             direct = compiled.run, compiled.function, compiled.packed_metadata, addresses

@@ -39,7 +39,7 @@ def read_kernel(
     begin, end = tl.load(starts + row), tl.load(starts + row + 1)
     for at in range(0, pairs, STEP):
         pair = at + tl.arange(0, STEP)
-        quarters = _load_quarters(words, pairs, pair)
+        quarters = _load_quarters(words + pair, pairs, pair < pairs)
         for quarter in tl.static_range(4):
             low, high = _weights(quarters[quarter], scale)
             low, high = low.to(tl.uint32, bitcast=True) >> 16, high.to(tl.uint32, bitcast=True)
@@ -61,9 +61,12 @@ def read_kernel(
 def vector_kernel(
     out: tl.tensor, x: tl.tensor, bias: tl.tensor, experts: tl.tensor, words: tl.tensor, scales: tl.tensor,
     starts: tl.tensor, places: tl.tensor, values: tl.tensor, first: tl.int32, rows: tl.int32, groups: tl.int32,
-    has_bias: tl.int32, ROWS: tl.constexpr, STEP: tl.constexpr,
+    has_bias: tl.int32, ROWS: tl.constexpr, STEP: tl.constexpr, IS_EVEN: tl.constexpr,
 ) -> None:  # fmt: skip
-    """A program multiplies one vector by ROWS rows of the matrix that begins at the row `first`."""
+    """A program multiplies one vector by ROWS rows of the matrix that begins at the row `first`.
+
+    If it IS_EVEN, STEP divides a quarter's pairs, and loads need no mask.
+    """
     output, vector, pairs = tl.program_id(0) * ROWS + tl.arange(0, ROWS), tl.program_id(1), 4 * groups
     row = first + expert_of(experts) * rows + tl.minimum(output, rows - 1)
     words = words.to(tl.pointer_type(tl.uint32)) + row[:, None].to(tl.int64) * (3 * pairs)
@@ -73,10 +76,11 @@ def vector_kernel(
     total = tl.zeros((ROWS, STEP), tl.float32)
     for at in range(0, pairs, STEP):
         pair = at + tl.arange(0, STEP)[None, :]
-        quarters = _load_quarters(words, pairs, pair)
+        inside = tl.full((1, STEP), True, tl.int1) if IS_EVEN else pair < pairs
+        quarters = _load_quarters(words + pair, pairs, inside)
         for quarter in tl.static_range(4):
             low, high = _weights(quarters[quarter], scale)
-            x_low, x_high = load_pairs(x, quarter * pairs + pair, pair < pairs)
+            x_low, x_high = load_pairs(x, quarter * pairs + pair, inside)
             total = total + low * x_low + high * x_high
     sums = tl.sum(total, 1)
     for at in range(0, tl.max(end - begin), 8):
@@ -102,7 +106,7 @@ def batch_kernel(
     output, part, length = tl.program_id(0) * ROWS + tl.arange(0, ROWS), tl.program_id(1), 8 * groups
     row, vector = first + tl.minimum(output, rows - 1), tl.arange(0, BATCH)[None, :]
     words = words.to(tl.pointer_type(tl.uint16)) + row[:, None].to(tl.int64) * (3 * length)
-    x += vector * (4 * length)
+    vectors = x + vector * (4 * length)
     scale = tl.load(scales + row).to(tl.bfloat16, bitcast=True)[:, None]
     begin, end = tl.load(starts + row), tl.load(starts + row + 1)
     total = tl.zeros((ROWS, BATCH), tl.float32)
@@ -114,13 +118,16 @@ def batch_kernel(
         c = tl.load(words + 2 * length + across, across < length, 0, eviction_policy="evict_first")
         weights = _quarters_by_ptx(a, b, c, scale) if USES_PTX else _quarters(a, b, c, scale)
         for quarter in tl.static_range(4):
-            total = add_product(total, weights[quarter], tl.load(x + quarter * length + column[:, None], inside, 0.0))
+            total = add_product(
+                total, weights[quarter], tl.load(vectors + quarter * length + column[:, None], inside, 0.0)
+            )
+    total, vector = tl.trans(total), tl.arange(0, BATCH)[:, None]  # from here on, a thread keeps to one row
     for at in range(part, tl.max(end - begin), split):
-        entry, there = begin[:, None] + at, (begin + at < end)[:, None]
-        inputs = load_floats(x + tl.load(places + entry, there, 0), there & (vector < count))
-        total += load_floats(values + entry, there) * inputs
-    inside = (output < rows)[:, None] & (vector < count)
-    store_sums(out, total, bias, has_bias, part * count + vector, tl.minimum(output, rows - 1)[:, None], rows, inside)
+        entry, there = begin[None, :] + at, (begin + at < end)[None, :]
+        place = vector * (4 * length) + tl.load(places + entry, there, 0)
+        total += widened(tl.load(values + entry, there, 0)) * widened(tl.load(x + place, there & (vector < count), 0.0))
+    inside = (output < rows)[None, :] & (vector < count)
+    store_sums(out, total, bias, has_bias, part * count + vector, tl.minimum(output, rows - 1)[None, :], rows, inside)
 
 
 @kernel
@@ -137,11 +144,11 @@ def sum_kernel(
 
 
 @triton.jit
-def _load_quarters(words: tl.tensor, pairs: tl.tensor, pair: tl.tensor) -> tl.tuple:
+def _load_quarters(words: tl.tensor, pairs: tl.tensor, inside: tl.tensor) -> tl.tuple:
     """A pair of small floats from each quarter of a row that has `pairs` of them in each."""
-    a = tl.load(words + pair, pair < pairs, 0, eviction_policy="evict_first")
-    b = tl.load(words + pairs + pair, pair < pairs, 0, eviction_policy="evict_first")
-    c = tl.load(words + 2 * pairs + pair, pair < pairs, 0, eviction_policy="evict_first")
+    a = tl.load(words, inside, 0, eviction_policy="evict_first")
+    b = tl.load(words + pairs, inside, 0, eviction_policy="evict_first")
+    c = tl.load(words + 2 * pairs, inside, 0, eviction_policy="evict_first")
     return a, b, c, (a >> 11 & 0x000F000F) | (b >> 7 & 0x00F000F0) | (c >> 3 & 0x07000700) | (c << 1 & 0x80008000)
 
 
@@ -153,8 +160,14 @@ def _weights(pair: tl.tensor, scale: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
 
 @triton.jit
 def _quarters_by_ptx(a: tl.tensor, b: tl.tensor, c: tl.tensor, scale: tl.tensor) -> tl.tuple:
-    dtypes: tl.constexpr = (tl.bfloat16, tl.bfloat16, tl.bfloat16, tl.bfloat16)
-    return tl.inline_asm_elementwise(_QUARTERS_PTX, "=&r,=&r,=&r,=&r,r,r,r,r", [a, b, c, scale], dtypes, True, 2)
+    return tl.inline_asm_elementwise(
+        _QUARTERS_PTX,
+        "=&r,=&r,=&r,=&r,r,r,r,r",
+        [a, b, c, scale],
+        (tl.bfloat16, tl.bfloat16, tl.bfloat16, tl.bfloat16),
+        True,
+        2,
+    )
 
 
 @triton.jit

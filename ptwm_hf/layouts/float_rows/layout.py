@@ -22,13 +22,13 @@ VECTOR_ROWS = 1  # a warp has a row to itself
 # Trained matrices have 1 to 3 exceptions in 10,000. Kernels walk them one by one, so with many the tiles do better.
 _MOST_EXCEPTIONS, _MOST_IN_A_ROW = 1 / 128, 64
 _LARGEST_SIZE = 0.9  # of the plain size. Only rows that are mostly padding come above it
-_SUM_ROWS = 256
+_VECTOR_STEP, _SUM_ROWS = 128, 256
 
 
 class FloatRowLayout(RowLayout):
     def __init__(self, data: torch.Tensor, counts: Counts, shape: tuple[int, ...], stack: Stack) -> None:
         self._counts = counts
-        super().__init__(data, torch.bfloat16, shape, stack)
+        super().__init__(data, torch.bfloat16, shape, stack, counts.most_in_a_row)
 
     @classmethod
     def pack(cls, values: Layout, role: Role, device: torch.device) -> Self | None:
@@ -53,7 +53,7 @@ class FloatRowLayout(RowLayout):
 
     def specimen(self, rows: int, is_aligned: bool, is_finite: bool) -> tuple[Self, torch.Tensor]:
         """Its rows have scales of their own, and from none to dozens of exceptions, each of which counts."""
-        random, stack = np.random.default_rng(0), Stack(3, rows, 1120 - 3 * self.kind)
+        random, stack = np.random.default_rng(0), Stack(3, rows, (2048 if is_aligned else 1120) - 3 * self.kind)
         exponents = random.integers(-8, 0, (3, rows, 1))
         exponents[:, ::2] = 15  # one weight in 20 is then too large for any scale
         values = torch.from_numpy(random.normal(size=stack[:3]) * 2.0**exponents).bfloat16()
@@ -83,7 +83,8 @@ class FloatRowLayout(RowLayout):
         if not self.has_rows_of(matrix):
             return None
         if experts or vectors == 1:
-            return Plan(is_routed=bool(experts), rows=VECTOR_ROWS, step=128)
+            is_even = not self.stack.groups * GROUP % (8 * _VECTOR_STEP)
+            return Plan(is_routed=bool(experts), is_aligned=is_even, rows=VECTOR_ROWS, step=_VECTOR_STEP)
         if vectors > MAX_BATCH or not backends.has_bfloat16_dot(self.device):
             return None
         together, length = max(1 << (vectors - 1).bit_length(), 16), self.stack.groups * GROUP // 4
@@ -94,7 +95,7 @@ class FloatRowLayout(RowLayout):
             step, split = 32, 2 * split
         if together == 64:
             step = 32  # or three stages would not fit into the shared memory of smaller GPUs
-        return Plan(together, rows=rows, step=step, split=split, has_ptx=True)
+        return Plan(together, is_aligned=False, rows=rows, step=step, split=split, has_ptx=True)
 
     def bind_product_kernel(self, plan: Plan, matrix: Matrix, batch: tuple[int, ...], mode: Mode) -> KernelProduct:
         from ptwm_hf.layouts.float_rows.kernels import batch_kernel, sum_kernel, vector_kernel
@@ -103,7 +104,7 @@ class FloatRowLayout(RowLayout):
         weight = *self.held, matrix.start // self.stack.columns, rows, self.stack.groups
 
         def by_vector(has_bias: int) -> Launch:
-            fixed = *([] if plan.is_routed else [None]), *weight, has_bias, plan.rows, plan.step
+            fixed = *([] if plan.is_routed else [None]), *weight, has_bias, plan.rows, plan.step, plan.is_aligned
             return launch.bind(vector_kernel, (blocks, count), self, fixed, mode, num_warps=1, num_stages=1)
 
         def by_batch(has_bias: int) -> Launch:

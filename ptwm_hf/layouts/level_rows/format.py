@@ -12,7 +12,8 @@ A level that does not fit is an outlier: its field holds a zero level, and a lis
     row_factors     bfloat16 [factor, slot]         the step, and perhaps the centre
     column_factors  bfloat16 [band, factor, column]
     starts          int32 [slot + 1]                its first outlier
-    outliers        int32 or int64 [outlier + 1]    the level, above as many bits as the column takes
+    outliers        int64 [word]                    an entry for each, end to end: the level above the column, each in as
+                                                    few bits as the tensor needs. A spare entry and a spare word follow
 """
 
 from typing import Generic, NamedTuple, TypeVar
@@ -44,7 +45,6 @@ class Kind(NamedTuple):
     dtype: torch.dtype
     narrowest: int
     factors: int  # of each row and column: a step, and perhaps a centre
-    outlier_dtype: torch.dtype
     load: int  # words that a thread can load at once: 8 if planes are aligned to 16 bytes, or else 2
 
 
@@ -54,6 +54,7 @@ class Counts(NamedTuple):
     bands: int
     outliers: int
     most_in_a_row: int
+    entry_bits: int  # of an outlier
 
 
 class LevelRows(NamedTuple):
@@ -79,13 +80,17 @@ class LevelRows(NamedTuple):
             (torch.int16, (kind.factors, rows)),
             (torch.int16, (counts.bands, kind.factors, columns)),
             (torch.int32, (rows + 1,)),
-            (kind.outlier_dtype, (counts.outliers + 1,)),
+            (torch.int64, (outlier_words(counts.outliers, counts.entry_bits),)),
         ]
         return cls(*split_sections(data, sections))
 
 
 def column_bits(stack: Stack) -> int:
     return (stack.columns - 1).bit_length()
+
+
+def outlier_words(count: int, entry_bits: int) -> int:
+    return count * entry_bits // 64 + 2
 
 
 def levels_of(held: LevelRows, stack: Stack, counts: Counts, rows: torch.Tensor) -> torch.Tensor:
@@ -99,7 +104,11 @@ def levels_of(held: LevelRows, stack: Stack, counts: Counts, rows: torch.Tensor)
     levels = (fields.flatten(1) & ((1 << width) - 1)).sub_(1 << (width - 1))
 
     def outliers(numbers: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-        entries = held.outliers[numbers]
+        first_bit = numbers * counts.entry_bits
+        word, shift, unused = first_bit // 64, first_bit % 64, 64 - counts.entry_bits
+        above = torch.full_like(shift, -2) << (63 - shift)  # the bits that come from the next word
+        entries = ((held.outliers[word] >> shift) & ~above) | (held.outliers[word + 1] << 1 << (63 - shift))
+        entries = entries << unused >> unused
         return entries & ((1 << bits) - 1), entries >> bits
 
     return with_entries(levels, held.starts[slot], held.starts[slot + 1], counts.most_in_a_row, outliers)[

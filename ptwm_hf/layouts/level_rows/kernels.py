@@ -21,7 +21,7 @@ _RAISED = tl.constexpr(82)
 def read_kernel(
     out: tl.tensor, indices: tl.tensor, words: tl.tensor, blocks: tl.tensor, places: tl.tensor, row_factors: tl.tensor,
     column_factors: tl.tensor, starts: tl.tensor, outliers: tl.tensor, first: tl.int64, height: tl.int64,
-    group: tl.int32, in_place: tl.int32, rows: tl.int32, columns: tl.int32, groups: tl.int32, column_bits: tl.int32,
+    group: tl.int32, in_place: tl.int32, rows: tl.int32, columns: tl.int32, groups: tl.int32, column_bits: tl.int32, entry_bits: tl.int32,
     FACTORS: tl.constexpr, LOAD: tl.constexpr, IS_PADDED: tl.constexpr, STEP: tl.constexpr,
 ) -> None:  # fmt: skip
     """A program decodes one row. The stack has `rows` in all."""
@@ -36,20 +36,16 @@ def read_kernel(
         columns = 16 * length
     out += target * columns
     field = tl.arange(0, 16)[:, None]
-    bit = width * field
     for at in range(0, length, STEP):
         word = at + tl.arange(0, STEP)[None, :]
         column, inside = field * length + word, word < length
-        low = tl.load(words + bit // 16 * length + word, inside, 0).to(tl.uint32)
-        high = tl.load(words + (bit + width - 1) // 16 * length + word, inside, 0).to(tl.uint32)
-        levels = (((low | high << 16) >> bit % 16).to(tl.int32) & ((1 << width) - 1)) - (1 << (width - 1))
-        values = _values(levels, factors, column, inside, FACTORS)
+        values = _values(_levels(words + word, inside, length, width, field), factors, column, inside, FACTORS)
         tl.store(out + column, rounded(values, out.dtype.element_ty), inside & (column < columns))
     tl.debug_barrier()  # other threads have written what the outliers replace
     end = tl.load(starts + slot + 1)
     for at in range(tl.load(starts + slot), end, 128):
         entry = at + tl.arange(0, 128)
-        level, own_column = _load_outliers(outliers + entry, entry < end, column_bits)
+        level, own_column = _load_outliers(outliers, entry, entry < end, column_bits, entry_bits)
         own = _values(level, factors, own_column, entry < end, FACTORS)
         tl.store(out + own_column, rounded(own, out.dtype.element_ty), entry < end)
 
@@ -59,30 +55,30 @@ def vector_kernel(
     out: tl.tensor, x: tl.tensor, bias: tl.tensor, experts: tl.tensor, words: tl.tensor, blocks: tl.tensor,
     offsets: tl.tensor, row_factors: tl.tensor, column_factors: tl.tensor, starts: tl.tensor, outliers: tl.tensor,
     first_block: tl.int32, matrix_blocks: tl.int32, rows: tl.int32, height: tl.int32, groups: tl.int32,
-    column_bits: tl.int32, has_bias: tl.int32, NARROWEST: tl.constexpr, FACTORS: tl.constexpr, LOAD: tl.constexpr,
+    column_bits: tl.int32, entry_bits: tl.int32, has_bias: tl.int32, NARROWEST: tl.constexpr, FACTORS: tl.constexpr,
     ROWS: tl.constexpr, STEP: tl.constexpr,
 ) -> None:  # fmt: skip
     """A program multiplies one vector by ROWS slots of a block. A matrix has `height` of the stack's `rows`."""
     block = first_block + expert_of(experts) * matrix_blocks + tl.program_id(0) // (BLOCK // ROWS)
     first_slot, slots, width, band, first_plane, first_row = _load_block(blocks, block)
-    top, vector, pairs = tl.program_id(0) % (BLOCK // ROWS) * ROWS, tl.program_id(1), _length(groups, LOAD) // 2
+    top, vector, pairs = tl.program_id(0) % (BLOCK // ROWS) * ROWS, tl.program_id(1), _length(groups, STEP // 16) // 2
     if top < slots:
         wanted = top + tl.arange(0, ROWS)
         position = tl.minimum(wanted, slots - 1)
         slot = first_slot + position
-        words = words.to(tl.pointer_type(tl.uint32)) + (first_plane + position * width)[:, None].to(tl.int64) * pairs
+        planes = words.to(tl.pointer_type(tl.uint32)) + (first_plane + position * width)[:, None].to(tl.int64) * pairs
         x += vector.to(tl.int64) * (32 * pairs)
         steps = column_factors + band.to(tl.int64) * (FACTORS * 32 * pairs)
         begin, end = tl.load(starts + slot), tl.load(starts + slot + 1)
         sums, lean = tl.zeros((ROWS,), tl.float32), 0.0
         for WIDTH in tl.static_range(NARROWEST, NARROWEST + WIDTHS):
             if width == WIDTH:
-                sums, lean = _multiply_fields(words, x, steps, pairs, WIDTH, FACTORS, ROWS, STEP)
+                sums, lean = _multiply_fields(planes, x, steps, pairs, WIDTH, FACTORS, ROWS, STEP)
         extra = tl.zeros((ROWS, 32), tl.float32)
         for at in range(0, tl.max(end - begin), 32):
             entry = begin[:, None] + at + tl.arange(0, 32)[None, :]
             there = entry < end[:, None]
-            level, column = _load_outliers(outliers + entry, there, column_bits)
+            level, column = _load_outliers(outliers, entry, there, column_bits, entry_bits)
             extra += level.to(tl.float32) * (load_floats(x + column, there) * load_floats(steps + column, there))
         step, centre = _row_factors(row_factors, slot, rows, FACTORS)
         sums += tl.sum(extra, 1)
@@ -116,7 +112,7 @@ def scale_kernel(
 def batch_kernel(
     partial: tl.tensor, scaled: tl.tensor, words: tl.tensor, blocks: tl.tensor, first_block: tl.int32,
     first_band: tl.int32, groups: tl.int32, split: tl.int32, NARROWEST: tl.constexpr, LOAD: tl.constexpr,
-    BATCH: tl.constexpr, STEP: tl.constexpr, USES_PTX: tl.constexpr,
+    BATCH: tl.constexpr, STEP: tl.constexpr, PTX: tl.constexpr, CONSTRAINTS: tl.constexpr,
 ) -> None:  # fmt: skip
     """A program multiplies a block's fields by the scaled inputs, for one of the `split` parts of their sums.
 
@@ -127,12 +123,30 @@ def batch_kernel(
     planes = first_plane + tl.maximum(tl.minimum(place, slots - 1), 0) * width
     words = words.to(tl.pointer_type(tl.uint16)) + planes.to(tl.int64) * length
     scaled += (band - first_band).to(tl.int64) * (16 * length * BATCH) + vector
+    # The width again, for each row: Triton unpacks in the registers of the product only what has come from loads.
+    widths = tl.load(blocks + (first_block + tl.program_id(0) + place // BLOCK) * _BLOCK_SIZE + 2).to(tl.uint16)
     total = tl.zeros((BLOCK, BATCH), tl.float32)
-    for WIDTH in tl.static_range(NARROWEST, NARROWEST + WIDTHS):
-        if (width == WIDTH) & (slots > 0):
-            for at in range(tl.program_id(1) * STEP, length, split * STEP):
-                column = tl.multiple_of(at, STEP) + tl.arange(0, STEP)
-                total = _add_fields(total, words, scaled, column, length, WIDTH, BATCH, USES_PTX)
+    for at in range(tl.program_id(1) * STEP, tl.where(slots > 0, length, 0), split * STEP):
+        column = tl.multiple_of(at, STEP) + tl.arange(0, STEP)
+        across, down = column[None, :], column[:, None]
+        if PTX is None:
+            for field in range(16):
+                levels = rounded(
+                    _levels(words + across, across < length, length, width, field).to(tl.float32), tl.bfloat16
+                )
+                total = add_product(
+                    total, levels, tl.load(scaled + (field * length + down) * BATCH, down < length, 0.0)
+                )
+        else:
+            operands = ()
+            for PLANE in tl.static_range(NARROWEST + WIDTHS - 1):
+                operands += (tl.load(words + PLANE * length + across, across < tl.where(PLANE < width, length, 0), 0),)
+            operands += (widths,)
+            # Each width has its branch inside the PTX. From branches out here, levels would pass through shared memory.
+            fields = tl.inline_asm_elementwise(PTX, CONSTRAINTS, operands, (tl.bfloat16,) * 16, True, 2)
+            for FIELD in tl.static_range(16):
+                inputs = tl.load(scaled + (FIELD * length + down) * BATCH, down < length, 0.0)
+                total = add_product(total, fields[FIELD], inputs)
     block = tl.program_id(1) * tl.num_programs(0) + tl.program_id(0)
     tl.store(partial + (block.to(tl.int64) * BLOCK + place) * BATCH + vector, total)
 
@@ -141,7 +155,7 @@ def batch_kernel(
 def finish_kernel(
     out: tl.tensor, partial: tl.tensor, scaled: tl.tensor, leans: tl.tensor, bias: tl.tensor, blocks: tl.tensor,
     offsets: tl.tensor, row_factors: tl.tensor, starts: tl.tensor, outliers: tl.tensor, first_block: tl.int32,
-    first_band: tl.int32, rows: tl.int32, height: tl.int32, groups: tl.int32, column_bits: tl.int32, count: tl.int32,
+    first_band: tl.int32, rows: tl.int32, height: tl.int32, groups: tl.int32, column_bits: tl.int32, entry_bits: tl.int32, count: tl.int32,
     split: tl.int32, chunks: tl.int32, has_bias: tl.int32, FACTORS: tl.constexpr, BATCH: tl.constexpr,
     ROWS: tl.constexpr,
 ) -> None:  # fmt: skip
@@ -163,7 +177,7 @@ def finish_kernel(
         for at in range(0, tl.max(end - begin), 16):
             entry = begin[:, None, None] + at + tl.arange(0, 16)[None, :, None]
             there = entry < end[:, None, None]
-            level, column = _load_outliers(outliers + entry, there, column_bits)
+            level, column = _load_outliers(outliers, entry, there, column_bits, entry_bits)
             extra += level.to(tl.float32) * load_floats(scaled + column * BATCH + vector[None, None, :], there)
         sums += tl.sum(extra, 1)
         step, centre = _row_factors(row_factors, slot, rows, FACTORS)
@@ -189,9 +203,14 @@ def _load_block(blocks: tl.tensor, number: tl.tensor) -> tl.tuple:
 
 
 @triton.jit
-def _load_outliers(pointers: tl.tensor, there: tl.tensor, column_bits: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+def _load_outliers(
+    outliers: tl.tensor, entry: tl.tensor, there: tl.tensor, column_bits: tl.tensor, entry_bits: tl.tensor
+) -> tuple[tl.tensor, tl.tensor]:
     """Their levels and columns; zeros where there is none."""
-    entries = tl.load(pointers, there, 0)
+    first_bit, unused = entry.to(tl.int64) * entry_bits, (64 - entry_bits).to(tl.int64)
+    word, shift = outliers.to(tl.pointer_type(tl.uint64)) + (first_bit >> 6), (first_bit & 63).to(tl.uint64)
+    entries = (tl.load(word, there, 0) >> shift) | (tl.load(word + 1, there, 0) << 1 << (63 - shift))
+    entries = entries.to(tl.int64, bitcast=True) << unused >> unused
     return (entries >> column_bits).to(tl.int32), entries.to(tl.int32) & ((1 << column_bits) - 1)
 
 
@@ -219,24 +238,25 @@ def _multiply_fields(
     ROWS: tl.constexpr, STEP: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:  # fmt: skip
     """The sums of each row's levels times the scaled inputs, and the sum of the columns' centres times those."""
+    TOGETHER: tl.constexpr = STEP // 32  # pairs of a thread
     total = tl.zeros((ROWS, STEP), tl.float32)
     inputs, lean = tl.zeros((1, STEP), tl.float32), tl.zeros((1, STEP), tl.float32)
     for at in range(0, pairs, STEP):
-        pair = at + tl.arange(0, STEP)[None, :]
-        inside = pair < pairs
-        word = tl.load(words + pair, inside, 0, eviction_policy="evict_first")
+        # Threads past the end read the last words again, with steps of zero. A mask on each load would cost more.
+        wanted = at + tl.arange(0, STEP)[None, :]
+        pair, inside = tl.minimum(wanted // TOGETHER * TOGETHER, pairs - TOGETHER) + wanted % TOGETHER, wanted < pairs
+        word = tl.load(words + pair, eviction_policy="evict_first")
         for FIELD in tl.static_range(16):
-            x_low, x_high = load_pairs(x, FIELD * pairs + pair, inside)
+            x_low, x_high = load_pairs(x, FIELD * pairs + pair, None)
             step_low, step_high = load_pairs(steps, FIELD * pairs + pair, inside)
             low, high = x_low * step_low, x_high * step_high
             inputs += low + high
             if FACTORS == 2:
-                centre_low, centre_high = load_pairs(steps, (16 + FIELD) * pairs + pair, inside)
+                centre_low, centre_high = load_pairs(steps, (16 + FIELD) * pairs + pair, None)
                 lean = lean + low * centre_low + high * centre_high
             total = _add_pair(total, word, low, high, WIDTH * FIELD % 16, min(WIDTH, 16 - WIDTH * FIELD % 16), 0)
             if WIDTH * FIELD % 16 + WIDTH >= 16 and FIELD < 15:
-                following = words + (WIDTH * FIELD // 16 + 1) * pairs + pair
-                word = tl.load(following, inside, 0, eviction_policy="evict_first")
+                word = tl.load(words + (WIDTH * FIELD // 16 + 1) * pairs + pair, eviction_policy="evict_first")
                 if WIDTH * FIELD % 16 + WIDTH > 16:
                     total = _add_pair(
                         total, word, low, high, 0, WIDTH * FIELD % 16 + WIDTH - 16, 16 - WIDTH * FIELD % 16
@@ -257,43 +277,9 @@ def _add_pair(
 
 
 @triton.jit
-def _add_fields(
-    total: tl.tensor, words: tl.tensor, scaled: tl.tensor, column: tl.tensor, length: tl.tensor, WIDTH: tl.constexpr,
-    BATCH: tl.constexpr, USES_PTX: tl.constexpr,
-) -> tl.tensor:  # fmt: skip
-    """Adds the products of all 16 fields of some words of each plane."""
-    across, down = column[None, :], column[:, None]
-    word = tl.load(words + across, across < length, 0)
-    for FIELD in tl.static_range(16):
-        before = word
-        if WIDTH * FIELD % 16 + WIDTH >= 16 and FIELD < 15:
-            word = tl.load(words + (WIDTH * FIELD // 16 + 1) * length + across, across < length, 0)
-        if USES_PTX and WIDTH < 8:
-            levels = tl.inline_asm_elementwise(
-                _levels_ptx(WIDTH, FIELD), "=r,r,r", [before, word], tl.bfloat16, True, 2
-            )
-        else:
-            fields = (before.to(tl.uint32) | word.to(tl.uint32) << 16) >> WIDTH * FIELD % 16 & ((1 << WIDTH) - 1)
-            levels = rounded((fields.to(tl.int32) - (1 << (WIDTH - 1))).to(tl.float32), tl.bfloat16)
-        total = add_product(total, levels, tl.load(scaled + (FIELD * length + down) * BATCH, down < length, 0.0))
-    return total
-
-
-@triton.constexpr_function
-def _levels_ptx(width: int, field: int) -> str:
-    """A pair of levels from the pairs of words $1 and $2: 128.0 with a field for its low bits, less its offset."""
-    offset, both = width * field % 16, 0x10001
-    here = min(width, 16 - offset)
-    lines = [
-        ".reg .b32 t, u, k",
-        f"shr.b32 t, $1, {offset}",
-        f"lop3.b32 t, t, {((1 << here) - 1) * both}, 0x43004300, 0xEA",
-    ]
-    if here < width:
-        lines += [f"shl.b32 u, $2, {here}", f"lop3.b32 t, u, {((1 << width) - (1 << here)) * both}, t, 0xEA"]
-    lines += [
-        "mov.b32 u, 0x3F803F80",
-        f"mov.b32 k, {(0xC300 + (1 << (width - 1))) * both}",
-        "fma.rn.bf16x2 $0, t, u, k",
-    ]
-    return "{ " + "; ".join(lines) + "; }"
+def _levels(words: tl.tensor, inside: tl.tensor, length: tl.tensor, width: tl.tensor, field: tl.tensor) -> tl.tensor:
+    """The levels of that field, from the words of the first plane on. With `rounded`, it is the twin of `ptx`."""
+    bit = width * field
+    low = tl.load(words + bit // 16 * length, inside, 0).to(tl.int32)
+    high = tl.load(words + (bit + width - 1) // 16 * length, inside, 0).to(tl.int32)
+    return (((low | high << 16) >> bit % 16) & ((1 << width) - 1)) - (1 << (width - 1))

@@ -14,9 +14,9 @@ from ptwm_hf.codec.levels import Band, Levels
 from ptwm_hf.codec.tensors import CPU
 from ptwm_hf.layouts.base import EXACT, Layout, Matrix, Role
 from ptwm_hf.layouts.device import backends, launch
-from ptwm_hf.layouts.device.kernel_layout import REFERENCE_WINDOW, KernelProduct, Plan, Read
+from ptwm_hf.layouts.device.kernel_layout import KernelProduct, Plan, Read
 from ptwm_hf.layouts.device.launch import Launch, Mode
-from ptwm_hf.layouts.level_rows import format
+from ptwm_hf.layouts.level_rows import format, ptx
 from ptwm_hf.layouts.level_rows.format import BLOCK, FIELDS, WIDTHS, Kind, LevelRows
 from ptwm_hf.layouts.level_rows.packing import Packer
 from ptwm_hf.layouts.rows.layout import RowLayout, split_for
@@ -29,15 +29,15 @@ _BATCH_STEP, _SCALE_STEP, _FINISH_ROWS = 16, 256, 8
 
 
 class LevelRowLayout(RowLayout):
-    def __init__(self, levels: Levels, stack: Stack, device: torch.device, like: Kind | None = None) -> None:
+    def __init__(self, levels: Levels, stack: Stack, device: torch.device, narrowest: int | None = None) -> None:
         """Packs `levels`, on `device` if that is quick. A transposed stack has one band for each matrix."""
-        packer = Packer(stack, levels.dtype, device if backends.packs_quickly(device) else CPU, like)
+        packer = Packer(stack, levels.dtype, device if backends.packs_quickly(device) else CPU, narrowest)
         bands = map(Band.transposed, levels.bands()) if stack.is_transposed else levels.bands()
         data, self._kind, self._counts = packer.pack(bands)
         self._columns, self._heights, self._fixed_point = levels.columns, levels.heights, levels.fixed_point
         heights = [stack.rows] * stack.matrices if stack.is_transposed else levels.heights
         self._band_starts = list(itertools.accumulate(heights, initial=0))
-        super().__init__(data, levels.dtype, levels.shape, stack)
+        super().__init__(data, levels.dtype, levels.shape, stack, self._counts.most_in_a_row)
 
     @classmethod
     def pack(cls, values: Layout, role: Role, device: torch.device) -> Self | None:
@@ -64,7 +64,7 @@ class LevelRowLayout(RowLayout):
     def specimen(self, rows: int, is_aligned: bool, is_finite: bool) -> tuple[Self, torch.Tensor]:
         """Each matrix has a band for each width, and outliers in most rows."""
         kind, random = self._kind, np.random.default_rng(0)
-        columns = (4352 if kind.load == 8 else 1120) - 3 * bool(self.stack.padding)
+        columns = (1120 if kind.load == 2 else 4224 if is_aligned else 1152) - 3 * bool(self.stack.padding)
         heights, bands = (1,) * (WIDTHS - 1) + (rows - WIDTHS + 1,), []
 
         def factors(count: int, scale: float) -> torch.Tensor:
@@ -80,8 +80,9 @@ class LevelRowLayout(RowLayout):
             centres = [factors(height, -1), factors(columns, 1)] if kind.factors == 2 else []
             bands.append(Band(torch.from_numpy(integers), factors(height, step), factors(columns, step), *centres))
         levels = Levels(self.dtype, (3, rows, columns), columns, heights * 3, bands.__getitem__)
-        values = torch.cat([band.values(self.dtype) for band in bands]).view(levels.shape)
-        return type(self)(levels, Stack(3, rows, columns), self.device, kind).to(self.device), values
+        dtype = torch.float32 if is_finite else self.dtype  # a product takes the weights before their last rounding
+        values = torch.cat([band.values(dtype) for band in bands]).view(levels.shape)
+        return type(self)(levels, Stack(3, rows, columns), self.device, kind.narrowest).to(self.device), values
 
     def rows_by_torch(self, rows: torch.Tensor) -> torch.Tensor:
         steps, *centres = zip(*format.factors_of(self.held, self.stack, rows), strict=True)
@@ -101,7 +102,7 @@ class LevelRowLayout(RowLayout):
             held.starts,
             held.outliers,
         )
-        sizes = len(held.places), stack.columns, stack.groups, format.column_bits(stack)
+        sizes = len(held.places), stack.columns, stack.groups, format.column_bits(stack), self._counts.entry_bits
         constants = self._kind.factors, self._kind.load, bool(stack.padding), 128
         fixed = *no_indices, *buffers, *self.rows_of(read), *sizes, *constants
         programs = max(read.picks, 1) * read.table.width // stack.columns
@@ -115,11 +116,13 @@ class LevelRowLayout(RowLayout):
         has_dot = self.dtype == torch.bfloat16 and backends.has_bfloat16_dot(self.device)
         if experts or vectors == 1 or (not has_dot and vectors <= MAX_SEPARATE):
             is_long = self._kind.load == 8 and length >= 192
-            return Plan(is_routed=bool(experts), rows=VECTOR_ROWS, step=128 if is_long else 32)
+            return Plan(is_routed=bool(experts), is_aligned=is_long, rows=VECTOR_ROWS, step=128 if is_long else 32)
         if not has_dot or vectors > MAX_BATCH or self._kind.narrowest == format.NARROWEST[-1]:
             return None
         split = split_for(-(-self._counts.matrix_blocks // 2), -(-length // _BATCH_STEP))
-        return Plan(16 if vectors <= 16 else 32, rows=BLOCK, step=_BATCH_STEP, split=split, has_ptx=True)
+        return Plan(
+            16 if vectors <= 16 else 32, is_aligned=False, rows=BLOCK, step=_BATCH_STEP, split=split, has_ptx=True
+        )
 
     def bind_product_kernel(self, plan: Plan, matrix: Matrix, batch: tuple[int, ...], mode: Mode) -> KernelProduct:
         bind = self._bind_vector if plan.vectors == 1 else self._bind_batch
@@ -144,7 +147,7 @@ class LevelRowLayout(RowLayout):
             held.starts,
             held.outliers,
         )
-        constants = kind.narrowest, kind.factors, kind.load, plan.rows, plan.step
+        constants = kind.narrowest, kind.factors, plan.rows, plan.step
         fixed = *no_experts, *buffers, number * blocks, blocks, *self._sizes(), has_bias, *constants
         return launch.bind(vector_kernel, (blocks * BLOCK // plan.rows, count), self, fixed, mode, num_warps=1)
 
@@ -159,7 +162,8 @@ class LevelRowLayout(RowLayout):
 
         fixed = held.column_factors, first_band, stack.groups, count, kind.factors, plan.vectors, _SCALE_STEP
         scale = launch.bind(scale_kernel, (chunks, bands), self, fixed, mode, num_warps=4)
-        constants = kind.narrowest, kind.load, plan.vectors, plan.step, mode.uses_ptx
+        inline = (ptx.levels(kind.narrowest), ptx.constraints(kind.narrowest)) if mode.uses_ptx else (None, None)
+        constants = kind.narrowest, kind.load, plan.vectors, plan.step, *inline
         weight = held.words, held.blocks, *firsts, stack.groups, plan.split, *constants
         multiply = launch.bind(batch_kernel, (blocks, plan.split), self, weight, mode, num_warps=4, num_stages=3)
         buffers = held.blocks, held.offsets, held.row_factors, held.starts, held.outliers
@@ -187,12 +191,18 @@ class LevelRowLayout(RowLayout):
 
         return run
 
-    def _sizes(self) -> tuple[int, int, int, int]:
-        return len(self.held.places), self.stack.rows, self.stack.groups, format.column_bits(self.stack)
+    def _sizes(self) -> tuple[int, ...]:
+        return (
+            len(self.held.places),
+            self.stack.rows,
+            self.stack.groups,
+            format.column_bits(self.stack),
+            self._counts.entry_bits,
+        )
 
     def _band(self, on_cpu: Callable[[], LevelRows], number: int) -> Band:
         held, rows = on_cpu(), torch.arange(*self._band_starts[number : number + 2], device=CPU)
-        parts = rows.split(max(REFERENCE_WINDOW // self.stack.columns, 1))
+        parts = rows.split(self.reference_rows)
         integers = torch.cat([format.levels_of(held, self.stack, self._counts, part) for part in parts])
         steps, *centres = zip(*format.factors_of(held, self.stack, rows, number), strict=True)
         band = Band(integers, *steps, *(centres[0] if centres and centres[0][0].any() else ()))

@@ -10,21 +10,30 @@ from ptwm_hf.codec.nodes.node import windows
 from ptwm_hf.codec.tensors import CPU
 from ptwm_hf.layouts.device import upload
 from ptwm_hf.layouts.device.layout import join_sections
-from ptwm_hf.layouts.level_rows.format import BLOCK, FIELDS, NARROWEST, WIDTHS, Block, Counts, Kind, column_bits
+from ptwm_hf.layouts.level_rows.format import (
+    BLOCK,
+    FIELDS,
+    NARROWEST,
+    WIDTHS,
+    Block,
+    Counts,
+    Kind,
+    column_bits,
+    outlier_words,
+)
 from ptwm_hf.layouts.rows.stack import GROUP, Stack
 
 WINDOW = 1 << 21  # levels worked on at once
 _SORTED_TOGETHER = 1 << 15  # rows, so that an offset among them takes 16 bits
 _SURVEYED = 256  # rows, from which the range of widths is chosen
-_OUTLIER_BITS = 32
+_OUTLIER_BITS = 32  # its price. It takes about 20, and far more time than a field
 
 
 class Packer:
-    """Takes the bands of a stack in turn. With `like`, the result is of that kind, if its levels allow."""
+    """Takes the bands of a stack in turn. Without `narrowest`, the first band decides that."""
 
-    def __init__(self, stack: Stack, dtype: torch.dtype, device: torch.device, like: Kind | None = None) -> None:
-        self._stack, self._dtype, self._device, self._like = stack, dtype, device, like
-        self._narrowest = like.narrowest if like else None
+    def __init__(self, stack: Stack, dtype: torch.dtype, device: torch.device, narrowest: int | None = None) -> None:
+        self._stack, self._dtype, self._device, self._narrowest = stack, dtype, device, narrowest
         self._blocks: list[list[Block[int]]] = [[] for _ in range(stack.matrices)]
         self._slots = self._planes = 0
         self._words: list[torch.Tensor] = []
@@ -83,11 +92,7 @@ class Packer:
         places = torch.cat([BLOCK * matrix_blocks * matrix + own for matrix, own in self._places])
         row_factors, counts = torch.cat(self._row_factors, 1), torch.cat(self._outlier_counts).cpu()
         factors = 2 if row_factors[1].any() else 1
-        outliers = torch.constant_pad_nd(torch.cat(self._outliers), (0, 1))
-        if not (self._like and self._like.outlier_dtype == torch.int64) and torch.equal(
-            outliers.int().long(), outliers
-        ):
-            outliers = outliers.int()
+        outliers, entry_bits = _end_to_end(torch.cat(self._outliers), column_bits(self._stack))
         small = [
             torch.tensor(blocks, dtype=torch.int32, device=CPU),
             places.int(),
@@ -98,12 +103,22 @@ class Packer:
         ]
         data = join_sections([self._words, [join_sections([[part] for part in small]).to(self._device)], [outliers]])
         load = 8 if self._stack.groups * GROUP % (8 * FIELDS) == 0 else 2
-        sizes = self._planes, matrix_blocks, len(self._column_factors), len(outliers) - 1, int(counts.max())
-        return data, Kind(self._dtype, self._narrowest, factors, outliers.dtype, load), Counts(*sizes)
+        sizes = self._planes, matrix_blocks, len(self._column_factors), int(counts.sum()), int(counts.max()), entry_bits
+        return data, Kind(self._dtype, self._narrowest, factors, load), Counts(*sizes)
 
 
 def _factors(steps: torch.Tensor, centres: torch.Tensor | None) -> torch.Tensor:
     return torch.stack([steps, torch.zeros_like(steps) if centres is None else centres]).bfloat16().view(torch.int16)
+
+
+def _end_to_end(entries: torch.Tensor, fewest_bits: int) -> tuple[torch.Tensor, int]:
+    """Words that hold the signed `entries` without gaps, and the bits of each."""
+    largest = int((entries ^ (entries >> 63)).max()) if len(entries) else 0
+    bits = max(largest.bit_length(), fewest_bits) + 1
+    first_bits, entries = bits * torch.arange(len(entries), device=entries.device), entries & ((1 << bits) - 1)
+    words, places, shifts = entries.new_zeros(outlier_words(len(entries), bits)), first_bits // 64, first_bits % 64
+    words.index_add_(0, places, entries << shifts)  # no two have a bit in common
+    return words.index_add_(0, places + 1, entries >> 1 >> (63 - shifts)), bits
 
 
 def _costs(integers: torch.Tensor, widths: range) -> torch.Tensor:
@@ -116,9 +131,10 @@ def _costs(integers: torch.Tensor, widths: range) -> torch.Tensor:
 
 
 def _best_narrowest(integers: torch.Tensor) -> int:
-    """The first of the range of widths that suits these rows best; of equally good ones, the narrowest."""
+    """The first of the range of widths that suits these rows. Each takes kernels of its own, so it must pay."""
     costs = _costs(integers[:: -(-len(integers) // _SURVEYED)], range(1, NARROWEST[-1] + WIDTHS))
-    return min(NARROWEST, key=lambda first: int(costs[:, first - 1 : first - 1 + WIDTHS].amin(1).sum()))
+    totals = {first: int(costs[:, first - 1 : first - 1 + WIDTHS].amin(1).sum()) for first in NARROWEST}
+    return next(first for first, total in totals.items() if total <= 1.02 * min(totals.values()))
 
 
 def _order_and_widths(integers: torch.Tensor, narrowest: int) -> tuple[torch.Tensor, list[int]]:

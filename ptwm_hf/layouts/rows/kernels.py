@@ -8,7 +8,7 @@ from ptwm_hf.layouts.device.arithmetic import load_floats, rounded
 # No kernel is specialised on an integer, so one binary serves every tensor of a kind, and it is the one that was
 # checked. Lengths come in groups of 32 columns, from which the compiler knows how addresses are aligned.
 _INTEGERS = ["first", "height", "group", "in_place", "rows", "columns", "groups", "count", "has_bias", "split"]
-_INTEGERS += ["first_block", "matrix_blocks", "first_band", "column_bits", "chunks"]
+_INTEGERS += ["first_block", "matrix_blocks", "first_band", "column_bits", "entry_bits", "chunks"]
 kernel = triton.jit(do_not_specialize=_INTEGERS, do_not_specialize_on_alignment=["indices", "bias", "experts"])
 
 
@@ -44,5 +44,5 @@ def store_sums(
     rows: tl.tensor, inside: tl.tensor,
 ) -> None:  # fmt: skip
     """out[vector, row] = sums + bias[row], where `inside`. Every `row` is below `rows`."""
-    sums += load_floats(bias + row, (row >= 0) & (has_bias != 0))
+    sums += load_floats(bias + row, row < rows * has_bias)
     tl.store(out + vector.to(tl.int64) * rows + row, rounded(sums, out.dtype.element_ty), inside)

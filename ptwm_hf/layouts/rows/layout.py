@@ -20,8 +20,12 @@ ENOUGH_PROGRAMS, MOST_SPLIT = 128, 8  # fewer programs leave a large GPU idle, s
 class RowLayout(CheckedLayout):
     """Its `Read`s count the elements of the stack, and cover whole rows."""
 
-    def __init__(self, data: torch.Tensor, dtype: torch.dtype, shape: tuple[int, ...], stack: Stack) -> None:
+    def __init__(
+        self, data: torch.Tensor, dtype: torch.dtype, shape: tuple[int, ...], stack: Stack, most_listed: int
+    ) -> None:
+        """No row has more than `most_listed` weights in a list of their own."""
         self.stack = stack
+        self.reference_rows = max(REFERENCE_WINDOW // (stack.columns + stack.padding + 4 * most_listed), 1)
         # The tensor and the stack have the same elements between any two multiples of this.
         self._grain = stack.size if stack.is_transposed else stack.columns
         super().__init__(data, dtype, shape)
@@ -61,7 +65,7 @@ class RowLayout(CheckedLayout):
         first, height, group, in_place = self.rows_of(read)
         columns, count = self.stack.columns, max(read.picks, 1) * group
         target = _bits(out).view(-1)[: (height * group if in_place else count) * columns].view(-1, columns)
-        for low, high in windows(0, count, max(REFERENCE_WINDOW // (columns + self.stack.padding), 1)):
+        for low, high in windows(0, count, self.reference_rows):
             units = rows = torch.arange(low, high, device=self.device)
             if indices is not None:
                 rows = indices[units // group].clamp(0, height - 1) * group + units % group

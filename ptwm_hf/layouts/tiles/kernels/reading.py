@@ -82,7 +82,7 @@ def dot_kernel(
             terms = tl.sum(terms, 4, keep_dims=True)
         # Dropped, not multiplied by zero: a neighbouring row may hold a NaN.
         sums += tl.sum(tl.sum(tl.where(inside, terms, 0.0), 4), 1)
-    result = tl.sum(sums, 2) + load_floats(bias + row, (row < height) & (has_bias != 0))[None, :]
+    result = tl.sum(sums, 2) + load_floats(bias + row, row < height * has_bias)[None, :]
     at = out + vector.to(tl.int64)[:, None] * height + row[None, :]
     tl.store(at, rounded(result, out.dtype.element_ty), (vector < batch)[:, None] & (row < height)[None, :])
 
