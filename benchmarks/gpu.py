@@ -1,194 +1,227 @@
-"""Decoding and generation on a GPU, beside a device copy and the plain bf16 model. Exactness is checked first.
+"""Kernels, generation and loading on a GPU, beside the plain bfloat16 model. Results are checked before they are timed.
 
-The model has the shape of Llama 3 8B, and random normal weights, so this needs no network.
-With --static it needs no GPU either, and gives counts in place of speeds; that downloads SmolLM2.
+The model has the shape of Llama 3 8B, and random normal weights, so this needs no network. It needs about 24 GB of
+GPU memory, and 27 GB of disk. --static needs no GPU, and gives counts in place of speeds; it downloads SmolLM2.
 """
 
 import argparse
-import copy
+import functools
+import gc
 import json
+import os
+import subprocess
 import sys
+import tempfile
 import time
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import NamedTuple
 
 import torch
-from common import SMOL, race, random_llama, snapshot, table
-from safetensors.torch import load_file
-from transformers import AutoModelForCausalLM, LlamaConfig, MixtralConfig
+from common import race, random_llama, table
+from transformers import AutoModelForCausalLM, LlamaConfig, PreTrainedModel
 
 sys.path.insert(0, str(Path(__file__).parents[1]))  # so that it runs from a bare checkout
-from ptwm_hf.backends.checked import CheckedBackend
-from ptwm_hf.backends.protocol import Matrix
-from ptwm_hf.tensor.payloads import transfer
-from ptwm_hf.tensor.payloads.host import HostPayload
+import ptwm_hf
+from ptwm_hf import PtwmConfig, nn
+from ptwm_hf.codec.blob import parse_bytes
+from ptwm_hf.codec.native.engine import Engine
+from ptwm_hf.layouts.base import Role
+from ptwm_hf.layouts.source import Source
+from ptwm_hf.layouts.tiered.layout import TieredLayout
 
-from ptwm_hf import compress_model, memory_footprint, nn
-from ptwm_hf.tensor.view import is_kept
-
-LLAMA_8B = {"vocab_size": 128256, "hidden_size": 4096, "intermediate_size": 14336, "num_hidden_layers": 32}
-TINY = {"vocab_size": 32, "hidden_size": 64, "intermediate_size": 64, "num_hidden_layers": 1}
-CPU, META = torch.device("cpu"), torch.device("meta")
+EXACT, FUSED = PtwmConfig(keep_compressed=True), PtwmConfig(keep_compressed=True, fused=True)
+MODES = ("plain", "exact", "fused", "calibrated, fused")
 FIGURES = {
-    "decode_instructions": "Decoding, instructions a weight",
-    "product_instructions": "Fused product with one vector, instructions a weight",
+    "decode_instructions": "Decoding tiles, instructions a weight",
+    "product_instructions": "One vector times 12-bit rows, instructions a weight",
+    "levels_product_instructions": "One vector times levels of 4 bits, instructions a weight",
+    "python_calls": "Python calls from Linear.forward to the launch",
     "device_size": "SmolLM2 in device memory, of its plain size",
+    "fused_size": "The same with fused=True",
     "host_reads": "Host reads in a token of a tiny MoE",
 }
 
 
-def kernel_instructions() -> tuple[float, float]:
-    """Of what a 4096 x 4096 bf16 weight launches to be decoded, and to be multiplied by one vector."""
-    from gpu_counts import instructions, recorded_launches
-    from ptwm_hf.backends import triton_backend
+class Bench(NamedTuple):
+    """What is measured, and on which device."""
 
-    weight = (torch.randn(4096, 4096) * 0.02).bfloat16()
-    payload = transfer.sent(HostPayload.encode(weight), CPU)
-    payload.backend = triton_backend  # with no self-check, since nothing runs
-    with recorded_launches() as launches:
-        payload.read(0, weight.numel())
-        payload.product(Matrix(0, 4096, 4096, transposed=True), weight[:1], None)
-    decode, product = (instructions(launch) / weight.numel() for launch in launches)
-    return decode, product
+    device: torch.device
+    model: LlamaConfig
+    batches: tuple[int, ...] = (1, 8, 32, 64)
+    copies: int = 4  # of a weight, which together overflow the GPU's cache
+    tokens: int = 32
+    rounds: int = 3
 
+    def seconds(self, work: Callable[[], object], repeats: int = 1) -> float:
+        wait = torch.cuda.synchronize if self.device.type == "cuda" else lambda: None
+        wait()
+        start = time.perf_counter()
+        for _ in range(repeats):
+            work()
+        wait()
+        return (time.perf_counter() - start) / repeats
 
-def on_meta(tensor: torch.Tensor, fused: bool) -> torch.Tensor:
-    """`tensor` as a GPU with Triton would keep it, but on the meta device."""
-    from ptwm_hf.backends import triton_backend
-
-    payload = transfer.sent(HostPayload.encode(tensor), META)
-    payload.backend = CheckedBackend(META, {"triton": triton_backend})
-    return nn.adopt(payload, fused)
-
-
-def device_size() -> float:
-    weights = load_file(snapshot(SMOL) / "model.safetensors").values()
-    held = (transfer.sent(HostPayload.encode(w), CPU).nbytes if nn.is_matrix(w) else w.nbytes for w in weights)
-    return sum(held) / sum(w.nbytes for w in weights)
-
-
-def token_host_reads() -> int:
-    """Summed over exact and fused, and over both of transformers' ways to run experts without a loop."""
-    from gpu_counts import host_reads
-
-    config, total = MixtralConfig(**TINY, num_attention_heads=4, num_key_value_heads=2), 0
-    plain, token = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16), torch.ones(1, 1, device=META).long()
-    for fused, experts in [(fused, experts) for fused in (False, True) for experts in ("grouped_mm", "batched_mm")]:
-        model = copy.deepcopy(plain).to(META).eval()
-        model.set_experts_implementation(experts)
-        matrices = {name: on_meta(w, fused) for name, w in plain.state_dict().items() if nn.is_matrix(w)}
-        model.load_state_dict(matrices, strict=False, assign=True)
-        assert all(is_kept(model.get_parameter(name)) for name in matrices)
-        total += host_reads(partial(model, token))
-    return total
+    def timer(self, work: Callable[[], object]) -> Callable[[], float]:
+        """A function that times `work` as a CUDA graph, which leaves the host's time out."""
+        if self.device.type != "cuda":
+            return partial(self.seconds, work)
+        work()
+        with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+            work()
+        return partial(self.seconds, graph.replay, 50)
 
 
-def static(as_json: bool) -> None:
-    values = *kernel_instructions(), device_size(), token_host_reads()
-    figures = {key: round(value, 4) for key, value in zip(FIGURES, values, strict=True)}
-    if as_json:
-        print(json.dumps(figures))
+@functools.cache
+def rounded(shape: torch.Size) -> torch.Tensor:
+    """The blob of a random matrix at 4 bits. Matrices of one shape share it, but not their memory on the device."""
+    return ptwm_hf.quantize_tensor((torch.randn(shape) * 0.02).bfloat16(), 4.0)
+
+
+def convert(model: torch.nn.Module, mode: str) -> torch.nn.Module:
+    """Holds the model's matrices as `mode` says, in place. A calibrated model gets other values."""
+    if mode == "calibrated, fused":
+        role = Role(fused=True)
+        for module in model.modules():
+            if isinstance(module, torch.nn.Linear | torch.nn.Embedding):
+                levels = TieredLayout(parse_bytes(rounded(module.weight.shape).numpy(), Engine.default()))
+                module.weight = torch.nn.Parameter(nn.adopt(Source(levels).to(module.weight.device, role), role))
+    elif mode != "plain":
+        ptwm_hf.compress_model(model, EXACT if mode == "exact" else FUSED)
+    return model
+
+
+def check(found: torch.Tensor, expected: torch.Tensor, mode: str, tolerance: float) -> None:
+    found, expected = found.cpu(), expected.cpu()
+    if mode.endswith("fused"):
+        assert (found - expected).float().norm() < tolerance * expected.float().norm(), mode
     else:
-        table(
-            "Counts for sm_90, which are not speeds",
-            ("Measure", "Count"),
-            [(FIGURES[k], v) for k, v in figures.items()],
-        )
+        assert torch.equal(found.view(torch.int16), expected.view(torch.int16)), mode
 
 
-def timed(device: torch.device, work: Callable[[], Any], repeats: int = 1) -> float:
-    wait = torch.cuda.synchronize if device.type == "cuda" else lambda: None
-    wait()
-    start = time.perf_counter()
-    for _ in range(repeats):
-        work()
-    wait()
-    return (time.perf_counter() - start) / repeats
+def kernels(bench: Bench) -> None:
+    rows, columns = bench.model.intermediate_size, bench.model.hidden_size
+
+    def layer(mode: str) -> torch.nn.Module:
+        plain = torch.nn.Linear(columns, rows, bias=False, dtype=torch.bfloat16)
+        plain.weight.normal_(0, 0.02)
+        return convert(plain.to(bench.device), mode)
+
+    def multiply(layers: list[torch.nn.Module], x: torch.Tensor) -> list[torch.Tensor]:
+        return [layer(x) for layer in layers]
+
+    layers, took = {mode: [layer(mode) for _ in range(bench.copies)] for mode in MODES}, []
+    for batch in bench.batches:
+        x = torch.randn(batch, 1, columns).bfloat16().to(bench.device)
+        for mode, (first, *_) in layers.items():
+            check(first(x), torch.nn.functional.linear(x, first.weight.clone()), mode, 0.01)
+        took.append(race({mode: bench.timer(partial(multiply, layers[mode], x)) for mode in MODES}, bench.rounds))
+    cells = [
+        (mode, *(f"{each[mode] / bench.copies * 1e6:.1f} ({each['plain'] / each[mode]:.2f}x)" for each in took))
+        for mode in MODES
+    ]
+    table(f"A {rows}x{columns} layer, microseconds", ("Mode", *(f"Batch {n}" for n in bench.batches)), cells)
 
 
-def decoding(device: torch.device, count: int, repeats: int) -> None:
-    rows = []
-    for dtype in (torch.bfloat16, torch.float16, torch.float32):
-        tensor = (torch.randn(count, device=device) * 0.02).to(dtype)
-        host, out = HostPayload.encode(tensor), torch.empty_like(tensor)
-        entrants = {"copy": partial(timed, device, partial(out.copy_, tensor), repeats)}
-        for backend in ("triton", "torch"):
-            payload = transfer.sent(host, device, backend)
-            assert torch.equal(payload.read(0, count).view(torch.uint8), tensor.view(torch.uint8))
-            assert payload.backend.name == backend, "its self-check failed"
-            work = partial(payload.read_into, 0, count, out)
-            entrants[backend] = partial(timed, device, work, repeats if backend == "triton" else 1)
-        rows.append((dtype, *(f"{tensor.nbytes / seconds / 1e9:.1f}" for seconds in race(entrants, 3).values())))
-    table("Decoding, GB/s", ("Dtype", "Device copy", "triton", "torch"), rows)
-
-
-def captured(work: Callable[[], Any]) -> torch.cuda.CUDAGraph:
-    work()
-    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
-        work()
-    return graph
-
-
-def generation(device: torch.device, shape: dict[str, int], tokens: int) -> None:
-    model = random_llama(LlamaConfig(**shape, num_attention_heads=32, num_key_value_heads=8), str(device))
-    prompt, mask = torch.arange(3, 6, device=device)[None], torch.ones(1, 1, 1, 1, dtype=torch.bool, device=device)
-    generate = partial(
-        model.generate, prompt, min_new_tokens=tokens, max_new_tokens=tokens, do_sample=False, pad_token_id=0
-    )
-
-    def measure() -> tuple[float, float, float]:
-        """Tokens/s of `generate`, which Python limits; forward passes/s of one token as a graph; peak GB."""
-        one_token = partial(model, prompt[:, :1], attention_mask=mask, use_cache=False)
-        if device.type != "cuda":
-            return tokens / timed(device, generate), 1 / timed(device, one_token), memory_footprint(model) / 1e9
-        torch.cuda.reset_peak_memory_stats()
-        seconds, peak = race({"": partial(timed, device, generate)}, 3)[""], torch.cuda.max_memory_allocated()
-        return tokens / seconds, 1 / timed(device, captured(one_token).replay, 50), peak / 1e9
-
-    logits, text, results = model(prompt).logits, generate(), {"plain": measure()}
-    stores = [weight.store for weight in compress_model(model).parameters() if is_kept(weight)]
-    for store in stores if device.type == "cpu" else ():
-        store.payload = transfer.sent(store.payload, device, "triton")
-    assert torch.equal(model(prompt).logits.view(torch.int16), logits.view(torch.int16))
-    assert torch.equal(generate(), text)
-    results["exact"] = measure()
-    for store in stores:
-        store.fused = True
-    assert (model(prompt).logits - logits).float().norm() < 0.1 * logits.float().norm()
-    results["fused"] = measure()
-    assert {store.payload.backend.name for store in stores} == {"triton"}, "a self-check failed"
-
-    rows = [
+def generation(bench: Bench, model: PreTrainedModel) -> None:
+    prompt = torch.arange(3, 6).to(bench.device)[None]
+    mask = torch.ones(1, 1, 1, 1, dtype=torch.bool, device=bench.device)
+    one_token = partial(model, prompt[:, :1], attention_mask=mask, use_cache=False)
+    lengths = {"min_new_tokens": bench.tokens, "max_new_tokens": bench.tokens}
+    generate = partial(model.generate, prompt, do_sample=False, pad_token_id=0, **lengths)
+    results, expected = {}, one_token().logits
+    for mode in MODES:
+        convert(model, mode)
+        if mode == "calibrated, fused":
+            ptwm_hf.compress_model(model, EXACT)
+            expected = one_token().logits
+            ptwm_hf.compress_model(model, FUSED)
+        check(one_token().logits, expected, mode, 0.1)
+        if bench.device.type == "cuda":
+            torch.cuda.reset_peak_memory_stats()
+        tokens = bench.tokens / race({mode: partial(bench.seconds, generate)}, bench.rounds)[mode]
+        peak = torch.cuda.max_memory_allocated() if bench.device.type == "cuda" else ptwm_hf.memory_footprint(model)
+        results[mode] = tokens, 1 / race({mode: bench.timer(one_token)}, bench.rounds)[mode], peak / 1e9
+        if mode != "calibrated, fused":  # weights that a graph has captured keep their layout
+            ptwm_hf.decompress_model(model)
+    cells = [
         (mode, *(f"{value:.1f} ({value / plain:.2f}x)" for value, plain in zip(values, results["plain"], strict=True)))
         for mode, values in results.items()
     ]
-    table("Generation at batch 1", ("Mode", "Tokens/s", "Tokens/s as a CUDA graph", "Peak GB"), rows)
+    table("Generation at batch 1", ("Mode", "Tokens/s", "Tokens/s as a CUDA graph", "Peak GB"), cells)
+
+
+def loading(bench: Bench, plain: Path, packed: Path) -> None:
+    def load(folder: Path, config: PtwmConfig | None) -> PreTrainedModel:
+        return AutoModelForCausalLM.from_pretrained(folder, quantization_config=config, device_map={"": bench.device})
+
+    def seconds(folder: Path, config: PtwmConfig | None) -> float:
+        gc.collect()
+        return bench.seconds(partial(load, folder, config))
+
+    loads = {"plain": (plain, None), "decoded": (packed, None), "kept": (packed, EXACT), "kept, fused": (packed, FUSED)}
+    expected = load(plain, None).lm_head.weight.cpu()
+    for name, arguments in loads.items():
+        check(load(*arguments).lm_head.weight.clone(), expected, f"{name} load", 0)
+    took = race({name: partial(seconds, *arguments) for name, arguments in loads.items()}, bench.rounds)
+    cells = [(name, f"{each:.2f}", f"{each / took['plain']:.2f}x") for name, each in took.items()]
+    table("from_pretrained, with a warm page cache", ("Load", "Seconds", "Of the plain time"), cells)
 
 
 @torch.no_grad()
+def measure(bench: Bench) -> None:
+    torch.manual_seed(0)
+    kernels(bench)
+    with tempfile.TemporaryDirectory() as folder:
+        plain, packed = Path(folder, "plain"), Path(folder, "packed")
+        random_llama(bench.model, "cuda" if bench.device.type == "cuda" else "cpu").save_pretrained(plain)
+        ptwm_hf.compress_checkpoint(plain, packed)
+        loading(bench, plain, packed)
+        generation(bench, AutoModelForCausalLM.from_pretrained(plain, device_map={"": bench.device}))
+
+
+def smoke_test() -> None:
+    import pytest
+
+    from tests.support import pretend_device
+
+    print("A pretend device and Triton's interpreter: these figures mean nothing.")
+    pretend_device.use_triton(pytest.MonkeyPatch())
+    sizes = {"vocab_size": 32, "hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1}
+    model = LlamaConfig(**sizes, num_attention_heads=2)
+    measure(Bench(pretend_device.DEVICE, model, batches=(1,), copies=1, tokens=1, rounds=1))
+
+
+def static(as_json: bool) -> None:
+    """It runs in a process of its own, where a stand-in replaces the CUDA driver."""
+    command = [sys.executable, str(Path(__file__).with_name("gpu_static.py"))]
+    line = subprocess.check_output(command, text=True, env=os.environ | {"CUDA_VISIBLE_DEVICES": ""}).splitlines()[-1]
+    if as_json:
+        print(line)
+    else:
+        rows = [(FIGURES[key], count) for key, count in json.loads(line).items()]
+        table("Counts for sm_90, which are not speeds", ("Measure", "Count"), rows)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--static", action="store_true", help="counts that need no GPU")
     parser.add_argument("--json", action="store_true", help="with --static: print them as JSON")
     parser.add_argument("--smoke-test", action="store_true", help="tiny sizes on the CPU; needs TRITON_INTERPRET=1")
     options = parser.parse_args()
-    torch.manual_seed(0)
     if options.static:
         static(options.json)
     elif options.json:
         parser.error("--json needs --static")
     elif options.smoke_test:
-        print("Triton's interpreter: these figures mean nothing.")
-        decoding(CPU, 4000, 1)
-        generation(CPU, TINY, 1)
+        smoke_test()
     elif not torch.cuda.is_available():
         sys.exit("This benchmark needs a CUDA device. --static gives the figures that need none.")
     else:
         print(f"{torch.cuda.get_device_name(0)}, torch {torch.__version__}")
-        decoding(torch.device("cuda", 0), 1 << 27, 20)
-        generation(torch.device("cuda", 0), LLAMA_8B, 32)
+        sizes = {"vocab_size": 128256, "hidden_size": 4096, "intermediate_size": 14336, "num_hidden_layers": 32}
+        measure(Bench(torch.device("cuda", 0), LlamaConfig(**sizes, num_attention_heads=32, num_key_value_heads=8)))
 
 
 if __name__ == "__main__":

@@ -6,7 +6,6 @@ also measured with our kernels and torch's both held to AVX2.
 
 import argparse
 import json
-import os
 import subprocess
 import sys
 import tempfile
@@ -86,30 +85,34 @@ def peak_memory(folder: str, mode: str) -> float:
     return (memory("VmHWM") - before) / 1e6
 
 
-def added_microseconds(folder: str) -> float:
-    """What a kept 64x64 weight adds to `F.linear`. It uses only what every version offers."""
+def small_layer(folder: str) -> list[float]:
+    """Microseconds for a plain and a kept 64x64 `Linear`. It uses only what every version offers."""
     x = torch.ones(1, 64, dtype=torch.bfloat16)
 
-    def thousand(weight: torch.Tensor) -> None:
+    def thousand(layer: torch.nn.Module) -> None:
         for _ in range(1000):
-            torch.nn.functional.linear(x, weight)
+            layer(x)
 
-    weights = {mode: load(folder, mode).lm_head.weight for mode in ("plain", "exact")}
-    assert type(weights["exact"]) is not type(weights["plain"])
-    took = race({mode: partial(seconds, partial(thousand, weight)) for mode, weight in weights.items()}, 21)
-    return (took["exact"] - took["plain"]) * 1e3
+    layers = {mode: load(folder, mode).lm_head for mode in ("plain", "exact", "fused")}
+    assert type(layers["exact"].weight) is not type(layers["plain"].weight)
+    took = race({mode: partial(seconds, partial(thousand, layer)) for mode, layer in layers.items()}, 21)
+    return [each * 1e3 for each in took.values()]
 
 
 def overhead(out: Path, revision: str | None) -> None:
     sizes = dict.fromkeys(("vocab_size", "hidden_size", "intermediate_size"), 64)
     LlamaForCausalLM(LlamaConfig(num_hidden_layers=1, num_attention_heads=4, **sizes)).bfloat16().save_pretrained(out)
-    versions: dict[str, dict[str, str] | None] = {"This one": None}
+    versions: dict[str, dict[str, str]] = {"This one": {}}
     if revision:
         command = ["git", "-C", str(Path(__file__).parents[1]), "archive", revision, "ptwm_hf"]
         subprocess.run(["tar", "-x", "-C", out], input=subprocess.check_output(command), check=True)
-        versions[revision] = os.environ | {"PYTHONPATH": str(out)}
-    rows = [(name, f"{in_child(__file__, 'added_microseconds', out, env=env):.1f}") for name, env in versions.items()]
-    table("Time that a kept 64x64 weight adds to F.linear", ("Version", "Microseconds"), rows)
+        versions[revision] = {"PYTHONPATH": str(out)}
+    rows = []
+    for name, env in versions.items():
+        for isa in instruction_sets():
+            plain, *kept = in_child(__file__, "small_layer", out, env=held_to(isa) | env)
+            rows.append((name, isa, f"{plain:.1f}", *(f"{each:.1f} ({each / plain:.2f}x)" for each in kept)))
+    table("A 64x64 Linear, microseconds", ("Version", "Instructions", "Plain", "Exact", "Fused"), rows)
 
 
 def main(out: Path, revision: str | None) -> None:
@@ -138,7 +141,7 @@ def main(out: Path, revision: str | None) -> None:
 if __name__ == "__main__":
     torch.set_num_threads(2)
     if sys.argv[1:2] == ["--child"]:
-        tasks = {task.__name__: task for task in (generation, prefill, peak_memory, added_microseconds)}
+        tasks = {task.__name__: task for task in (generation, prefill, peak_memory, small_layer)}
         with torch.no_grad():
             print(json.dumps(tasks[sys.argv[2]](*sys.argv[3:])))
     else:

@@ -47,7 +47,11 @@ def for_device(values: Layout, role: Role, device: torch.device, on_cpu: bool = 
 
 
 def suits(layout: DeviceLayout, role: Role, device: torch.device) -> bool:
-    return layout.role == _effective(role, device)
+    """Whether packing `layout` again would give the same. Levels lie alike for exact and fused products."""
+    role = _effective(role, device)
+    if layout.role and layout.levels():
+        return layout.role.inputs_first == role.inputs_first
+    return layout.role == role
 
 
 def _effective(role: Role, device: torch.device) -> Role:

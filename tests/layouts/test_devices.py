@@ -27,7 +27,7 @@ from tests.support import devices, layouts
 from tests.support import tensors as t
 from tests.support.files import ROOT, run_python
 from tests.support.models import TOKENS
-from tests.support.tensors import same, weights, with_outliers
+from tests.support.tensors import same, weights
 
 CPU, KEEP = torch.device("cpu"), PtwmConfig(keep_compressed=True)
 TARGET = devices.Target(CPU, "torch")
@@ -104,7 +104,8 @@ def test_windows_have_bases_of_their_own_and_may_need_more_planes(monkeypatch):
 def test_what_tiles_cannot_shrink_or_count_is_held_plain(monkeypatch):
     assert type(layouts.for_a_device(t.noise(9999, torch.bfloat16))) is PlainLayout
     monkeypatch.setattr(packing, "_MOST_LITERALS", 10)
-    assert type(layout := layouts.for_a_device(weights(9999))) is PlainLayout
+    layout = layouts.for_a_device(weights(9999))
+    assert type(layout) is PlainLayout
     devices.assert_decodes(layout, weights(9999))
 
 
@@ -113,7 +114,8 @@ def test_rows_are_packed_in_windows(role, monkeypatch):
     for module in (float_format, level_packing):
         monkeypatch.setattr(module, "WINDOW", 3000)
     monkeypatch.setattr(level_packing, "_SORTED_TOGETHER", 128)
-    values, levels = with_outliers(weights(2, 300, 256)), devices.stacked(2, 300, 256, centred=True)
+    values, levels = weights(2, 300, 256), devices.stacked(2, 300, 256, centred=True)
+    values.view(-1)[::701] = 1e-20
     devices.assert_decodes(FloatRowLayout.pack(PlainLayout.of(values), role, CPU), values)
     devices.assert_decodes(LevelRowLayout.pack(LevelsLayout(levels), role, CPU), t.values_of(levels))
     values[1, 200:220, 100:110] = 1e-20  # few for the tensor, but more than one window has room for

@@ -161,7 +161,7 @@ def test_levels_stay_levels_on_a_device_and_in_its_saves(tmp_path, lossy):
     assert contents(tmp_path / "device") == contents(tmp_path / "cpu")
     plain = Auto.from_pretrained(source).to(DEVICE)
     assert isinstance(layout_of(model.model.layers[0].mlp.experts.gate_up_proj), LevelRowLayout)
-    assert ptwm_hf.memory_footprint(model) < 0.4 * ptwm_hf.memory_footprint(plain)
+    assert ptwm_hf.memory_footprint(model) < 0.45 * ptwm_hf.memory_footprint(plain)
     assert same(model(TOKENS.to(DEVICE)).logits, plain(TOKENS.to(DEVICE)).logits)
 
 

@@ -12,7 +12,7 @@ import torch
 from transformers import AutoModelForCausalLM as Auto
 
 import ptwm_hf
-from ptwm_hf import PtwmConfig, forks
+from ptwm_hf import PtwmConfig, forks, nn
 from ptwm_hf.codec.native import isa
 from ptwm_hf.layouts.levels.layout import PackedLayout
 from ptwm_hf.layouts.tiered.layout import TieredLayout
@@ -70,8 +70,8 @@ def test_weights_that_stay_as_they_are_fuse_again_after_a_round_trip(how, saved,
     if how == "calibrated":
         ptwm_hf.quantize_model(model, 5, [torch.arange(64).view(2, -1)])
     before = layouts.parts(*model.parameters())
-    size, layer = ptwm_hf.memory_footprint(model), model.float().bfloat16().model.layers[0].mlp.up_proj
-    assert ptwm_hf.memory_footprint(model) == size and {part.is_mapped for part in before} == {how == "mapped"}
+    size, layer = nn.held_bytes(model.parameters()), model.float().bfloat16().model.layers[0].mlp.up_proj
+    assert nn.held_bytes(model.parameters()) == size and {part.is_mapped for part in before} == {how == "mapped"}
     decoded = layouts.record_decoding(monkeypatch, TieredLayout if how == "mapped" else PackedLayout)
     layer(weights(1, 64))
     assert not decoded and all(part.is_mapped == (how == "mapped") for part in layouts.parts(layer.weight))

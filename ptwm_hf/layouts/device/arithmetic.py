@@ -44,7 +44,7 @@ def halves(words: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
 
 @triton.jit
 def load_pairs(start: tl.tensor, pairs: tl.tensor, inside: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
-    """Elements `2 * pairs` and `2 * pairs + 1` from the pointer `start`, as float32. Zeros where not `inside`, if given."""
+    """Elements `2 * pairs` and `2 * pairs + 1` from `start`, as float32. Zeros where not `inside`, if given."""
     WORD: tl.constexpr = tl.uint64 if start.dtype.element_ty.is_fp32() else tl.uint32
     pointers = start.to(tl.pointer_type(WORD)) + pairs
     words = tl.load(pointers) if inside is None else tl.load(pointers, inside, 0)

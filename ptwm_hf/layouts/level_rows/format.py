@@ -12,8 +12,8 @@ A level that does not fit is an outlier: its field holds a zero level, and a lis
     row_factors     bfloat16 [factor, slot]         the step, and perhaps the centre
     column_factors  bfloat16 [band, factor, column]
     starts          int32 [slot + 1]                its first outlier
-    outliers        int64 [word]                    an entry for each, end to end: the level above the column, each in as
-                                                    few bits as the tensor needs. A spare entry and a spare word follow
+    outliers        int64 [word]                    an entry for each, end to end: the level above the column, each in
+                                                    as few bits as the tensor needs. A spare entry and word follow
 """
 
 from typing import Generic, NamedTuple, TypeVar

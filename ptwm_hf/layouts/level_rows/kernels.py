@@ -21,8 +21,8 @@ _RAISED = tl.constexpr(82)
 def read_kernel(
     out: tl.tensor, indices: tl.tensor, words: tl.tensor, blocks: tl.tensor, places: tl.tensor, row_factors: tl.tensor,
     column_factors: tl.tensor, starts: tl.tensor, outliers: tl.tensor, first: tl.int64, height: tl.int64,
-    group: tl.int32, in_place: tl.int32, rows: tl.int32, columns: tl.int32, groups: tl.int32, column_bits: tl.int32, entry_bits: tl.int32,
-    FACTORS: tl.constexpr, LOAD: tl.constexpr, IS_PADDED: tl.constexpr, STEP: tl.constexpr,
+    group: tl.int32, in_place: tl.int32, rows: tl.int32, columns: tl.int32, groups: tl.int32, column_bits: tl.int32,
+    entry_bits: tl.int32, FACTORS: tl.constexpr, LOAD: tl.constexpr, IS_PADDED: tl.constexpr, STEP: tl.constexpr,
 ) -> None:  # fmt: skip
     """A program decodes one row. The stack has `rows` in all."""
     row, target = source_and_target(indices, first, height, group, in_place)
@@ -138,9 +138,9 @@ def batch_kernel(
                     total, levels, tl.load(scaled + (field * length + down) * BATCH, down < length, 0.0)
                 )
         else:
-            operands = ()
+            operands: tl.tuple = ()
             for PLANE in tl.static_range(NARROWEST + WIDTHS - 1):
-                operands += (tl.load(words + PLANE * length + across, across < tl.where(PLANE < width, length, 0), 0),)
+                operands += (tl.load(words + PLANE * length + across, across < tl.where(width > PLANE, length, 0), 0),)
             operands += (widths,)
             # Each width has its branch inside the PTX. From branches out here, levels would pass through shared memory.
             fields = tl.inline_asm_elementwise(PTX, CONSTRAINTS, operands, (tl.bfloat16,) * 16, True, 2)
@@ -155,9 +155,9 @@ def batch_kernel(
 def finish_kernel(
     out: tl.tensor, partial: tl.tensor, scaled: tl.tensor, leans: tl.tensor, bias: tl.tensor, blocks: tl.tensor,
     offsets: tl.tensor, row_factors: tl.tensor, starts: tl.tensor, outliers: tl.tensor, first_block: tl.int32,
-    first_band: tl.int32, rows: tl.int32, height: tl.int32, groups: tl.int32, column_bits: tl.int32, entry_bits: tl.int32, count: tl.int32,
-    split: tl.int32, chunks: tl.int32, has_bias: tl.int32, FACTORS: tl.constexpr, BATCH: tl.constexpr,
-    ROWS: tl.constexpr,
+    first_band: tl.int32, rows: tl.int32, height: tl.int32, groups: tl.int32, column_bits: tl.int32,
+    entry_bits: tl.int32, count: tl.int32, split: tl.int32, chunks: tl.int32, has_bias: tl.int32,
+    FACTORS: tl.constexpr, BATCH: tl.constexpr, ROWS: tl.constexpr,
 ) -> None:  # fmt: skip
     """Adds the outliers and the centres to the parts of `batch_kernel`, for ROWS slots.
 

@@ -93,15 +93,7 @@ class LevelRowLayout(RowLayout):
         from ptwm_hf.layouts.level_rows.kernels import read_kernel
 
         stack, held, no_indices = self.stack, self.held, [] if read.picks else [None]
-        buffers = (
-            held.words,
-            held.blocks,
-            held.places,
-            held.row_factors,
-            held.column_factors,
-            held.starts,
-            held.outliers,
-        )
+        buffers = held.words, held.blocks, held.places, *self._factors_and_outliers()
         sizes = len(held.places), stack.columns, stack.groups, format.column_bits(stack), self._counts.entry_bits
         constants = self._kind.factors, self._kind.load, bool(stack.padding), 128
         fixed = *no_indices, *buffers, *self.rows_of(read), *sizes, *constants
@@ -132,21 +124,9 @@ class LevelRowLayout(RowLayout):
     def _bind_vector(self, plan: Plan, number: int, count: int, has_bias: int, mode: Mode) -> Launch:
         from ptwm_hf.layouts.level_rows.kernels import vector_kernel
 
-        held, kind, blocks, no_experts = (
-            self.held,
-            self._kind,
-            self._counts.matrix_blocks,
-            [] if plan.is_routed else [None],
-        )
-        buffers = (
-            held.words,
-            held.blocks,
-            held.offsets,
-            held.row_factors,
-            held.column_factors,
-            held.starts,
-            held.outliers,
-        )
+        held, kind, blocks = self.held, self._kind, self._counts.matrix_blocks
+        no_experts = [] if plan.is_routed else [None]
+        buffers = held.words, held.blocks, held.offsets, *self._factors_and_outliers()
         constants = kind.narrowest, kind.factors, plan.rows, plan.step
         fixed = *no_experts, *buffers, number * blocks, blocks, *self._sizes(), has_bias, *constants
         return launch.bind(vector_kernel, (blocks * BLOCK // plan.rows, count), self, fixed, mode, num_warps=1)
@@ -160,26 +140,18 @@ class LevelRowLayout(RowLayout):
         firsts, columns = (number * blocks, first_band), stack.groups * GROUP
         chunks = -(-columns // _SCALE_STEP)
 
-        fixed = held.column_factors, first_band, stack.groups, count, kind.factors, plan.vectors, _SCALE_STEP
-        scale = launch.bind(scale_kernel, (chunks, bands), self, fixed, mode, num_warps=4)
+        for_scale = held.column_factors, first_band, stack.groups, count, kind.factors, plan.vectors, _SCALE_STEP
+        scale = launch.bind(scale_kernel, (chunks, bands), self, for_scale, mode, num_warps=4)
+
         inline = (ptx.levels(kind.narrowest), ptx.constraints(kind.narrowest)) if mode.uses_ptx else (None, None)
         constants = kind.narrowest, kind.load, plan.vectors, plan.step, *inline
         weight = held.words, held.blocks, *firsts, stack.groups, plan.split, *constants
         multiply = launch.bind(batch_kernel, (blocks, plan.split), self, weight, mode, num_warps=4, num_stages=3)
+
         buffers = held.blocks, held.offsets, held.row_factors, held.starts, held.outliers
-        rest = (
-            *buffers,
-            *firsts,
-            *self._sizes(),
-            count,
-            plan.split,
-            chunks,
-            has_bias,
-            kind.factors,
-            plan.vectors,
-            _FINISH_ROWS,
-        )
-        finish = launch.bind(finish_kernel, [blocks * BLOCK // _FINISH_ROWS], self, rest, mode, num_warps=4)
+        numbers = *firsts, *self._sizes(), count, plan.split, chunks, has_bias
+        for_finish = *buffers, *numbers, kind.factors, plan.vectors, _FINISH_ROWS
+        finish = launch.bind(finish_kernel, [blocks * BLOCK // _FINISH_ROWS], self, for_finish, mode, num_warps=4)
 
         def run(out: torch.Tensor, x: torch.Tensor, bias: torch.Tensor) -> None:
             scaled = x.new_empty(bands * columns * plan.vectors)
@@ -191,14 +163,12 @@ class LevelRowLayout(RowLayout):
 
         return run
 
-    def _sizes(self) -> tuple[int, ...]:
-        return (
-            len(self.held.places),
-            self.stack.rows,
-            self.stack.groups,
-            format.column_bits(self.stack),
-            self._counts.entry_bits,
-        )
+    def _factors_and_outliers(self) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor, torch.Tensor]:
+        return self.held.row_factors, self.held.column_factors, self.held.starts, self.held.outliers
+
+    def _sizes(self) -> tuple[int, int, int, int, int]:
+        stack = self.stack
+        return len(self.held.places), stack.rows, stack.groups, format.column_bits(stack), self._counts.entry_bits
 
     def _band(self, on_cpu: Callable[[], LevelRows], number: int) -> Band:
         held, rows = on_cpu(), torch.arange(*self._band_starts[number : number + 2], device=CPU)
