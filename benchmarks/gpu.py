@@ -63,6 +63,10 @@ class Bench(NamedTuple):
         wait()
         return (time.perf_counter() - start) / repeats
 
+    def load(self, folder: Path, config: PtwmConfig | None) -> PreTrainedModel:
+        options = {"quantization_config": config, "device_map": {"": self.device}, "use_kernels": False}
+        return AutoModelForCausalLM.from_pretrained(folder, **options)
+
     def timer(self, work: Callable[[], object]) -> Callable[[], float]:
         """A function that times `work` as a CUDA graph, which leaves the host's time out."""
         if self.device.type != "cuda":
@@ -153,17 +157,14 @@ def generation(bench: Bench, model: PreTrainedModel) -> None:
 
 
 def loading(bench: Bench, plain: Path, packed: Path) -> None:
-    def load(folder: Path, config: PtwmConfig | None) -> PreTrainedModel:
-        return AutoModelForCausalLM.from_pretrained(folder, quantization_config=config, device_map={"": bench.device})
-
     def seconds(folder: Path, config: PtwmConfig | None) -> float:
         gc.collect()
-        return bench.seconds(partial(load, folder, config))
+        return bench.seconds(partial(bench.load, folder, config))
 
     loads = {"plain": (plain, None), "decoded": (packed, None), "kept": (packed, EXACT), "kept, fused": (packed, FUSED)}
-    expected = load(plain, None).lm_head.weight.cpu()
+    expected = bench.load(plain, None).lm_head.weight.cpu()
     for name, arguments in loads.items():
-        check(load(*arguments).lm_head.weight.clone(), expected, f"{name} load", 0)
+        check(bench.load(*arguments).lm_head.weight.clone(), expected, f"{name} load", 0)
     took = race({name: partial(seconds, *arguments) for name, arguments in loads.items()}, bench.rounds)
     cells = [(name, f"{each:.2f}", f"{each / took['plain']:.2f}x") for name, each in took.items()]
     table("from_pretrained, with a warm page cache", ("Load", "Seconds", "Of the plain time"), cells)
@@ -178,7 +179,7 @@ def measure(bench: Bench) -> None:
         random_llama(bench.model, "cuda" if bench.device.type == "cuda" else "cpu").save_pretrained(plain)
         ptwm_hf.compress_checkpoint(plain, packed)
         loading(bench, plain, packed)
-        generation(bench, AutoModelForCausalLM.from_pretrained(plain, device_map={"": bench.device}))
+        generation(bench, bench.load(plain, None))
 
 
 def smoke_test() -> None:

@@ -4,11 +4,12 @@ import os
 import shlex
 import warnings
 from collections.abc import Iterable
+from contextlib import nullcontext
 
 import torch
 
 from ptwm_hf import forks, nn
-from ptwm_hf.api.in_file import FileLayout
+from ptwm_hf.api.in_file import FileLayout, Watcher
 from ptwm_hf.codec.native import heap
 from ptwm_hf.codec.recipe import Recipe
 from ptwm_hf.codec.step_book import StepBook
@@ -29,13 +30,16 @@ _NOTABLE_SHARE = 0.01  # of the kept bytes: a file holds its smallest matrices p
 class KeptReader:
     """Called with each tensor that is read from `shards`. Returns it kept, or None to have it decoded.
 
-    If it `waits`, a tensor for a device stays in its file until its storage is asked for its layout.
+    With a `watcher`, a tensor for a device stays in its file until its storage is asked for its layout. The watcher
+    sees the errors of those late reads.
     """
 
-    def __init__(self, shards: Iterable[Shard], role: Role = EXACT, mmap: bool = False, waits: bool = False) -> None:
+    def __init__(
+        self, shards: Iterable[Shard], role: Role = EXACT, mmap: bool = False, watcher: Watcher | None = None
+    ) -> None:
         self._shards = list(shards)
         obstacles = {shard.source.name: _obstacle(shard) for shard in self._shards}
-        self._role, self._mmap, self._waits = role, mmap, waits
+        self._role, self._mmap, self._watcher = role, mmap, watcher
         self._mappable = {name for name, obstacle in obstacles.items() if mmap and not obstacle}
         self._folder = os.path.dirname(next(iter(obstacles), "")) or "."
         self._obstacle = next(filter(None, obstacles.values()), None)
@@ -49,8 +53,8 @@ class KeptReader:
         if device.type == "cpu":
             source = self._adopted(stored, dtype) if isinstance(stored, CodedTensor) else None
             return nn.adopt(source, self._role) if source else None
-        source = Source(FileLayout(stored), device)
-        if not self._waits:
+        source = Source(FileLayout(stored, self._watcher or nullcontext), device)
+        if not self._watcher:
             source.layout(self._role)
         return nn.adopt(source, self._role)
 

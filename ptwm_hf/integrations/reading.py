@@ -10,7 +10,6 @@ from ptwm_hf.api.files import SafeFile, SafeSlice
 from ptwm_hf.container.shard import Shard
 from ptwm_hf.container.source import FileSource
 from ptwm_hf.container.stored import StoredTensor
-from ptwm_hf.errors import PtwmError
 from ptwm_hf.integrations.offload import BoundPath
 from ptwm_hf.integrations.state import LOAD, Load
 
@@ -23,11 +22,8 @@ class LoadSlice(SafeSlice):
         self.load = file.load
 
     def __getitem__(self, index: Any) -> Any:
-        try:
+        with self.load.noting_errors():
             return super().__getitem__(index)
-        except PtwmError as error:
-            self.load.error = error
-            raise
 
     def whole(self, device: torch.device) -> torch.Tensor:
         kept = self.load.keep(self.stored, device) if self.load.keep else None

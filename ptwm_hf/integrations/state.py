@@ -5,12 +5,14 @@ A running call is held in a context variable, so a call on one thread never affe
 
 from __future__ import annotations
 
+import contextlib
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
+from ptwm_hf.errors import PtwmError
 from ptwm_hf.integrations.mechanism import Feature
 
 if TYPE_CHECKING:
@@ -48,6 +50,14 @@ class Load:
 
     def shard_at(self, path: str | os.PathLike[str]) -> Shard | None:
         return self.shards.get(os.path.abspath(path))
+
+    @contextlib.contextmanager
+    def noting_errors(self) -> Iterator[None]:
+        try:
+            yield
+        except PtwmError as error:
+            self.error = error
+            raise
 
 
 LOAD: ContextVar[Load | None] = ContextVar("ptwm_hf_load", default=None)

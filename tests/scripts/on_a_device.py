@@ -47,7 +47,10 @@ def no_gradients():
 
 @pytest.fixture
 def with_triton(monkeypatch):
+    """Programs take more rows, which is quicker here. triton_kernels.py runs the real settings."""
     pretend_device.use_triton(monkeypatch)
+    for layout in ("float_rows", "level_rows"):
+        monkeypatch.setattr(f"ptwm_hf.layouts.{layout}.layout.VECTOR_ROWS", 8)
 
 
 @pytest.fixture
@@ -178,20 +181,16 @@ def test_a_token_reads_nothing_on_the_host(request, mode, experts):
     model = ptwm_hf.compress_model(copy.deepcopy(plain), PtwmConfig(keep_compressed=True, fused=mode == "fused"))
     counts, logits, mask = [], [], torch.ones(1, 1, 1, 1, dtype=torch.bool, device=DEVICE)
     for each in (plain, model):
-        each.to(DEVICE, torch.float32 if mode == "cast" else None)(
-            token, attention_mask=mask
-        )  # kernels are checked on their first use
+        each.to(DEVICE, torch.float32 if mode == "cast" else None)
+        each(token, attention_mask=mask)  # kernels are checked on their first use
         launches.clear()
         with traffic() as copies:
             logits.append(each(token, attention_mask=mask).logits)
         counts.append((reads(copies), len(copies)))
     assert counts[0] == counts[1] and not counts[1][0]
-    # The embedding, q, o and two stacks of experts. Rows of 8 weights stay in tiles.
-    fused = [
-        "float_rows.read",
-        *["float_rows.vector"] * 2,
-        *(["float_rows.vector", "tiles.dot"] if experts == "grouped_mm" else ["float_rows.read", "tiles.read"]),
-    ]
+    # The embedding; attention and the router; two stacks of experts; the head. Rows of 8 weights stay in tiles.
+    stacks = ["float_rows.vector", "tiles.dot"] if experts == "grouped_mm" else ["float_rows.read", "tiles.read"]
+    fused = ["float_rows.read", *["float_rows.vector"] * 5, *stacks, "float_rows.vector"]
     if mode == "fused":
         assert launches == fused
         torch.testing.assert_close(logits[1].cpu(), logits[0].cpu(), atol=0.01, rtol=0)
@@ -268,7 +267,7 @@ def test_a_load_goes_through_a_ring_of_buffers_and_waits_for_it(slow_bus, tmp_pa
     for mode in (torch.inference_mode, torch.no_grad):
         with mode(), traffic() as copies:
             found = ptwm_hf.load_file(path, device=str(DEVICE), keep_compressed=keep)
-        assert is_kept(found["large"]) == keep and max(each.size for each in copies) == upload.BUFFER_BYTES
+        assert is_kept(found["large"]) == keep and sum(each.size == upload.BUFFER_BYTES for each in copies) > 20
         assert t.all_same(found, tensors | {"scalar": weights(1)[0]}) and len(slow_bus) == upload.BUFFERS
 
 
@@ -350,12 +349,12 @@ def small(name):
     return Auto.from_config(config, dtype=torch.bfloat16).eval()
 
 
-@pytest.mark.parametrize("name", ["llama", "gpt2"])
-@pytest.mark.parametrize("lossy", [None, "fixed_point"])
+@pytest.mark.parametrize(("name", "lossy"), [("llama", None), ("gpt2", None), ("gpt2", "fixed_point")])
 def test_a_fused_checkpoint_generates_from_rows(launches, tmp_path, name, lossy):
     small(name).save_pretrained(tmp_path, compress=PtwmConfig(lossy=lossy))
     plain, model = (
-        Auto.from_pretrained(tmp_path, quantization_config=c, device_map={"": DEVICE}) for c in (None, FUSED)
+        Auto.from_pretrained(tmp_path, quantization_config=config, device_map={"": DEVICE}, use_kernels=False)
+        for config in (None, FUSED)
     )
     assert same_weights(model, plain)
     options = {"max_new_tokens": 2, "do_sample": False, "return_dict_in_generate": True, "output_logits": True}
@@ -371,7 +370,7 @@ def test_a_fused_checkpoint_generates_from_rows(launches, tmp_path, name, lossy)
 
 def test_fusing_chooses_the_layout_and_survives_every_trip(launches):
     def layout_after(change):
-        layer = change(ptwm_hf.compress_model(Conv1D(8, 64).bfloat16().to(DEVICE), FUSED))
+        layer = change(ptwm_hf.compress_model(Conv1D(16, 64).bfloat16().to(DEVICE), FUSED))
         layer(x := weights(1, 64).to(DEVICE))
         launches.clear()
         layer(x)

@@ -19,7 +19,7 @@ from ptwm_hf.layouts.base import Matrix, Table
 from ptwm_hf.layouts.device import self_check
 from ptwm_hf.layouts.device.kernel_layout import Read
 from ptwm_hf.layouts.device.launch import Mode
-from tests.support import devices, ptx
+from tests.support import devices, ptx, quick_interpreter  # noqa: F401
 from tests.support import tensors as t
 
 CPU = torch.device("cpu")

@@ -105,11 +105,18 @@ def _converted(x, dtype=None, device=None, non_blocking=False, memory_format=Non
     return _copy(torch.empty_like(x, dtype=dtype, device=device, memory_format=memory_format), x, non_blocking)
 
 
+def _restore_storage(storage, location):
+    """For torch.load."""
+    if location.startswith(DEVICE.type):
+        return _alias(torch.empty(0, dtype=torch.uint8).set_(storage), DEVICE).untyped_storage()
+
+
 def use_triton(patch):
     """Has this device run Triton's kernels, in the interpreter. `patch` is a pytest MonkeyPatch."""
     from triton.runtime.interpreter import GridExecutor
 
     from ptwm_hf.layouts.device import backends
+    from tests.support import quick_interpreter  # noqa: F401
 
     patch.setattr(backends, "fastest", lambda device_type: "triton" if device_type == DEVICE.type else "torch")
     patch.setattr(GridExecutor, "_init_args_hst", lambda _, args, kwargs: (list(map(on_cpu, args)), kwargs))
@@ -133,4 +140,5 @@ for _func in {*_operators(), aten._grouped_mm.default} - {aten.copy_.default, at
 _library.impl("_to_copy", _converted, "PrivateUse1")
 _library.impl("histc", lambda x, *args: _compute(aten.histc.default, x.float(), *args).to(x.dtype), "PrivateUse1")
 torch.accelerator.empty_cache = lambda: None
+torch.serialization.register_package(0, lambda storage: None, _restore_storage)
 _library.impl("copy_", _copy, "PrivateUse1")

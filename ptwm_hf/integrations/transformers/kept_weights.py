@@ -41,7 +41,7 @@ class KeptLoad:
     def start(self, load: Load | None, dtype: torch.dtype | None) -> None:
         assert load
         self._source = load.name
-        self._reader = KeptReader(load.shards.values(), Role(self._config.fused), self._config.mmap, waits=True)
+        self._reader = KeptReader(load.shards.values(), Role(self._config.fused), self._config.mmap, load.noting_errors)
         load.keep = self._read
         self.plan = Plan(self.model, self.wanted, load.shards.values(), self._config.fused)
         # transformers gives what a quantizer takes over the load's dtype, whatever the parameter's own.
