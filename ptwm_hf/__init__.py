@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from ptwm_hf.api.checkpoints import compress_checkpoint, decompress_checkpoint
     from ptwm_hf.api.files import load_file, safe_open, save_file
     from ptwm_hf.api.models import compress_model, decompress_model, memory_footprint
-    from ptwm_hf.api.quantization import quantize_model, quantize_tensor
+    from ptwm_hf.api.quantization import compare_models, quantize_model, quantize_tensor
     from ptwm_hf.api.tensors import decode, encode
     from ptwm_hf.config import PtwmConfig
     from ptwm_hf.integrations.transformers.callback import PtwmCallback
@@ -28,6 +28,7 @@ __all__ = [
     "PtwmConfig",
     "PtwmError",
     "UnsupportedFormatError",
+    "compare_models",
     "compress_checkpoint",
     "compress_model",
     "decode",
@@ -57,6 +58,7 @@ _HOMES = {
     "compress_model": "api.models",
     "decompress_model": "api.models",
     "memory_footprint": "api.models",
+    "compare_models": "api.quantization",
     "quantize_model": "api.quantization",
     "quantize_tensor": "api.quantization",
 }

@@ -22,8 +22,10 @@ from ptwm_hf.errors import PtwmError
 from ptwm_hf.hub import bases, repos
 
 if TYPE_CHECKING:
-    from ptwm_hf.api.quantization import Data
+    import torch
+
     from ptwm_hf.config import PtwmConfig
+    from ptwm_hf.quantize.data import Data, Tokenizer
 
 PathLike = str | os.PathLike[str]
 
@@ -79,6 +81,15 @@ class Checkpoint(NamedTuple):
         return [shard for model in self.models for shard in model.shards.values()]
 
 
+class Calibration(NamedTuple):
+    """The options that only the lossy mode "calibrated" has."""
+
+    data: "Data" = None
+    tokenizer: "Tokenizer" = None
+    excluded: list[str] | None = None
+    device: "str | int | torch.device | None" = None
+
+
 class Converted(NamedTuple):
     folder: Path
     files: list[str]
@@ -94,16 +105,20 @@ def compress_checkpoint(
     revision: str | None = None,
     threads: int | None = None,
     data: "Data" = None,
+    tokenizer: "Tokenizer" = None,
+    device: "str | int | torch.device | None" = None,
 ) -> None:
     """Compress a file to a file, or a folder or Hub repo to a folder, one tensor at a time.
 
     `config` gives the method, and any base model or lossy mode. Files that are not weights are copied.
     A checkpoint already at `dst` is replaced once the new one is whole; other files there are kept.
-    With `lossy="calibrated"` the whole model is loaded, and `data` is as for `quantize_model`.
+    With `lossy="calibrated"` the model runs from its files, with scratch files beside `dst`; `data`, `tokenizer` and
+    `device` are as for `quantize_model`.
     """
     recipe = Recipe(config.method, config.lossy, config.lossy_bits) if config else Recipe()
     location = Location(os.fspath(src), revision, config.base_model if config else None, threads)
-    run(location, dst, recipe, data=data, excluded=config and config.modules_to_not_convert)
+    excluded = config.modules_to_not_convert if config else None
+    run(location, dst, recipe, calibration=Calibration(data, tokenizer, excluded, device))
 
 
 def decompress_checkpoint(
@@ -126,16 +141,17 @@ def run(
     dst: PathLike,
     recipe: Recipe | None,
     team: Team | None = None,
-    data: "Data" = None,
-    excluded: list[str] | None = None,
+    calibration: Calibration | None = None,
 ) -> Converted:
-    """Convert to `recipe`, or with none to plain files. `data` and `excluded` are for calibration."""
+    """Convert to `recipe`, or with none to plain files."""
     team, destination = team or Team(), Path(dst).expanduser()
+    calibration = calibration or Calibration()
     checkpoint = _open_source(location, destination, recipe)
     if recipe and needs_calibration(recipe, checkpoint.shards):
-        return _calibrate(location, checkpoint, destination, recipe, team, data, excluded)
-    if data is not None and not (recipe and recipe.needs_calibration):
-        raise ValueError("calibration data is only for the lossy mode 'calibrated'")
+        return _calibrate(location, checkpoint, destination, recipe, team, calibration)
+    is_given = any(option is not None for option in (calibration.data, calibration.tokenizer, calibration.device))
+    if is_given and not (recipe and recipe.needs_calibration):
+        raise ValueError("calibration data, a tokenizer and a device are only for the lossy mode 'calibrated'")
     if recipe and recipe.needs_calibration:  # the model has that size already, and other files stay as they are
         recipe = Recipe(recipe.method)
     if checkpoint.is_single_file and (destination.is_dir() or os.fspath(dst).endswith(("/", os.sep))):
@@ -171,11 +187,11 @@ def _calibrate(
     destination: Path,
     recipe: Recipe,
     team: Team,
-    data: "Data",
-    excluded: list[str] | None,
+    calibration: Calibration,
 ) -> Converted:
     """All that can be refused is refused first, since calibration takes minutes."""
     from ptwm_hf.api.lossy_checkpoints import calibrated_copy
+    from ptwm_hf.quantize.model import Request, work_device
 
     source = checkpoint.tree
     assert isinstance(source, Folder)
@@ -186,9 +202,9 @@ def _calibrate(
     if destination.is_file() or places.is_same(source.path, destination):
         raise PtwmError(f"{destination}: it is the source, or not a folder; choose another destination")
     _target(location, checkpoint, destination, None)
-    with calibrated_copy(
-        source.path, checkpoint.files, checkpoint.models, location.name, recipe, location.base_model, data, excluded
-    ) as copy:
+    data, tokenizer, excluded, device = calibration
+    request = Request(replace(recipe, already_rounded=True), data, tokenizer, excluded, work_device(device))
+    with calibrated_copy(source, checkpoint.files, checkpoint.models, location.name, request, destination) as copy:
         checkpoint.watch.check()
         done = run(Location(str(copy), threads=location.threads), destination, Recipe(recipe.method))
     return done._replace(size_before=_size_on_disk(checkpoint))

@@ -1,97 +1,183 @@
-"""Calibration needs the model that a checkpoint describes, where every other conversion needs only its tensors."""
+"""Calibrates a checkpoint. That needs the model that it describes, where other conversions need only its tensors."""
 
 import contextlib
+import json
+import os
+import re
 import shutil
 import tempfile
 import warnings
-from collections.abc import Collection, Iterator
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
-from ptwm_hf.api import texts
-from ptwm_hf.api.quantization import Data, quantize_model
-from ptwm_hf.checkpoint import discovery, names
+import torch
+from huggingface_hub import split_state_dict_into_shards_factory
+
+from ptwm_hf import nn, progress
+from ptwm_hf.api import files
+from ptwm_hf.api.quantization import warn_of_second_rounding
+from ptwm_hf.checkpoint import discovery, guard, index, names
 from ptwm_hf.checkpoint.tree import Folder
 from ptwm_hf.checkpoint.weight_sets import WeightSet
+from ptwm_hf.codec.native.engine import Engine
 from ptwm_hf.codec.recipe import Recipe
-from ptwm_hf.config import PtwmConfig
+from ptwm_hf.container import manifest
+from ptwm_hf.container.rounding import stored_item
+from ptwm_hf.container.writer import Compression, Item, write_compressed
 from ptwm_hf.errors import PtwmError, printable
 from ptwm_hf.hub import bases, card
+from ptwm_hf.quantize import loading, texts
+from ptwm_hf.quantize.ledger import as_saved
+from ptwm_hf.quantize.model import Request, round_model
+from ptwm_hf.quantize.scratch import Scratch
 
 if TYPE_CHECKING:
     from transformers import PreTrainedModel
 
-
-def load_model(folder: Path, label: str, config: PtwmConfig) -> "PreTrainedModel":
-    """As the class that its config names, in its own dtype. No code of the checkpoint's is run."""
-    import transformers
-
-    if not (folder / names.CONFIG).is_file():
-        raise PtwmError(f"{label}: this needs a transformers model to run, in a folder with its {names.CONFIG}")
-    described = transformers.PreTrainedConfig.get_config_dict(str(folder))[0]
-    name = next(iter(described.get("architectures") or ()), None)
-    kind: Any = getattr(transformers, name, None) if isinstance(name, str) else None
-    if transformers.PreTrainedModel not in getattr(kind, "__mro__", ()):
-        raise PtwmError(f"{label}: transformers has no model class {str(name)[:100]!r}; load it yourself, in Python")
-    if described.get("quantization_config"):
-        raise PtwmError(f"{label}: it is quantized by another library; start from the plain model")
-    model, report = kind.from_pretrained(folder, dtype="auto", quantization_config=config, output_loading_info=True)
-    if missing := sorted(report["missing_keys"]):
-        raise PtwmError(f"{label}: it lacks weights that {name} needs, such as {missing[0]!r}")
-    return model
+_LARGEST_SHARD = "50GB"  # of plain tensors, as in transformers
+_COMPARED_ROWS = 16  # of each matrix that is read back
 
 
 @contextlib.contextmanager
 def calibrated_copy(
-    source: Path,
-    files: list[str],
-    models: list[WeightSet],
-    label: str,
-    recipe: Recipe,
-    base_model: str | None,
-    data: Data,
-    excluded: Collection[str] | None,
+    source: Folder, file_names: list[str], models: list[WeightSet], label: str, request: Request, destination: Path
 ) -> Iterator[Path]:
-    """A temporary folder like `source`, with its model rounded."""
-    model = load_model(source, label, PtwmConfig(base_model=base_model))
-    if data is None and not texts.writes_text(model):
-        raise PtwmError(
-            f"{label}: {type(model).__name__} is not a causal language model, so it cannot write its own "
-            "calibration data; pass --calibration-text, or data= in Python"
+    """A temporary folder like `source`, with its model rounded. It and all scratch files lie beside `destination`."""
+    weights, beside = main_weights(source, models, label), _room_beside(destination)
+    if any(shard.manifest and shard.manifest.recipe.lossy for shard in weights.shards.values()):
+        warn_of_second_rounding()
+    with Scratch(beside) as scratch:
+        model, unused = loading.load_streamed(source.path, label, weights, models, scratch)
+        if request.data is None and not texts.writes_text(model):
+            raise PtwmError(
+                f"{label}: {type(model).__name__} is not a causal language model, so it cannot write its own "
+                "calibration data; pass --calibration-text, or data= in Python"
+            )
+        carried = {name: stored_item(weights.homes[name], name, request.recipe) for name in unused}
+        if carried:
+            progress.report(
+                f"Kept exact, as the model does not load them: {len(carried)} tensor(s), such as {unused[0]!r}"
+            )
+        rounded = round_model(model, replace(request, carried=carried), scratch)
+        for weight, values in rounded.values().items():
+            parameter = torch.nn.Parameter(values)
+            for slot in weight.slots:
+                slot.table[slot.key] = parameter
+
+        with tempfile.TemporaryDirectory(prefix=".ptwm-calibrated-", dir=beside) as temporary:
+            folder, items = Path(temporary), carried | _items_to_save(model, scratch)
+            _write_weights(folder, items, rounded.recipe, model.num_parameters())
+            _write_config(source.path, folder, model, items)
+            written = discovery.open_all(Folder(folder), Folder(folder).names(), bases.opener()).models
+            _check_reload(folder, label, written[0], model, beside)
+            _warn_of_dtypes(label, weights, items, f"{model.base_model_prefix}.")
+            replaced = {names.CONFIG, *weights.files}
+            for name in file_names:
+                is_rival = names.is_weights(name) and names.family(name) == "model"
+                if name not in replaced and not is_rival:
+                    (folder / name).parent.mkdir(parents=True, exist_ok=True)
+                    shutil.copyfile(source.path / name, folder / name)
+            if (readme := folder / "README.md").exists():  # or it would pass for the plain model's
+                text = card.updated(readme.read_text("utf-8", "replace"), "path/to/this/folder", written, [], None)
+                readme.write_text(text, "utf-8")
+            yield folder
+
+
+def main_weights(source: Folder, models: list[WeightSet], label: str) -> WeightSet:
+    """The weights that transformers loads from the folder."""
+    entries = {weights.entry: weights for weights in models}
+    wanted = [discovery.named_by_config(source), *names.entries_of("model")]
+    if not (entry := next((entry for entry in wanted if entry in entries), None)):
+        raise PtwmError(f"{label}: this runs the model, so it needs the folder of a transformers model")
+    return entries[entry]
+
+
+def _room_beside(destination: Path) -> Path:
+    """An existing folder on the destination's disk: its parent, unless it is a mount point or that is read-only."""
+    destination = destination.resolve()
+    parent = next(folder for folder in destination.parents if folder.is_dir())
+    is_apart = destination.is_dir() and (os.path.ismount(destination) or not os.access(parent, os.W_OK))
+    return destination if is_apart else parent
+
+
+def _items_to_save(model: "PreTrainedModel", scratch: Scratch) -> dict[str, Item]:
+    """What `save_pretrained` would write. It converts all weights at once; here one layer is in memory at a time."""
+    from transformers.modeling_utils import remove_tied_weights_from_state_dict
+
+    layers: dict[str, dict[str, torch.Tensor]] = {}
+    for name, tensor in remove_tied_weights_from_state_dict(model.state_dict(), model).items():
+        numbered = re.match(r".*?\.\d+\.", name)
+        layers.setdefault(numbered[0] if numbered else "", {})[name] = tensor
+    saved = {}
+    for state in layers.values():
+        saved |= {name: loading.in_scratch(tensor, scratch) for name, tensor in as_saved(model, state).items()}
+    return files.items_of(saved)
+
+
+def _write_weights(folder: Path, items: dict[str, Item], recipe: Recipe, parameters: int) -> None:
+    split = split_state_dict_into_shards_factory(
+        items,
+        get_storage_size=lambda item: item.spec.size,
+        filename_pattern="model{suffix}.safetensors",
+        max_shard_size=_LARGEST_SHARD,
+    )
+    index_name, checksums = "model.safetensors.index.json" if split.is_sharded else None, {}
+    # The count is the model's own, which leaves out what was carried over.
+    metadata = {"format": "pt"} | ({} if index_name else {manifest.PARAMETERS: str(parameters)})
+    with progress.stage("Writing", sum(item.spec.size for item in items.values())) as advance:
+        for file, tensors in split.filename_to_tensors.items():
+            how = Compression(recipe, Engine.default(), index=index_name)
+            own = {name: items[name] for name in tensors}
+            checksums[file] = write_compressed(folder / file, own, metadata, how, advance)
+    if index_name:
+        plain = {
+            "metadata": {manifest.PARAMETERS: parameters, **split.metadata},
+            "weight_map": split.tensor_to_filename,
+        }
+        (folder / index_name).write_bytes(index.compressed(json.dumps(plain, indent=2).encode(), checksums, parameters))
+
+
+def _write_config(source: Path, folder: Path, model: "PreTrainedModel", items: Mapping[str, Item]) -> None:
+    """Write the source's own config, byte for byte, unless it would load other weights or another dtype."""
+    text = guard.remove((source / names.CONFIG).read_bytes())
+    fields = json.loads(text)
+    changed = {key: value for key, value in fields.items() if key != guard.KEY}  # which names the old weights
+    floats = {item.spec.element.name for item in items.values() if item.spec.element.mantissa}
+    if len(floats) > 1 and not (fields.get("dtype") or fields.get("torch_dtype")):  # the first tensor's would count
+        changed["dtype"] = str(model.config.dtype).removeprefix("torch.")
+    (folder / names.CONFIG).write_bytes(text if changed == fields else json.dumps(changed, indent=2).encode())
+
+
+def _check_reload(folder: Path, label: str, written: WeightSet, model: "PreTrainedModel", beside: Path) -> None:
+    """Load what was written, and compare it with the model: its vectors whole, and its matrices by a few rows each.
+
+    A class whose tensors transformers converts as it loads them could fail to convert them back.
+    """
+
+    def sample(tensor: torch.Tensor) -> torch.Tensor:
+        if nn.is_matrix(tensor):
+            rows = tensor.reshape(-1, tensor.shape[-1])
+            tensor = torch.stack([nn.plain(rows[n]) for n in texts.spread(range(len(rows)), _COMPARED_ROWS)])
+        return nn.plain(tensor).reshape(-1).view(torch.uint8)
+
+    with Scratch(beside) as scratch:
+        reloaded = loading.load_streamed(folder, label, written, [], scratch, is_read_often=False)[0].state_dict()
+        for name, tensor in model.state_dict().items():
+            if not torch.equal(sample(tensor), sample(reloaded[name])):
+                raise PtwmError(f"{label}: tensor {name!r} would not load as it was rounded, so nothing was written")
+
+
+def _warn_of_dtypes(label: str, old: WeightSet, new: Mapping[str, Item], prefix: str) -> None:
+    before = {name.removeprefix(prefix): shard.specs[name].element for name, shard in old.homes.items()}
+    changed = [
+        name
+        for name, item in new.items()
+        if before.get(name.removeprefix(prefix), item.spec.element) != item.spec.element
+    ]
+    if changed:
+        message = (
+            f"{label}: {len(changed)} tensors, such as {min(changed)!r}, have the dtype that the model loads them in"
         )
-    quantize_model(model, recipe.lossy_bits, data, PtwmConfig(recipe.method, modules_to_not_convert=excluded))
-    with tempfile.TemporaryDirectory() as folder:
-        model.save_pretrained(folder)
-        tree, held, prefix = Folder(folder), set(model.state_dict()), f"{model.base_model_prefix}."
-        del model
-        rounded = discovery.open_all(tree, tree.names(), bases.opener()).models
-        _warn_of_changes(label, models, rounded, held, prefix)
-        for name in files:
-            if not (names.is_weights(name) and names.family(name) == "model") and name != names.CONFIG:
-                (target := Path(folder, name)).parent.mkdir(parents=True, exist_ok=True)
-                shutil.copyfile(source / name, target)
-        if (readme := Path(folder, "README.md")).exists():  # or it would pass for the plain model's
-            text = card.updated(readme.read_text("utf-8", "replace"), "path/to/this/folder", rounded, [], None)
-            readme.write_text(text, "utf-8")
-        yield Path(folder)
-
-
-def _warn_of_changes(label: str, old: list[WeightSet], new: list[WeightSet], held: set[str], prefix: str) -> None:
-    """What is saved is the model that transformers made of the checkpoint, whose state has the names `held`."""
-
-    def dtypes(models: list[WeightSet]) -> dict[str, str]:
-        shards = (shard for one in models if names.family(one.entry) == "model" for shard in one.shards.values())
-        return {name.removeprefix(prefix): spec.element.name for shard in shards for name, spec in shard.specs.items()}
-
-    before, after = dtypes(old), dtypes(new)
-    changes = {
-        "are left out, as the model does not load them": before.keys()
-        - after.keys()
-        - {n.removeprefix(prefix) for n in held},
-        "have the dtype that the model loads them in": {
-            n for n in before.keys() & after.keys() if before[n] != after[n]
-        },
-    }
-    for what, changed in changes.items():
-        if changed:
-            warnings.warn(printable(f"{label}: {len(changed)} tensors, such as {min(changed)!r}, {what}"), stacklevel=2)
+        warnings.warn(printable(message), stacklevel=2)

@@ -1,97 +1,139 @@
-"""`quantize_model` and `quantize_tensor`: calibrated lossy compression, to any size."""
+"""`quantize_model`, `quantize_tensor` and `compare_models`: calibrated lossy compression, and what it costs."""
 
 import contextlib
 import dataclasses
+import functools
+import signal
+import threading
 import warnings
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from typing import TYPE_CHECKING, Any, TypeVar
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, TypeVar
 
 import torch
-from huggingface_hub.utils import tqdm
-from torch.utils._pytree import tree_leaves
 
-from ptwm_hf import nn
-from ptwm_hf.api import texts
+from ptwm_hf import limits, nn
 from ptwm_hf.api.kept import excluded_by
-from ptwm_hf.api.ledger import FileLedger
 from ptwm_hf.api.settings import Settings
 from ptwm_hf.api.tensors import encode
+from ptwm_hf.codec.blob import Blob
 from ptwm_hf.codec.levels import DTYPES
 from ptwm_hf.codec.native.engine import Engine
+from ptwm_hf.codec.pages import MemoryPages
 from ptwm_hf.codec.recipe import CALIBRATED, DEFAULT_BITS, Recipe, checked_bits
-from ptwm_hf.codec.step_book import StepBook
 from ptwm_hf.codec.tensors import check_dense
-from ptwm_hf.errors import printable
-from ptwm_hf.quantize.calibration import Batch
-from ptwm_hf.quantize.model import commit, round_model
-from ptwm_hf.quantize.search import OutOfReach, Search, Task
+from ptwm_hf.layouts import choice
+from ptwm_hf.quantize import comparison, generation, running, texts
+from ptwm_hf.quantize.arithmetic import QuickProducts
+from ptwm_hf.quantize.comparison import Comparison
+from ptwm_hf.quantize.data import Data, batches_of
+from ptwm_hf.quantize.model import Request, Rounded, joined, round_model, work_device
+from ptwm_hf.quantize.running import Batch
+from ptwm_hf.quantize.scratch import Scratch
+from ptwm_hf.quantize.search import OutOfReach, Search
 from ptwm_hf.quantize.statistics import Importance
-from ptwm_hf.quantize.weights import Layout, Weight, has_range, standing_in, weights_of
+from ptwm_hf.quantize.task import Task
+from ptwm_hf.quantize.weights import MatrixShape, Weight, has_range, streamed
 
 if TYPE_CHECKING:
     from ptwm_hf.config import PtwmConfig
+    from ptwm_hf.quantize.data import Tokenizer
 
 Model = TypeVar("Model", bound=torch.nn.Module)
-Data = Iterable[str] | Iterable[Batch] | Batch | None
-_EXPERTS = "_experts_implementation_internal"
+COMPARED_TOKENS = 4096  # that a model writes to be compared on
 _COLUMN_FLOOR = 0.05  # of the median importance, so that no column of a lone matrix is given up
 
 
 def quantize_model(
-    model: Model, bits: float = DEFAULT_BITS, data: Data = None, config: "PtwmConfig | None" = None
+    model: Model,
+    bits: float = DEFAULT_BITS,
+    data: Data = None,
+    config: "PtwmConfig | None" = None,
+    *,
+    tokenizer: "Tokenizer" = None,
+    device: str | int | torch.device | None = None,
 ) -> Model:
     """Round the matrices of `model`, in place, so that it saves in `bits` a parameter (2 to 8); and return it.
 
     This is lossy. The weights are then kept small in memory too. After an error, the model is as it was.
 
-    `data` is what to calibrate on: texts, for the model's own tokenizer; or batches, each a dictionary of the
-    arguments of `forward`, a tuple of them, or a tensor. A causal language model needs none, and writes its own.
+    `data` is what to calibrate on: the `Path` of a text file; texts, conversations or rows of token ids; or batches,
+    each a dictionary of the arguments of `forward`, a tuple of them, `(args, kwargs)` or a tensor. A causal language
+    model needs none, and writes its own. A part is held out, and the loss on it is reported.
     `config` adds `fused`, `modules_to_not_convert` (which stay exact) and the `method` for what is not rounded.
     Without it, the model keeps those that it was loaded with.
+    `tokenizer` is for texts, in place of the one where the model was loaded from.
+    `device` is where the work is done. It need not hold the model, which stays where it is.
     """
-    if not isinstance(model, torch.nn.Module):
-        raise TypeError(f"expected a torch.nn.Module, not {type(model).__name__}; of a pipeline, pass one component")
+    _check_module(model)
     recipe = _recipe(bits, config)
     fused, excluded = config.fused if config else nn.is_fused(model), excluded_by(config, model)
-    with torch.inference_mode(False), _without_autocast(model), torch.compiler.set_stance("force_eager"):
-        _quantize(model, recipe, data, config, fused, excluded)
+    request = Request(recipe, data, tokenizer, excluded, work_device(device))
+    savers = {
+        part: Settings.of(part, config or True) for part in model.modules() if hasattr(type(part), "save_pretrained")
+    }
+    earlier = [Settings.of(part, True).recipe for part in savers]
+    layouts = (nn.own_layout(weight.detach()) for weight in model.parameters())
+    if any(r and r.lossy and r.already_rounded for r in earlier) or any(one and one.levels() for one in layouts):
+        warn_of_second_rounding()
+    with torch.inference_mode(False):
+        with Scratch() as scratch:
+            _install(round_model(model, request, scratch), fused, savers)
         nn.keep_weights(model, fused, excluded)
     return model
 
 
-def _quantize(
-    model: torch.nn.Module,
-    recipe: Recipe,
-    data: Data,
-    config: "PtwmConfig | None",
-    fused: bool,
-    excluded: list[str] | None,
-) -> None:
-    weights, names = weights_of(model, excluded), [slot.name for slot in nn.slots(model)]
-    if unknown := [part for part in excluded or () if not any(nn.is_named(name, [part]) for name in names)]:
-        warnings.warn(printable(f"modules_to_not_convert has {unknown[0]!r}, which names no weight"), stacklevel=3)
-    savers = {
-        part: Settings.of(part, config or True) for part in model.modules() if hasattr(type(part), "save_pretrained")
-    }
-    if not any(weight.is_wanted and weight.layout.is_roundable for weight in weights):
-        raise ValueError(f"{type(model).__name__} has no matrix of 16- or 32-bit floats to round")
-    earlier = [Settings.of(part, True).recipe for part in savers]
-    layouts = [nn.own_layout(weight.slots[0].tensor) for weight in weights]
-    if any(r and r.lossy and r.already_rounded for r in earlier) or any(one and one.levels() for one in layouts):
-        warnings.warn(
-            "This model was rounded before, so the errors add up; the plain one would do better", stacklevel=3
-        )
-    with standing_in(model, weights), _eager_experts(model):
-        batches, calibration = _batches(model, data)
-        recipe = dataclasses.replace(recipe, calibration=calibration)
-        tasks = round_model(model, weights, batches, recipe.lossy_bits, FileLedger(model, recipe), progress)
-
-    def remember(steps: StepBook) -> None:
+def _install(rounded: Rounded, fused: bool, savers: dict[torch.nn.Module, Settings]) -> None:
+    """Put the rounded weights and the corrected biases in the model: all of them, or after an error none."""
+    changes = dict(rounded.biases)
+    for weight, blobs in rounded.matrices.items():
+        pieces = [choice.of_blob(Blob(MemoryPages(blob.blob(), Engine.default(), verified=True))) for blob in blobs]
+        role = nn.role_of(weight.slots, fused)
+        changes[weight] = nn.adopt(joined(pieces, weight).to(weight.slots[0].tensor.device, role), role)
+    with _uninterrupted():
+        for weight, new in changes.items():
+            nn.replace(weight.slots, lambda old, new=new: new.detach())  # type: ignore[misc]
         for part, settings in savers.items():
-            dataclasses.replace(settings, recipe=dataclasses.replace(recipe, steps=steps)).attach(part)
+            dataclasses.replace(settings, recipe=rounded.recipe).attach(part)
 
-    if tasks:
-        commit(tasks, fused, remember)
+
+def warn_of_second_rounding() -> None:
+    warnings.warn("This model was rounded before, so the errors add up; the plain one would do better", stacklevel=3)
+
+
+def compare_models(
+    model: torch.nn.Module, plain: torch.nn.Module, data: Data = None, *, tokenizer: "Tokenizer" = None
+) -> Comparison:
+    """Measure how far the outputs of `model` are from those of `plain`. Each runs in its own dtype, on its own device.
+
+    The result has `relative_error` and `cosine`; `kl` and `top1` where there are logits; and `perplexity` and
+    `plain_perplexity` for causal language models. Those that do not apply are None.
+
+    `data` and `tokenizer` are as for `quantize_model`. Without data, `plain` must be a causal language model, and
+    writes a text that is not the one that it would be calibrated on.
+    """
+    _check_module(model)
+    _check_module(plain)
+    if data is not None:
+        batches = batches_of(plain, data, tokenizer, rows=1).batches
+    elif texts.writes_text(plain):
+        batches = generation.text_to_compare_on(plain, COMPARED_TOKENS)
+    else:
+        raise ValueError(f"{type(plain).__name__} is not a causal language model, so it needs data= to be compared on")
+    return compare_on(model, plain, batches)
+
+
+def compare_on(model: torch.nn.Module, plain: torch.nn.Module, batches: list[Batch]) -> Comparison:
+    def run(module: torch.nn.Module, batch: Batch) -> object:
+        with running.evaluating(module), running.configured(module, "use_cache", False), QuickProducts():
+            return running.call(module, batch)
+
+    with torch.compiler.set_stance("force_eager"):
+        found = comparison.compare(
+            functools.partial(run, model), functools.partial(run, plain), batches, texts.writes_text(plain)
+        )
+    if found is None:
+        raise ValueError(f"{type(plain).__name__} has no finite floating-point output for this data to compare with")
+    return found
 
 
 def quantize_tensor(tensor: torch.Tensor, bits: float, importance: torch.Tensor | None = None) -> torch.Tensor:
@@ -104,34 +146,35 @@ def quantize_tensor(tensor: torch.Tensor, bits: float, importance: torch.Tensor 
     check_dense(tensor)
     if tensor.dtype not in DTYPES or tensor.dim() < 2 or not tensor.numel():
         raise ValueError(f"expected a matrix of 16- or 32-bit floats, not {tensor.dtype} {list(tensor.shape)}")
-    values, length = nn.plain(tensor.detach()).contiguous(), tensor.shape[-1]
+    if (length := tensor.shape[-1]) > limits.BAND_ELEMENTS:
+        raise ValueError(f"a row can have at most {limits.BAND_ELEMENTS:,} elements to be rounded, not {length:,}")
     given = torch.ones(length) if importance is None else torch.as_tensor(importance).detach().cpu().double()
     if given.shape != (length,) or (given < 0).any():
         raise ValueError(f"importance must have one number, not negative, for each of the {length} columns")
-    if not (given.isfinite().all() and has_range(values)):
+    if not (given.isfinite().all() and has_range(tensor)):
         warnings.warn(
             "The tensor is left exact, as it or its importance is not finite, or far out of range", stacklevel=2
         )
         return encode(tensor, "rans")
     columns = (given / (given[given > 0].median() if given.any() else 1) + _COLUMN_FLOOR).clamp(max=1e8)
-    weight = Weight("", values, seen_as=Layout(1, values.numel() // length, length))
-    ones = values.new_ones(weight.layout.rows, dtype=torch.float32)
-    task = Task(weight, lambda *_: Importance(ones, columns.to(ones)), [weight.layout.rows])
-    try:
-        search = Search([task], bits * values.numel() / 8, values.numel())
-        search.settle([task], lambda dial: task.round(dial, lambda *_: 0, Engine.default()))
-    except OutOfReach:
-        raise ValueError(
-            f"a matrix of shape {list(tensor.shape)} is too small to hold its steps in {bits:g} bits"
-        ) from None
-    return torch.from_numpy(task.blobs[0])
+    shape = MatrixShape(1, tensor.numel() // length, length)
+    ones = torch.ones(shape.rows, dtype=torch.float32, device=tensor.device)
+    weight = Weight("", streamed(tensor, tensor.device), seen_as=shape)
+    task = Task(weight, lambda *_: Importance(ones, columns.to(ones)), [shape.rows])
+    with Scratch() as scratch:
+        try:
+            Search([task], bits * tensor.numel() / 8, tensor.numel(), scratch).run()
+        except OutOfReach:
+            raise ValueError(
+                f"a matrix of shape {list(tensor.shape)} is too small to hold its steps in {bits:g} bits"
+            ) from None
+        return torch.from_numpy(task.blobs[0].blob())
 
 
 def round_as_loaded(model: torch.nn.Module, config: "PtwmConfig", recipe: Recipe, earlier: Recipe | None) -> None:
     """Do what `config.lossy` asks of a model that was just loaded, from a checkpoint that `earlier` wrote."""
     is_stored_so = earlier and (earlier.lossy, earlier.lossy_bits) == (recipe.lossy, recipe.lossy_bits)
     if recipe.needs_calibration:
-        nn.release_weights(nn.slots(model))  # or the model would be held twice
         quantize_model(model, config=config)
     elif config.lossy == CALIBRATED and not config.keep_compressed:  # it was rounded before, and is to be as small
         nn.keep_weights(model, False, config.modules_to_not_convert, recipe.steps)
@@ -143,11 +186,9 @@ def round_as_loaded(model: torch.nn.Module, config: "PtwmConfig", recipe: Recipe
         )
 
 
-@contextlib.contextmanager
-def progress(label: str, total: int) -> Iterator[Callable[[], object]]:
-    """A bar on stderr, if that is a terminal or a notebook, and the Hub's switch for progress bars is on."""
-    with tqdm(desc=label, total=total, leave=False, disable=None) as bar:
-        yield bar.update
+def _check_module(model: object) -> None:
+    if not isinstance(model, torch.nn.Module):
+        raise TypeError(f"expected a torch.nn.Module, not {type(model).__name__}; of a pipeline, pass one component")
 
 
 def _recipe(bits: float, config: "PtwmConfig | None") -> Recipe:
@@ -164,54 +205,17 @@ def _recipe(bits: float, config: "PtwmConfig | None") -> Recipe:
     return Recipe(config.method if config else "huffman", CALIBRATED, bits, already_rounded=True)
 
 
-def _batches(model: Any, data: Data) -> tuple[list[Any], tuple[str, int]]:
-    """The batches, and what they are in the terms of `Recipe.calibration`."""
-    # A backward pass holds a row's activations, which for a large model are a good part of its weights' size.
-    rows = 2 if sum(weight.numel() for weight in model.parameters()) < 3e8 else 1
-    if data is None:
-        if not texts.writes_text(model):
-            raise ValueError(
-                f"{type(model).__name__} is not a causal language model, so it cannot write its own calibration "
-                "data; call quantize_model(model, bits, data=...) with texts or batches of its inputs"
-            )
-        with progress("Writing calibration text", texts.row_length(model) - 1) as advance:
-            tokens = texts.written(model, texts.OWN_TOKENS, 0, advance)
-        return texts.in_batches(tokens, rows), ("generated", tokens.numel())
-    if not isinstance(data, Iterable):
-        raise TypeError(f"data must hold texts or batches, which a {type(data).__name__} does not; read a file first")
-    given = [data] if isinstance(data, str | Mapping | torch.Tensor) else list(data)
-    if not given or all(torch.is_tensor(leaf) and not leaf.numel() for leaf in tree_leaves(given)):
-        raise ValueError("data is empty")
-    if all(isinstance(item, str) for item in given):
-        batches = texts.batches_of(model, given, rows)  # type: ignore[arg-type]
-        counts = (
-            batch["attention_mask"].sum() if "attention_mask" in batch else batch["input_ids"].numel()
-            for batch in batches
-        )
-        return batches, ("text", int(sum(counts)))
-    for item in given:
-        if not isinstance(item, Mapping | torch.Tensor | tuple | list):
-            raise TypeError(
-                f"data must hold only texts, or only dictionaries, tuples and tensors; not {type(item).__name__}"
-            )
-    return given, ("batches", len(given))
-
-
-def _without_autocast(model: torch.nn.Module) -> contextlib.AbstractContextManager[object]:
-    """Under autocast, products see copies of the weights."""
-    kind = next((weight.device.type for weight in model.parameters()), "cpu")
-    return torch.autocast(kind, enabled=False) if torch.amp.is_autocast_available(kind) else contextlib.nullcontext()
-
-
 @contextlib.contextmanager
-def _eager_experts(model: torch.nn.Module) -> Iterator[None]:
-    """One product for each expert: some of transformers' other ways copy the weights, or hide them in a kernel."""
-    configs = {id(config): config for module in model.modules() if (config := getattr(module, "config", None))}
-    ways = [(config, way) for config in configs.values() if (way := getattr(config, _EXPERTS, None))]
+def _uninterrupted() -> Iterator[None]:
+    """Ctrl-C waits until the block is done."""
+    if threading.current_thread() is not threading.main_thread() or not signal.getsignal(signal.SIGINT):
+        yield
+        return
+    caught = []
+    previous = signal.signal(signal.SIGINT, lambda number, frame: caught.append(number))
     try:
-        for config, _ in ways:
-            setattr(config, _EXPERTS, "eager")
         yield
     finally:
-        for config, way in ways:
-            setattr(config, _EXPERTS, way)
+        signal.signal(signal.SIGINT, previous)
+        if caught:
+            signal.raise_signal(signal.SIGINT)

@@ -6,11 +6,8 @@ import warnings
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
-from functools import partial
 from pathlib import Path
 from typing import TypeVar
-
-import numpy as np
 
 from ptwm_hf.checkpoint import discovery, disk, guard, index, names, places, staging
 from ptwm_hf.checkpoint.staging import replacing, staged
@@ -20,10 +17,10 @@ from ptwm_hf.codec.recipe import Recipe
 from ptwm_hf.container import bounded_json, writer
 from ptwm_hf.container.manifest import BaseReference
 from ptwm_hf.container.marks import is_marked
-from ptwm_hf.container.rounding import recipe_after
+from ptwm_hf.container.rounding import recipe_after, stored_item
 from ptwm_hf.container.shard import BaseLookup, Shard
 from ptwm_hf.container.source import FileSource
-from ptwm_hf.container.writer import Advance, Compression, Item
+from ptwm_hf.container.writer import Advance, Compression
 from ptwm_hf.errors import CorruptCheckpointError, PtwmError, located, printable
 
 T = TypeVar("T")
@@ -207,9 +204,5 @@ def convert_shard(shard: Shard, weights: WeightSet | None, path: Path, target: T
         parameters=weights.parameters if weights else None,
         original_header=original,
     )
-    items = {name: Item(spec, partial(_read_whole, shard, name)) for name, spec in shard.specs.items()}
+    items = {name: stored_item(shard, name, how.recipe) for name in shard.specs}
     return writer.write_compressed(path, items, shard.metadata, how, advance)
-
-
-def _read_whole(shard: Shard, name: str) -> np.ndarray:
-    return shard.open(name).read_bytes(0, shard.specs[name].size)

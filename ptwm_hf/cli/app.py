@@ -88,6 +88,9 @@ def compress(
     calibration_text: Annotated[
         Path | None, typer.Option(metavar="FILE", help="Calibrate on this. Default: text that the model writes.")
     ] = None,
+    device: Annotated[
+        str | None, typer.Option(help="Calibrate there, such as cuda. It need not hold the model. Default: cpu.")
+    ] = None,
     push_to_hub: Annotated[str | None, typer.Option(metavar="REPO", help="Then push DST to this repo.")] = None,
     private: Annotated[bool, typer.Option("--private", help="Make that repo private, if it is new.")] = False,
     revision: Revision = None,
@@ -96,6 +99,7 @@ def compress(
     quiet: Quiet = False,
 ) -> None:
     """Compress a checkpoint. Under torchrun, the ranks share its shards."""
+    from ptwm_hf.api.checkpoints import Calibration
     from ptwm_hf.cli import convert
     from ptwm_hf.codec.recipe import Recipe
 
@@ -103,15 +107,17 @@ def compress(
         raise ValueError("--lossy-bits needs --lossy")
     whole_bits = int(lossy_bits) if lossy_bits is not None and lossy_bits.is_integer() else lossy_bits
     recipe = Recipe(method, lossy, whole_bits)  # type: ignore[arg-type]
-    if calibration_text and not recipe.needs_calibration:
-        raise ValueError("--calibration-text needs --lossy calibrated")
+    if (calibration_text or device) and not recipe.needs_calibration:
+        raise ValueError(f"{'--device' if device else '--calibration-text'} needs --lossy calibrated")
     if private and not push_to_hub:
         raise ValueError("--private needs --push-to-hub")
     if in_place and push_to_hub:
         raise ValueError("--push-to-hub needs a DST")
     location = _locate(src, revision, base_model, threads, quiet)
     if _has_destination(dst, in_place):
-        convert.run(location, dst, recipe, force, quiet, push_to_hub, private, calibration_text)
+        convert.run(
+            location, dst, recipe, force, quiet, push_to_hub, private, Calibration(calibration_text, device=device)
+        )
     elif not convert.run_in_place(location, recipe, quiet):
         raise typer.Exit(1)
 
@@ -171,7 +177,7 @@ def quality(
     as_json: Json = False,
     quiet: Quiet = False,
 ) -> None:
-    """Measure what a lossy language model has lost."""
+    """Measure what a lossy model of text has lost."""
     from ptwm_hf.cli import output, quality
 
     ours, plain = _locate(src, revision, base_model, threads, quiet), _locate(against, None, None, threads, quiet)
@@ -238,8 +244,11 @@ def _has_destination(dst: str | None, in_place: bool) -> TypeGuard[str]:
 def _locate(name: str, revision: str | None, base_model: str | None, threads: int | None, quiet: bool) -> "Location":
     from huggingface_hub.utils import disable_progress_bars
 
+    from ptwm_hf import progress
     from ptwm_hf.api.checkpoints import Location
 
+    if not quiet and not sys.stderr.isatty():
+        progress.log_to_stderr()
     if quiet or not sys.stderr.isatty():
         disable_progress_bars()
     return Location(name, revision, base_model, threads)

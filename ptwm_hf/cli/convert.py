@@ -6,7 +6,7 @@ import time
 from pathlib import Path
 
 from ptwm_hf.api import checkpoints
-from ptwm_hf.api.checkpoints import Location
+from ptwm_hf.api.checkpoints import Calibration, Location
 from ptwm_hf.api.in_place import Conversion
 from ptwm_hf.checkpoint import names
 from ptwm_hf.checkpoint.ranks import launched_team
@@ -25,13 +25,11 @@ def run(
     quiet: bool,
     repo: str | None = None,
     private: bool = False,
-    calibration_text: Path | None = None,
+    calibration: Calibration | None = None,
 ) -> None:
-    data = None
     if recipe and recipe.needs_calibration:
         from ptwm_hf.cli import quality
 
-        data = quality.read_text(calibration_text) if calibration_text else None
         quality.prepare(location.threads)
     if repo:
         if not repos.is_repo_id(repo):
@@ -41,7 +39,7 @@ def run(
     with launched_team() as team, output.plain_warnings():
         if not force:
             team.together(lambda: _refuse_existing(Path(location.name).expanduser(), Path(dst).expanduser()))
-        done = checkpoints.run(location, dst, recipe, team, data)
+        done = checkpoints.run(location, dst, recipe, team, calibration)
     if team.rank:
         return
     if not quiet:

@@ -1,21 +1,21 @@
-"""`quality`: what a lossy checkpoint has lost, as a language model."""
+"""`quality`: what a lossy checkpoint has lost."""
 
+import dataclasses
 import math
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 import torch
 
-from ptwm_hf.api import quality, texts
 from ptwm_hf.api.checkpoints import Location
-from ptwm_hf.api.lossy_checkpoints import load_model
-from ptwm_hf.api.quantization import progress
-from ptwm_hf.checkpoint import names
+from ptwm_hf.api.lossy_checkpoints import main_weights
+from ptwm_hf.api.quantization import compare_on
 from ptwm_hf.checkpoint.tree import Folder
 from ptwm_hf.cli import output
 from ptwm_hf.cli.output import Report
-from ptwm_hf.config import PtwmConfig
 from ptwm_hf.errors import PtwmError
+from ptwm_hf.quantize import generation, loading, texts
+from ptwm_hf.quantize.running import Batch
 
 if TYPE_CHECKING:
     from transformers import PreTrainedModel
@@ -24,25 +24,26 @@ _CHARACTERS = 32  # for each token wanted; more than any tokenizer takes for one
 
 
 def report(location: Location, against: Location, text: Path | None, tokens: int) -> Report:
-    given = read_text(text, _CHARACTERS * tokens) if text else None
+    given = texts.read_text(text, _CHARACTERS * tokens) if text else None
     prepare(location.threads)
     (model, size), (plain, plain_size) = _load(location), _load(against)
-    if (vocabulary := _vocabulary(plain)) != _vocabulary(model):
+    if _vocabulary(plain) != _vocabulary(model):
         raise PtwmError(f"{location.name} and {against.name} have different vocabularies, so they cannot be compared")
-    length = texts.row_length(plain)
-    if given is None:
-        with progress("Writing text", length - 1) as advance:
-            rows = list(texts.written(plain, tokens, quality.SEED, advance))
+    model.float()
+    plain.float()
+    if given is not None:
+        batches = _start_of(given, plain, tokens)
+    elif texts.writes_text(plain):
+        batches = generation.text_to_compare_on(plain, tokens)
     else:
-        rows = texts.rows_of(texts.tokenizer_of(plain.name_or_path), [given], length)
-        rows = list(torch.cat(rows)[:tokens].split(length)) if rows else []
-        if not rows or len(rows[0]) < 2 or max(int(row.max()) for row in rows) >= vocabulary:
-            raise PtwmError(f"{text}: it needs at least two tokens, and only tokens that the model knows")
-    with progress("Comparing", len(rows)) as advance:
-        found = quality.compare(model.float(), plain.float(), rows, advance)
+        raise PtwmError(f"{against.name}: {type(plain).__name__} cannot write a text to be judged on; pass --text FILE")
+    count = sum(ids.numel() for batch in batches if (ids := batch.named("input_ids")) is not None)
+    if count < 2:
+        raise PtwmError(f"{text}: it needs at least two tokens")
     figures = {"bits": 8 * size / model.num_parameters(), "plain_bits": 8 * plain_size / plain.num_parameters()}
-    finite = {name: value if math.isfinite(value) else None for name, value in (figures | found._asdict()).items()}
-    return {"source": location.name, "against": against.name, "text": text and str(text)} | finite
+    figures |= dataclasses.asdict(compare_on(model, plain, batches))
+    finite = {name: value if value is not None and math.isfinite(value) else None for name, value in figures.items()}
+    return {"source": location.name, "against": against.name, "text": text and str(text), "tokens": count} | finite
 
 
 def render(found: Report) -> None:
@@ -54,20 +55,13 @@ def render(found: Report) -> None:
         f"Text             {found['tokens']:,} tokens of {found['text'] or 'new text that the plain model wrote'}"
     )
     output.line(f"Bits a weight    {figure('bits', '.2f')} (plain: {figure('plain_bits', '.2f')})")
-    output.line(f"KL divergence    {figure('kl', '.4f')} nats a token")
-    output.line(f"Top-1 agreement  {figure('top1', '.1%')}")
-    output.line(f"Perplexity       {figure('perplexity', '.2f')} (plain: {figure('plain_perplexity', '.2f')})")
-
-
-def read_text(path: Path, most: int = -1) -> str:
-    try:
-        with open(path.expanduser(), encoding="utf-8") as file:
-            text = file.read(most)
-    except UnicodeDecodeError:
-        raise PtwmError(f"{path}: it is not UTF-8 text") from None
-    if not text.strip():
-        raise PtwmError(f"{path}: it is empty")
-    return text
+    if found["top1"] is not None:
+        output.line(f"KL divergence    {figure('kl', '.4f')} nats a token")
+        output.line(f"Top-1 agreement  {figure('top1', '.1%')}")
+    if found["plain_perplexity"] is not None:
+        output.line(f"Perplexity       {figure('perplexity', '.2f')} (plain: {figure('plain_perplexity', '.2f')})")
+    output.line(f"Relative error   {figure('relative_error', '.4f')} of the outputs")
+    output.line(f"Cosine           {figure('cosine', '.5f')}")
 
 
 def prepare(threads: int | None) -> None:
@@ -80,17 +74,29 @@ def prepare(threads: int | None) -> None:
         transformers.logging.disable_progress_bar()
 
 
+def _start_of(text: str, model: "PreTrainedModel", count: int) -> list[Batch]:
+    """The first `count` tokens of the text, a row a batch."""
+    batches = []
+    for row in texts.rows_of(model, texts.tokens_of_texts(model, texts.tokenizer_of(model), [text])):
+        if count > 0:
+            batches.append(texts.batch_of(model, [row[:count]]))
+        count -= len(row)
+    return batches
+
+
 def _load(location: Location) -> tuple["PreTrainedModel", int]:
     """Kept compressed, so that two models in float32 take no more room than their files; and its weights' size."""
     checkpoint = location.open()
-    own = next((weights for weights in checkpoint.models if names.family(weights.entry) == "model"), None)
-    if not own or checkpoint.is_single_file or not isinstance(checkpoint.tree, Folder):
+    if checkpoint.is_single_file or not isinstance(checkpoint.tree, Folder):
         raise PtwmError(f"{location.name}: quality runs the model, so it needs the folder of a transformers model")
-    config = PtwmConfig(keep_compressed=True, base_model=location.base_model)
-    model = load_model(checkpoint.tree.path, location.name, config)
-    if not texts.writes_text(model):
-        raise PtwmError(f"{location.name}: quality judges causal language models, which {type(model).__name__} is not")
-    return model, sum(shard.source.size for shard in own.shards.values())
+    weights = main_weights(checkpoint.tree, checkpoint.models, location.name)
+    model = loading.load_kept(checkpoint.tree.path, location.name, location.base_model)
+    if not texts.takes_tokens(model):
+        raise PtwmError(
+            f"{location.name}: quality judges models of text, which {type(model).__name__} is not. In Python, "
+            "ptwm_hf.compare_models judges any model on its own inputs"
+        )
+    return model, sum(shard.source.size for shard in weights.shards.values())
 
 
 def _vocabulary(model: "PreTrainedModel") -> int:

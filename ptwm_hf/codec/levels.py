@@ -88,6 +88,17 @@ class Cuts:
             number, at = number + 1, end
 
 
+def reopening(open_levels: Callable[[], Levels | None]) -> Levels | None:
+    """The levels that `open_levels` gives, opened again for each band: an open blob holds some of its pages."""
+
+    def band(number: int) -> Band:
+        levels = open_levels()
+        assert levels
+        return levels.band(number)
+
+    return found._replace(band=band) if (found := open_levels()) else None
+
+
 def even_heights(rows: int, height: int) -> tuple[int, ...]:
     return tuple(min(height, rows - first) for first in range(0, rows, height))
 

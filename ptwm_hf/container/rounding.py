@@ -4,10 +4,15 @@ import math
 from collections.abc import Iterable
 from dataclasses import replace
 
+import numpy as np
+
+from ptwm_hf.codec.levels import reopening
+from ptwm_hf.codec.pages import MemoryPages
 from ptwm_hf.codec.recipe import CALIBRATED, Recipe
 from ptwm_hf.codec.step_book import StepBook
 from ptwm_hf.container.shard import Shard
 from ptwm_hf.container.stored import CodedTensor
+from ptwm_hf.container.writer import Item
 
 _SLACK = 0.1  # bits a parameter, for the headers of a small model's shards
 
@@ -39,3 +44,18 @@ def recipe_after(asked: Recipe, shards: Iterable[Shard]) -> Recipe:
                 with stored.located:
                     blob.remember_steps(steps, shard.engine)
     return replace(recipe, steps=steps)
+
+
+def stored_item(shard: Shard, name: str, recipe: Recipe) -> Item:
+    """A tensor of `shard`, to be written by `recipe`. A calibrated one that stays so is copied, not encoded again."""
+    spec = shard.specs[name]
+    item = Item(spec, lambda: shard.open(name).read_bytes(0, spec.size))
+    if recipe.lossy != CALIBRATED or not (levels := reopening(lambda: shard.open(name).levels())):
+        return item
+
+    def blob() -> np.ndarray:
+        stored = shard.open(name)
+        assert isinstance(stored, CodedTensor) and isinstance(pages := stored.load_blob().pages, MemoryPages)
+        return pages.blob
+
+    return item._replace(blob=blob, levels=levels)

@@ -178,7 +178,7 @@ def _encode(name: str, item: Item, how: Compression) -> tuple[np.ndarray, bool]:
     base = how.base[1](name) if how.base else None
     base = base if base and base.spec[:2] == spec[:2] else None
     if how.recipe.lossy == CALIBRATED and (levels := _own_levels(item)):
-        blob = encode_levels(levels, how.engine)
+        blob = item.blob() if item.blob else encode_levels(levels, how.engine)
     elif item.blob and not base and how.recipe.method == "huffman" and not how.recipe.lossy:
         blob = item.blob()
     else:

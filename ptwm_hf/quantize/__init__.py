@@ -1,1 +1,1 @@
-"""Calibrated rounding: which weights matter, the steps that follow, and the search for a size."""
+"""Calibrated rounding: which weights matter, the steps that follow, and the search for a size. Start at `model`."""

@@ -1,163 +1,186 @@
-"""Runs the model on the calibration data, forwards and backwards, and gathers statistics."""
+"""Runs the model on the calibration data, once forwards and once backwards, and gathers statistics.
 
-import contextlib
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+Each use of a weight is added to its statistics as soon as the backward pass reaches it, and is then let go.
+"""
+
+import functools
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import torch
-from torch._ops import OpOverload
-from torch.autograd.graph import GradientEdge
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves, tree_map_only
+from torch.utils._python_dispatch import _disable_current_modes
 
+from ptwm_hf import progress
+from ptwm_hf.quantize import outputs, running
+from ptwm_hf.quantize.activations import Activations
+from ptwm_hf.quantize.arithmetic import QuickProducts
+from ptwm_hf.quantize.running import Batch
+from ptwm_hf.quantize.scratch import Scratch
 from ptwm_hf.quantize.statistics import Statistics
-from ptwm_hf.quantize.uses import Recorder, Use
+from ptwm_hf.quantize.uses import Recorder, Use, identity
 from ptwm_hf.quantize.weights import Weight
 
-Batch = Mapping[str, Any] | Sequence[Any] | torch.Tensor
-_PRODUCTS = (torch.ops.aten.mm.default, torch.ops.aten.addmm.default, torch.ops.aten.bmm.default)
 _SLICE = 1 << 22  # elements held as float32 at a time
+_WILD = 16  # an input is scaled down to this many times the size that nine in ten stay below
+FAINT = 0.25  # of the median size. Below this, a token's gradient counts for less
 
 
-def observe(
+@dataclass
+class Findings:
+    statistics: dict[Weight, Statistics] = field(default_factory=dict)
+    changed: list[Weight] = field(default_factory=list)  # by the model's forward pass
+    overflows: int = 0  # batches in which some tokens were not finite, and were left out
+
+
+class Probes(NamedTuple):
+    """Outputs, and random gradients for them whose covariance is the curvature of the loss."""
+
+    outputs: list[torch.Tensor]
+    gradients: list[torch.Tensor]
+    curvature: torch.Tensor | None = None  # its exact diagonal, for logits
+
+
+def calibrate(
     model: torch.nn.Module,
-    batches: Sequence[Batch],
     weights: Sequence[Weight],
-    statistics_of: Callable[[Weight], Statistics | None],
-    advance: Callable[[], object],
-) -> None:
-    """Add to each used weight's statistics, if it is given any. Random draws are the same in every call."""
-    generator = torch.Generator().manual_seed(0)
-    for batch in batches:
-        with torch.enable_grad(), quick_products(model):
-            with Recorder(weights, lambda weight: statistics_of(weight) is not None) as recorder:
-                output = _run(model, batch)
-            recorder.settle()
-            outputs, probes, curvature = _probes(output, batch, generator)
-            uses, logits = recorder.uses, outputs[0].numel() if curvature is not None else 0
-            edges = [use.edge for use in uses if use.edge]
-            found = _gradients(outputs, edges, probes) if outputs and edges else ()
-        gradients = dict(zip((use for use in uses if use.edge), found, strict=False))
-        del output, outputs, probes, found, edges, recorder
-        with torch.no_grad():
-            while uses:
-                gradient = gradients.pop(use := uses.pop(), None)
-                is_head = gradient is not None and gradient.numel() == logits and use.indices is None
-                _gather(use, gradient, curvature if is_head else None, statistics_of(use.weight))
-                logits = 0 if is_head else logits
-        advance()
-
-
-def _run(model: torch.nn.Module, batch: Batch) -> object:
-    first = next(model.parameters())
-    dtype = next(weight.dtype for weight in model.parameters() if weight.is_floating_point())
-
-    def placed(tensor: torch.Tensor) -> torch.Tensor:  # a copy, since a model may write to its input
-        return tensor.detach().to(first.device, dtype if tensor.is_floating_point() else None, copy=True)
-
-    batch = tree_map_only(torch.Tensor, placed, dict(batch) if isinstance(batch, Mapping) else batch)
-    try:
-        return model(**batch) if isinstance(batch, Mapping) else model(*[batch] if torch.is_tensor(batch) else batch)
-    except Exception as error:
-        error.add_note("In a calibration batch. Each one in data= must hold tensors that the model's forward takes.")
-        raise
-
-
-def _gradients(
-    outputs: list[torch.Tensor], edges: list[GradientEdge], probes: list[torch.Tensor]
-) -> tuple[torch.Tensor | None, ...]:
-    try:
-        return torch.autograd.grad(outputs, edges, probes, allow_unused=True)
-    except RuntimeError as error:
-        error.add_note("Calibration needs a backward pass. If the model keeps a cache, put use_cache=False in data=.")
-        raise
-
-
-def _probes(
-    output: object, batch: Batch, generator: torch.Generator
-) -> tuple[list[torch.Tensor], list[torch.Tensor], torch.Tensor | None]:
-    """Outputs, and random gradients for them whose covariance is the curvature of the loss.
-
-    For logits that loss is the KL divergence from the model itself, and the curvature's exact diagonal comes too.
-    For anything else it is the relative squared error.
-    """
-    logits = output.get("logits") if isinstance(output, Mapping) else getattr(output, "logits", None)
-    if not (
-        isinstance(logits, torch.Tensor) and logits.requires_grad and logits.dim() in (2, 3) and logits.shape[-1] > 1
+    batches: Sequence[Batch],
+    device: torch.device | None,
+    scratch: Scratch,
+) -> Findings:
+    """Gather the statistics of each weight that the batches reach. Their moments lie in `scratch`."""
+    findings, generator = Findings(), torch.Generator().manual_seed(0)
+    with (
+        running.standing_in(model, {weight: weight.values for weight in weights}, device) as stand_ins,
+        running.configured(model, "use_cache", False),
+        Scratch(scratch.folder) as for_activations,
+        progress.stage("Calibrating", len(batches)) as advance,
     ):
-        outputs = [leaf for leaf in tree_leaves(output) if torch.is_tensor(leaf) and leaf.requires_grad]
-        noise = [torch.randn(leaf.shape, generator=generator, device="cpu").to(leaf.device) for leaf in outputs]
-        sizes = [leaf.detach().float().square().mean().sqrt().clamp(min=1e-4) for leaf in outputs]
-        return outputs, [(x / size).to(leaf.dtype) for x, size, leaf in zip(noise, sizes, outputs, strict=True)], None
-    flat = logits.detach().flatten(0, -2)
-    probe, curvature = torch.empty_like(flat), flat.new_zeros(flat.shape[1], dtype=torch.float32)
-    mask = batch.get("attention_mask") if isinstance(batch, Mapping) else None
-    is_masked = isinstance(mask, torch.Tensor) and mask.shape == logits.shape[:-1]
-    counted = mask.flatten().bool().to(flat.device) if is_masked else flat.new_ones(len(flat), dtype=torch.bool)  # type: ignore[union-attr]
-    for rows, out, kept in zip(
-        *(x.split(max(_SLICE // flat.shape[1], 1)) for x in (flat, probe, counted[:, None])), strict=True
-    ):
-        chances = rows.float().softmax(-1)
-        labels = draw(chances, generator)
-        curvature += (chances * (1 - chances) * kept).sum(0)
-        out.copy_(chances.scatter_add_(1, labels, -torch.ones_like(labels, dtype=torch.float32)) * kept)
-    return [logits], [probe.view(logits.shape)], curvature
+        known = {identity(stand_in): weight for weight, stand_in in stand_ins.items()}
+        for batch in batches:
+            activations = Activations(for_activations)
+            with torch.enable_grad(), QuickProducts():
+                with activations.saving(), Recorder(known, activations) as recorder:
+                    output = running.call(model, batch)
+                recorder.note_edge()
+                probes = _probes(output, batch, generator)
+                del output
+                _BackwardPass(findings, scratch).run(recorder, probes)
+            del recorder, probes
+            advance()
+        findings.changed = [w for w in weights if w.is_wanted and known.get(identity(w.slots[0].tensor)) is not w]
+    for weight in findings.changed:  # what was seen of it is not true of its stored values
+        findings.statistics.pop(weight, None)
+    return findings
 
 
-def draw(chances: torch.Tensor, generator: torch.Generator) -> torch.Tensor:
-    """An index for each row, as [rows, 1]. `multinomial` is many times slower, and needs the device's generator."""
-    bounds = chances.cumsum(1)
-    points = torch.rand((len(bounds), 1), generator=generator, dtype=torch.float32, device="cpu").to(bounds.device)
-    return torch.searchsorted(bounds, points * bounds[:, -1:], right=True).clamp(max=bounds.shape[1] - 1)
+@torch.no_grad()
+def _probes(output: object, batch: Batch, generator: torch.Generator) -> Probes:
+    """For logits, the loss is the KL divergence from the model itself. Otherwise it is the relative squared error."""
+    logits = outputs.logits_of(output)
+    if logits is None or not logits.requires_grad:
+        leaves = [leaf for leaf in outputs.tensors_of(output) if leaf.requires_grad]
+        return Probes(leaves, [_noise_for(leaf, generator) for leaf in leaves])
+    flat, counted = logits.flatten(0, -2), outputs.counted_positions(logits, batch).flatten()
+    gradient, curvature = torch.empty_like(flat), flat.new_zeros(flat.shape[1], dtype=torch.float32)
+    at_once = max(_SLICE // flat.shape[1], 1)
+    for rows, out, counts in zip(flat.split(at_once), gradient.split(at_once), counted.split(at_once), strict=True):
+        chances = rows.float().softmax(-1).nan_to_num_(0)
+        labels = outputs.draw(chances, generator)
+        counts = (counts & (chances.sum(1) > 0))[:, None]
+        curvature += (chances * (1 - chances) * counts).sum(0)
+        out.copy_(chances.scatter_add_(1, labels, -torch.ones_like(labels, dtype=torch.float32)) * counts)
+    return Probes([logits], [gradient.view(logits.shape)], curvature)
 
 
-def _gather(
-    use: Use, gradient: torch.Tensor | None, curvature: torch.Tensor | None, statistics: Statistics | None
-) -> None:
-    assert statistics
-    if use.indices is not None and gradient is not None:
-        statistics.add_lookup(use.indices, gradient.reshape(len(use.indices), -1).float())
-    for matrix, first, last, inputs in use.parts:
-        for x, pick in inputs():
-            x, groups = x.float(), x.shape[1]
-            if use.bias:
-                statistics.add_mean(use.bias, x)
-            if gradient is None:
-                continue
-            by_token, by_output = _squares(pick(gradient), groups)
-            is_head = curvature is not None and len(curvature) == last - first
-            if curvature is not None and is_head:  # a few draws would miss most of a vocabulary
-                by_output = curvature * (by_output.sum() / curvature.sum().clamp(min=1e-30))
-            if groups > 1:  # they share one set of moments, so each one's own scale goes to its outputs
-                energies = x.square().mean((0, 2))
-                by_output *= (energies / energies.mean().clamp(min=1e-30)).repeat_interleave(len(by_output) // groups)
-            statistics.add_product(matrix, first, x.flatten(0, 1), by_token.flatten(), by_output, is_head)
+def _noise_for(output: torch.Tensor, generator: torch.Generator) -> torch.Tensor:
+    is_finite = output.isfinite()
+    size = output.where(is_finite, 0).float().square().mean().sqrt().clamp(min=1e-4)
+    noise = torch.randn(output.shape, generator=generator, dtype=torch.float32, device="cpu").to(output.device)
+    return (noise * is_finite / size).to(output.dtype)
 
 
-def _squares(gradient: torch.Tensor, groups: int) -> tuple[torch.Tensor, torch.Tensor]:
-    """Summed for each token and group, and for each output."""
+class _BackwardPass:
+    """That of one batch."""
+
+    def __init__(self, findings: Findings, scratch: Scratch) -> None:
+        self._findings, self._scratch = findings, scratch
+        self._all_finite: list[torch.Tensor] = []  # for each use. They are read at the end, so a device never waits
+        self._curvature: torch.Tensor | None = None
+        self._logit_count = 0
+
+    def run(self, recorder: Recorder, probes: Probes) -> None:
+        if not probes.outputs or not recorder.uses:
+            return
+        self._curvature, self._logit_count = probes.curvature, probes.outputs[0].numel()
+        for use, edge in recorder.uses.items():
+            edge.node.register_prehook(functools.partial(self._arrived, use, edge.output_nr))
+        try:
+            # With these as its inputs, autograd visits every use, and computes no gradient of a weight.
+            torch.autograd.backward(probes.outputs, probes.gradients, inputs=list(recorder.uses.values()))
+        except RuntimeError as error:
+            error.add_note("Calibration needs a backward pass through the model.")
+            raise
+        self._findings.overflows += not all(flag.item() for flag in self._all_finite)
+
+    def _arrived(self, use: Use, number: int, gradients: Sequence[torch.Tensor | None]) -> None:
+        if (gradient := gradients[number]) is not None:
+            with _disable_current_modes():
+                self._gather(use, gradient)
+
+    def _gather(self, use: Use, gradient: torch.Tensor) -> None:
+        if use.weight not in self._findings.statistics:
+            self._findings.statistics[use.weight] = Statistics(use.weight, self._scratch)
+        statistics, operand = self._findings.statistics[use.weight], use.operand()
+        if use.indices is not None:
+            gradient = gradient.reshape(len(use.indices), -1)
+            _, counts, _ = self._screen(operand.reshape(gradient.shape), gradient)
+            statistics.add_lookup(use.indices, gradient.float().nan_to_num(0, 0, 0) * counts[:, None])
+            return
+        curvature = None
+        if gradient.numel() == self._logit_count:  # the last product of that size made the logits
+            curvature, self._curvature = self._curvature, None
+        for matrix, first, last, pairs in use.parts:
+            for x, own_gradient in pairs(operand, gradient):
+                groups = x.shape[1]
+                scales, counts, finite = self._screen(x.flatten(1), own_gradient)
+                x = x.float().nan_to_num(0, 0, 0).mul_(scales[:, None, None])
+                if use.bias:
+                    statistics.add_mean(use.bias, x, finite.sum())
+                by_token, by_output = _squares(own_gradient, counts, groups)
+                is_head = curvature is not None and len(curvature) == last - first
+                if curvature is not None and is_head:  # a few draws would miss most of a vocabulary
+                    by_output = curvature * (by_output.sum() / curvature.sum().clamp(min=1e-30))
+                if groups > 1:  # they share one set of moments, so each one's own scale goes to its outputs
+                    energies = x.square().mean((0, 2))
+                    shares = energies / energies.mean().clamp(min=1e-30)
+                    by_output *= shares.repeat_interleave(len(by_output) // groups)
+                statistics.add_product(matrix, first, x.flatten(0, 1), by_token.flatten(), by_output, is_head)
+
+    def _screen(self, x: torch.Tensor, gradient: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
+        """For each token: a factor for its input, one for its gradient, and whether both are finite.
+
+        The statistics multiply the mean of all inputs by the mean of all gradients, so one extreme token would make
+        its layer look important, and leave the others too few bits. A wild input is therefore scaled down. And an
+        untrained token, whose embedding is almost zero, gets an enormous gradient from each normalisation; but no
+        error in a weight can act on so faint an input, so that gradient is scaled down with it.
+        """
+        sizes = x.abs().mean(1, dtype=torch.float32)
+        finite = sizes.isfinite() & (gradient.abs().amax(1).float() < 1e15)  # so that its square is finite too
+        self._all_finite.append(finite.all())
+        usable = sizes.where(finite & (sizes > 0), torch.nan)
+        median, high = usable.nanquantile(usable.new_tensor([0.5, 0.9]), interpolation="higher")
+        scales = (_WILD * high / usable).clamp(max=1).nan_to_num(0)
+        counts = (usable / (FAINT * median)).clamp(max=1).nan_to_num(0)
+        return scales, counts, finite
+
+
+def _squares(gradient: torch.Tensor, counts: torch.Tensor, groups: int) -> tuple[torch.Tensor, torch.Tensor]:
+    """The squares of `gradient` times `counts`, summed for each token and group, and for each output."""
     by_token, by_output = [], gradient.new_zeros(gradient.shape[1], dtype=torch.float32)
-    for rows in gradient.split(max(_SLICE // gradient.shape[1], 1)):
-        squares = rows.float().square()
+    at_once = max(_SLICE // gradient.shape[1], 1)
+    for rows, factors in zip(gradient.split(at_once), counts.split(at_once), strict=True):
+        squares = (rows * factors[:, None]).square_().nan_to_num_(0, 0, 0)
         by_token.append(squares.unflatten(1, (groups, -1)).sum(2))
         by_output += squares.sum(0)
     return torch.cat(by_token), by_output
-
-
-class _Widened(TorchDispatchMode):
-    def __torch_dispatch__(self, func: OpOverload, types: object, args: Any = (), kwargs: Any = None) -> Any:
-        if func in _PRODUCTS and _is_emulated(args[-1]):
-            return func(*(x.float() for x in args), **kwargs or {}).to(args[-1].dtype)
-        return func(*args, **kwargs or {})
-
-
-def quick_products(model: torch.nn.Module) -> contextlib.AbstractContextManager[object]:
-    """On a CPU without 16-bit arithmetic, torch's products are many times slower than converting to float32."""
-    return _Widened() if any(map(_is_emulated, model.parameters())) else contextlib.nullcontext()
-
-
-def _is_emulated(tensor: torch.Tensor) -> bool:
-    name = {torch.bfloat16: "bf16", torch.float16: "fp16"}.get(tensor.dtype)
-    if not (name and tensor.is_cpu):
-        return False
-    return not (torch.backends.mkldnn.is_available() and getattr(torch.ops.mkldnn, f"_is_mkldnn_{name}_supported")())

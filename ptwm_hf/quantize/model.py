@@ -1,208 +1,330 @@
-"""Calibrates and rounds a whole model. Nothing in it changes until every weight is ready."""
+"""Calibrates and rounds a whole model, and checks the result. The model itself does not change here.
+
+1. `data` becomes batches, or the model writes its own (`data`, `generation`). A few are held out.
+2. The model runs forwards and backwards on stand-ins for its weights (`running`, `calibration`).
+3. Each weight is rounded by its importance, at the base step that meets the size (`task`, `search`).
+4. The rounded model is compared with the plain one on the held-out batches (`comparison`).
+
+A weight is read from where it lies whenever it is needed, and all else that grows with the model goes to scratch
+space. So neither the process nor the device ever holds the model.
+"""
 
 import contextlib
+import dataclasses
 import functools
 import math
-import signal
-import threading
+import statistics
 import warnings
-from collections.abc import Callable, Iterator, Sequence
-from typing import Protocol
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import TYPE_CHECKING
 
 import torch
 
-from ptwm_hf import nn
-from ptwm_hf.codec.blob import Blob
+from ptwm_hf import nn, progress
 from ptwm_hf.codec.native import heap
 from ptwm_hf.codec.native.engine import Engine
-from ptwm_hf.codec.pages import MemoryPages
+from ptwm_hf.codec.recipe import Recipe
 from ptwm_hf.codec.step_book import StepBook
+from ptwm_hf.container.writer import Item
 from ptwm_hf.errors import printable
-from ptwm_hf.layouts import choice
+from ptwm_hf.layouts.base import Layout
 from ptwm_hf.layouts.joined import Run, join
 from ptwm_hf.layouts.source import Source
-from ptwm_hf.quantize import calibration
-from ptwm_hf.quantize.calibration import Batch
-from ptwm_hf.quantize.search import OutOfReach, Search, Task
-from ptwm_hf.quantize.statistics import Importance, Statistics, moment_bytes
-from ptwm_hf.quantize.weights import Weight
+from ptwm_hf.quantize import calibration, comparison, generation, running, texts
+from ptwm_hf.quantize.arithmetic import QuickProducts
+from ptwm_hf.quantize.calibration import Findings
+from ptwm_hf.quantize.data import Batches, Data, batches_of
+from ptwm_hf.quantize.ledger import Ledger, shifted
+from ptwm_hf.quantize.running import Batch
+from ptwm_hf.quantize.scratch import Scratch, ScratchBlob
+from ptwm_hf.quantize.search import OutOfReach, Search
+from ptwm_hf.quantize.statistics import Importance, Statistics
+from ptwm_hf.quantize.task import Task
+from ptwm_hf.quantize.weights import Weight, streamed, weights_of
 
-# show(label, total) gives a function to call once for each of `total` steps.
-Progress = Callable[[str, int], contextlib.AbstractContextManager[Callable[[], object]]]
+if TYPE_CHECKING:
+    from ptwm_hf.quantize.data import Tokenizer
 
-_MOMENT_SHARE, _MOMENT_BYTES = 0.35, 288 << 20  # moments are held for this share of the weights' bytes, or this many
+OWN_TOKENS = 16_384  # that a model writes to be calibrated on. It writes a sixteenth more, to be checked on
+_ENOUGH_TOKENS = 1000
+# Rows of text in a batch. A device takes more, since each batch sends it all the weights twice.
+_CPU_ROWS, _DEVICE_ROWS = 2, 4
+_DEVICE_RESERVE = 3 << 30  # bytes of a GPU that are left for the work while the model writes its text
 # The smallest matrices, up to this share of all, get finer steps for next to nothing. Routers are among them, whose
 # choices of experts no gradient sees.
 _SMALL_SHARE, _SMALL_BITS = 0.003, 3
 
 
-class Ledger(Protocol):
-    """The sizes in the file that the model is saved to."""
+@dataclass(frozen=True)
+class Request:
+    """What the user asked for."""
 
-    parameters: int
-
-    def pieces(self, weight: Weight) -> Sequence[int]:
-        """The rows of each tensor that the weight is saved as."""
-
-    def besides(self, weights: Sequence[Weight]) -> int:
-        """The bytes of everything but these weights' blobs."""
-
-    def exact_size(self, weight: Weight) -> int: ...
-
-    def growth(self, bias: Weight, shift: torch.Tensor) -> int: ...
+    recipe: Recipe
+    data: Data = None
+    tokenizer: "Tokenizer" = None
+    excluded: Collection[str] | None = None
+    device: torch.device | None = None  # where the work is done; by default, where each weight is
+    carried: Mapping[str, Item] = field(default_factory=dict)  # tensors that the file will hold besides the model's
 
 
-def round_model(
-    model: torch.nn.Module, weights: list[Weight], batches: Sequence[Batch], bits: float, ledger: Ledger, show: Progress
-) -> list[Task]:
-    """The rounded weights, for `commit`. `weights` stand in for the model's own."""
-    allowed = max(_MOMENT_SHARE * sum(weight.values.nbytes for weight in weights), _MOMENT_BYTES)
-    gathered: dict[Weight, Statistics] = {}
+@dataclass
+class Rounded:
+    """What is to change in the model. Its blobs lie in scratch space."""
 
-    def survey(weight: Weight) -> Statistics:
-        """The first pass has the diagonals of all weights, and the moments of the first that it meets."""
-        if weight not in gathered:
-            held = sum(moment_bytes(other.layout) for other in gathered)
-            gathered[weight] = Statistics(weight, not gathered or held + moment_bytes(weight.layout) <= allowed)
-        return gathered[weight]
+    recipe: Recipe  # with what it was calibrated on, and its steps
+    matrices: dict[Weight, list[ScratchBlob]]
+    biases: dict[Weight, torch.Tensor]
 
-    with show("Calibrating", len(batches)) as advance:
-        calibration.observe(model, batches, weights, survey, advance)
-    biases = {use.bias for found in gathered.values() for use in found.means}
-    chosen = [
-        w for w in dict.fromkeys([*gathered, *weights]) if w.is_wanted and w.layout.is_roundable and w not in biases
-    ]
-    broken = [w for w in chosen if not (w.is_in_range and (w not in gathered or gathered[w].is_finite))]
-    _warn_of(broken)
-    tasks = [_task(w, gathered.get(w), ledger) for w in chosen if w not in broken]
-    if not tasks:
-        return []
-    _boost(tasks, {task for task in tasks if task.weight not in gathered or not gathered[task.weight].is_informed})
-    # What cannot be rounded must not take its room from the rest.
-    parameters = ledger.parameters - sum(weight.values.numel() for weight in broken)
-    fixed = ledger.besides(chosen)
-    search, groups = Search(tasks, bits * parameters / 8 - fixed, parameters), _groups(tasks, gathered, allowed)
-    for number, group in enumerate(groups):
-        label = f" ({number + 1} of {len(groups)})" * (len(groups) > 1)
-        if number:
-            gathered = {task.weight: Statistics(task.weight, is_full=True) for task in group}
-            with show(f"Calibrating{label}", len(batches)) as advance:
-                calibration.observe(model, batches, weights, gathered.get, advance)
-            for task in group:
-                found = gathered[task.weight]
-                if found.is_finite and found.is_informed:  # as before, unless the model draws random numbers
-                    task.importance = found.importance
+    def values(self) -> dict[Weight, torch.Tensor]:
+        """The new values of each weight that changes. Matrices are read from their blobs when they are used."""
+        return {weight: nn.adopt(joined(blobs, weight)) for weight, blobs in self.matrices.items()} | self.biases
+
+
+def joined(pieces: Sequence[Layout], weight: Weight) -> Source:
+    """The source of a weight that has these pieces."""
+    return join([Run(Source(piece), 0, piece.numel) for piece in pieces], tuple(weight.values.shape))
+
+
+def work_device(name: str | int | torch.device | None) -> torch.device | None:
+    """The device that the user named, with its index, if it works."""
+    if name is None:
+        return None
+    try:
+        probe = torch.zeros(1, device=name)
+        probe.item()
+    except (RuntimeError, AssertionError, ImportError) as error:
+        cause = str(error).strip().partition("\n")[0][:200]
+        raise ValueError(printable(f"the device {str(name)!r} cannot be used: {cause}")) from None
+    return probe.device
+
+
+def round_model(model: torch.nn.Module, request: Request, scratch: Scratch) -> Rounded:
+    """Calibrate, round and check. The results lie in `scratch`, and other scratch space is made beside it."""
+    with _plain_torch(model, request.device):
+        weights = _weights(model, request)
+        for_calibration, held_out = _batches(model, weights, request, scratch.folder).split()
+        record = for_calibration.source, sum(for_calibration.counts)
+        recipe = dataclasses.replace(request.recipe, calibration=record)
+        with Scratch(scratch.folder) as for_moments:
+            findings = calibration.calibrate(model, weights, for_calibration.batches, request.device, for_moments)
+            _judge_data(findings, for_calibration, request.data)
+            heap.trim()
+            tasks = _round(weights, findings, recipe.lossy_bits, Ledger(model, recipe, request.carried), scratch)
+        rounded = _results(tasks, recipe)
         heap.trim()
-        try:
-            search.settle(group, functools.partial(_round_all, group, ledger, show, f"Rounding{label}"))
-        except OutOfReach as error:
-            least = math.ceil(800 * (fixed + error.args[0]) / parameters + 5) / 100
-            raise ValueError(
-                f"{bits:g} bits is too few for this model, which needs about {least:g}: "
-                f"the header and the tensors that stay exact take {8 * fixed / parameters:.2f}"
-            ) from None
-        for found in gathered.values():
-            found.drop_moments()
-    return [task for task in tasks if task.blobs]
+        _check(model, weights, rounded, for_calibration, held_out, request.device)
+    return rounded
 
 
-def commit(tasks: list[Task], fused: bool, then: Callable[[StepBook], object]) -> None:
-    """Put the rounded weights and the corrected biases in the model, and call `then` with their steps."""
-    engine, steps, changes = Engine.default(), StepBook(), {}
-    shifts: dict[Weight, torch.Tensor] = {}
-    for task in tasks:
-        runs = []
-        while task.blobs:
-            blob = Blob(MemoryPages(task.blobs.pop(0), engine, verified=True))
-            blob.remember_steps(steps, engine)
-            runs.append(Run(Source(choice.of_blob(blob)), 0, math.prod(blob.shape)))
-        values, role = task.weight.values, nn.role_of(task.weight.slots, fused)
-        changes[task.weight] = nn.adopt(join(runs, tuple(values.shape)).to(values.device, role), role)
-        for bias, shift in task.shifts.items():
-            shifts[bias] = shifts.get(bias, 0) + shift
-    corrected = {bias: shifted(bias, shift) for bias, shift in shifts.items()}
-    with _uninterrupted():
-        for weight, new in (changes | corrected).items():
-            nn.replace(weight.slots, lambda old, new=new: new.detach())  # type: ignore[misc]
-        then(steps)
+@contextlib.contextmanager
+def _plain_torch(model: torch.nn.Module, device: torch.device | None) -> Iterator[None]:
+    """Turn off whatever the caller has on that would hide operators or gradients from us."""
+    kind = (device or next((weight.device for weight in model.parameters()), torch.device("cpu"))).type
+    has_autocast = torch.amp.is_autocast_available(kind)
+    with (
+        torch.inference_mode(False),
+        torch.no_grad(),
+        torch.autocast(kind, enabled=False) if has_autocast else contextlib.nullcontext(),
+        torch.compiler.set_stance("force_eager"),
+    ):
+        yield
 
 
-def shifted(bias: Weight, shift: torch.Tensor) -> torch.Tensor:
-    values = nn.plain(bias.slots[0].tensor.detach())
-    return (values.float() + shift.view(values.shape)).to(values.dtype)
+def _weights(model: torch.nn.Module, request: Request) -> list[Weight]:
+    names = [slot.name for slot in nn.slots(model)]
+    if unknown := [part for part in request.excluded or () if not any(nn.is_named(name, [part]) for name in names)]:
+        _warn(f"modules_to_not_convert has {unknown[0]!r}, which names no weight")
+    weights = weights_of(model, request.excluded, request.device)
+    if request.device and any(hasattr(module, "_hf_hook") for module in model.modules()):
+        raise ValueError("device= cannot move the work of a model that a device_map spreads over devices; leave it out")
+    if not any(weight.is_wanted and weight.shape.is_roundable for weight in weights):
+        raise ValueError(f"{type(model).__name__} has no matrix of 16- or 32-bit floats to round")
+    return weights
+
+
+def _batches(model: torch.nn.Module, weights: list[Weight], request: Request, folder: Path | None) -> Batches:
+    device = weights[0].values.device
+    rows = _CPU_ROWS if device.type == "cpu" else _DEVICE_ROWS
+    if request.data is not None:
+        return batches_of(model, request.data, request.tokenizer, rows)
+    if not texts.writes_text(model):
+        raise ValueError(
+            f"{type(model).__name__} is not a causal language model, so it cannot write its own calibration "
+            "data; call quantize_model(model, bits, data=...) with texts or batches of its inputs"
+        )
+    with running.standing_in(model, _partly_resident(weights), request.device), Scratch(folder) as for_cache:
+        tokens = generation.write_text(model, OWN_TOKENS * 17 // 16, generation.CALIBRATION_SEED, for_cache)
+    parts = tokens.split(rows)
+    return Batches([Batch((), {"input_ids": part}) for part in parts], [part.numel() for part in parts], "generated")
+
+
+def _partly_resident(weights: list[Weight]) -> dict[Weight, torch.Tensor]:
+    """Each token of the text reads every weight. So up to half of them stay on a GPU meanwhile, if it has room."""
+    device = weights[0].values.device
+    room = min(sum(weight.values.nbytes for weight in weights) // 2, free_memory(device) - _DEVICE_RESERVE)
+    values: dict[Weight, torch.Tensor] = {}
+    for weight in sorted(weights, key=lambda weight: weight.values.nbytes):
+        room -= weight.values.nbytes
+        is_resident = room >= 0 and weight.slots[0].tensor.is_cpu
+        values[weight] = weight.values.decoded() if is_resident else weight.values
+    return values
+
+
+def free_memory(device: torch.device) -> int:
+    return torch.cuda.mem_get_info(device)[0] if device.type == "cuda" else 0
+
+
+def _judge_data(findings: Findings, used: Batches, data: Data) -> None:
+    """Warn of what went wrong in calibration, or refuse if it has found nothing for that reason."""
+    informed = {weight: found for weight, found in findings.statistics.items() if found.is_informed}
+    if findings.overflows:
+        where = f"The model's values are not finite in {findings.overflows} of {len(used.batches)} batches"
+        if 2 * len(informed) < len(findings.statistics):
+            raise ValueError(f"{where}, which leaves nothing to calibrate on. Check data=; float16 may need bfloat16")
+        _warn(f"{where}. Calibration left those tokens out")
+    if findings.changed:
+        _warn(
+            f"The model's forward pass changes {_listed(findings.changed)}. They are rounded as they were before it, "
+            "without calibration. Save the model before you run it"
+        )
+    if not informed:
+        _warn("No output of the model was seen to depend on a weight, so the weights are rounded without calibration")
+        return
+    seen = statistics.median_low(found.tokens for found in informed.values())
+    count, unit = (seen, "inputs a layer") if used.source == "batches" else (sum(used.counts), "tokens")
+    enough = min(_ENOUGH_TOKENS, 4 * max(weight.shape.inputs for weight in informed))
+    if count < enough:
+        is_file = isinstance(data, str) and len(data) < 1000 and Path(data).is_file()
+        advice = "A string is taken for the text itself: pass a file as a Path" if is_file else "Pass more data"
+        _warn(f"Calibration had only {count:,} {unit}, where it needs {enough:,} and does better with more. {advice}")
+
+
+def _round(weights: list[Weight], findings: Findings, bits: float, ledger: Ledger, scratch: Scratch) -> list[Task]:
+    informed = {weight: found for weight, found in findings.statistics.items() if found.is_informed}
+    biases = {use.bias for found in informed.values() for use in found.means}
+    chosen = [weight for weight in weights if weight.is_wanted and weight.shape.is_roundable and weight not in biases]
+    broken = [weight for weight in chosen if not weight.is_in_range]
+    tasks = [_task(weight, informed.get(weight), ledger) for weight in chosen if weight.is_in_range]
+    cause = f"values that are not finite, or far out of range, keep {_listed(broken)} exact" if broken else ""
+    if not tasks:
+        raise ValueError(printable(f"there is no matrix to round: {cause or 'all are too narrow'}"))
+    _boost(tasks, {task for task in tasks if task.weight not in informed})
+    fixed = ledger.besides([task.weight for task in tasks])
+    try:
+        with progress.stage("Rounding", sum(task.count for task in tasks)) as advance:
+            Search(tasks, bits * ledger.parameters / 8 - fixed, ledger.parameters, scratch).run(advance)
+    except OutOfReach as error:
+        least = math.ceil(800 * (fixed + error.args[0]) / ledger.parameters + 5) / 100
+        message = (
+            f"{bits:g} bits is too few for this model, which needs about {least:g}: "
+            f"the header and the tensors that stay exact take {8 * fixed / ledger.parameters:.2f}"
+        )
+        raise ValueError(printable(f"{message}; {cause}" if cause else message)) from None
+    if broken:
+        _warn(f"The other weights have fewer bits, as {cause}")
+    return tasks
 
 
 def _task(weight: Weight, found: Statistics | None, ledger: Ledger) -> Task:
-    importance = found.importance if found and found.is_informed else functools.partial(_by_size, weight)
+    if not found:
+        importance = functools.partial(_by_size, weight)
+    elif found.lookups:
+        importance = functools.partial(_sparing_short_rows, found, weight.mean_squares(0))
+    else:
+        importance = functools.partial(found.importance)
     exact_size = functools.cache(functools.partial(ledger.exact_size, weight))
-    return Task(weight, importance, ledger.pieces(weight), found.means if found else {}, exact_size=exact_size)
+    return Task(weight, importance, ledger.pieces(weight), found.means if found else {}, exact_size, ledger.bias_growth)
 
 
 def _by_size(weight: Weight, matrix: int, with_moments: bool) -> Importance:
     """Where nothing is known, each row's error is in proportion to its size."""
-    values = weight.matrix(matrix)
-    sizes = torch.cat([rows.float().square().mean(1) for rows in values.split(1024)])
-    return Importance(1 / (sizes + 0.01 * sizes.mean()).clamp(min=1e-30), sizes.new_ones(values.shape[1]))
+    sizes = weight.mean_squares(matrix)
+    return Importance(1 / (sizes + 0.01 * sizes.mean()).clamp(min=1e-30), sizes.new_ones(weight.shape.inputs))
+
+
+def _sparing_short_rows(found: Statistics, sizes: torch.Tensor, matrix: int, with_moments: bool) -> Importance:
+    """An embedding's shortest rows get finer steps: normalisation enlarges their errors with them."""
+    importance = found.importance(matrix, with_moments)
+    shortness = (calibration.FAINT**2 * sizes.median() / sizes).nan_to_num(1).clamp(1, 1e8)
+    return importance._replace(rows=importance.rows * shortness)
 
 
 def _boost(tasks: list[Task], unknown: set[Task]) -> None:
     """Weights that calibration never reached get more bits than the average one: the fewer they are, the more."""
-    counts = {task: task.weight.values.numel() for task in tasks}
-    total, known = sum(counts.values()), [task for task in tasks if task not in unknown]
+    total, known = sum(task.count for task in tasks), [task for task in tasks if task not in unknown]
     if unknown and known:
-        octaves = sum(counts[task] * float(task.spreads().mean().clamp(min=1e-30).log2()) for task in known)
-        share = sum(map(counts.__getitem__, unknown)) / total
+        octaves = sum(task.count * float(task.spreads().mean().clamp(min=1e-30).log2()) for task in known)
+        share = sum(task.count for task in unknown) / total
         for task in unknown:
             task.boost = 2 ** (octaves / (total - share * total) + min(max(0.05 / share, 1), 6))
+    counts = [task.count for task in tasks]
     for task in known:
-        if sum(count for count in counts.values() if count <= counts[task]) <= _SMALL_SHARE * total:
+        if sum(count for count in counts if count <= task.count) <= _SMALL_SHARE * total:
             task.boost = 2**_SMALL_BITS
 
 
-def _groups(tasks: list[Task], gathered: dict[Weight, Statistics], allowed: float) -> list[list[Task]]:
-    """Those that need no further pass, then as many at a time as there is room for."""
-    groups: list[list[Task]] = [[]]
-    held = math.inf
+def _results(tasks: list[Task], recipe: Recipe) -> Rounded:
+    steps, shifts = StepBook(), dict[Weight, torch.Tensor]()
     for task in tasks:
-        found = gathered.get(task.weight)
-        if not found or found.is_full or not found.is_informed:
-            groups[0].append(task)
-            continue
-        if (held := held + moment_bytes(task.weight.layout)) > allowed:
-            groups.append([])
-            held = moment_bytes(task.weight.layout)
-        groups[-1].append(task)
-    return groups
+        for blob in task.blobs:
+            blob.parsed().remember_steps(steps, Engine.default())
+        for bias, shift in task.shifts.items():
+            shifts[bias] = shifts.get(bias, 0) + shift
+    matrices = {task.weight: task.blobs for task in tasks if task.blobs}
+    biases = {bias: shifted(bias, shift) for bias, shift in shifts.items()}
+    return Rounded(dataclasses.replace(recipe, steps=steps), matrices, biases)
 
 
-def _round_all(group: list[Task], ledger: Ledger, show: Progress, label: str, dial: float) -> None:
-    with show(label, len(group)) as advance, torch.no_grad():
-        for task in group:
-            task.round(dial, ledger.growth, Engine.default())
-            advance()
+def _check(
+    model: torch.nn.Module,
+    weights: list[Weight],
+    rounded: Rounded,
+    for_calibration: Batches,
+    held_out: Batches,
+    device: torch.device | None,
+) -> None:
+    """Report what the rounded model has lost, and warn if that is far more than its size should cost."""
 
+    def run(values: Mapping[Weight, torch.Tensor], batch: Batch) -> object:
+        with running.standing_in(model, values, device), running.configured(model, "use_cache", False), QuickProducts():
+            return running.call(model, batch)
 
-def _warn_of(broken: list[Weight]) -> None:
-    if broken:
-        names = ", ".join(repr(weight.name) for weight in broken[:5]) + f" and {len(broken) - 5} more" * (
-            len(broken) > 5
-        )
-        cause = "their values or statistics are not finite, or far out of range"
-        message = f"Left exact, beyond the size asked for, as {cause}: {names}"
-        warnings.warn(printable(message), stacklevel=4)
-
-
-@contextlib.contextmanager
-def _uninterrupted() -> Iterator[None]:
-    """Ctrl-C waits until the block is done."""
-    if threading.current_thread() is not threading.main_thread() or not signal.getsignal(signal.SIGINT):
-        yield
+    plain = {weight: weight.values for weight in weights}
+    new = plain | {weight: streamed(values, weight.values.device) for weight, values in rounded.values().items()}
+    batches = held_out.batches or for_calibration.batches
+    loss = comparison.compare(functools.partial(run, new), functools.partial(run, plain), batches, is_causal=False)
+    if loss is None:
+        _warn("The rounded model was not checked: the plain one has no finite floating-point output to compare with")
         return
-    caught = []
-    previous = signal.signal(signal.SIGINT, lambda number, frame: caught.append(number))
-    try:
-        yield
-    finally:
-        signal.signal(signal.SIGINT, previous)
-        if caught:
-            signal.raise_signal(signal.SIGINT)
+    bits = rounded.recipe.lossy_bits
+    data = f"{sum(held_out.counts):,} held-out {'batch(es)' if held_out.source == 'batches' else 'tokens'}"
+    if not held_out.batches:
+        data = "the only batch, which it was calibrated on"
+    progress.report(f"Loss at {bits:g} bits, on {data}: {loss}")
+    figure, limit = (loss.relative_error, error_limit(bits)) if loss.kl is None else (loss.kl, divergence_limit(bits))
+    if not figure <= limit:
+        _warn(
+            f"The rounded model is far worse than {bits:g} bits should give. On {data}: {loss}. Check that data= is "
+            "like the model's real inputs, or ask for more bits"
+        )
+
+
+def divergence_limit(bits: float) -> float:
+    """About ten times the KL divergence of a small language model of that size, which larger ones stay below."""
+    return min(max(100 * 4**-bits, 0.02), 3)
+
+
+def error_limit(bits: float) -> float:
+    """About six times the relative error of a single matrix of that size."""
+    return min(max(8 * 2**-bits, 0.08), 0.9)
+
+
+def _listed(weights: Sequence[Weight]) -> str:
+    names = ", ".join(repr(weight.name) for weight in weights[:3])
+    return f"{names} and {len(weights) - 3} more" if len(weights) > 3 else names
+
+
+def _warn(message: str) -> None:
+    warnings.warn(printable(message), stacklevel=1)

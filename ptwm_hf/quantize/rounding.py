@@ -1,7 +1,7 @@
 """Rounds one matrix to uniform steps, with no clipping: the entropy coder pays for the levels that are used.
 
-A weight's step is `dial / sqrt(row importance * column importance)`, which gives every weight of a model the same
-share of the damage. The inputs are rounded in turn, and those still to come make up for the errors so far; a
+A weight's step is `base_step / sqrt(row importance * column importance)`, which gives every weight of a model the
+same share of the damage. The inputs are rounded in turn, and those still to come make up for the errors so far; a
 column's importance is then only the part of its input that they cannot stand in for.
 """
 
@@ -51,11 +51,11 @@ def feedback_of(importance: Importance) -> Feedback:
     return Feedback(steps[: len(columns)], unit, order, factor * in_order[..., None] / (remaining * in_order)[:, None])
 
 
-def rounded(values: torch.Tensor, rows: torch.Tensor, feedback: Feedback, dial: float) -> Band:
+def rounded(values: torch.Tensor, rows: torch.Tensor, feedback: Feedback, base_step: float) -> Band:
     """The band of `values`, [outputs, inputs], whose outputs have the importance `rows`. It is on their device."""
     exact = values.float() / feedback.column_steps
-    wanted = (dial * feedback.unit * rows.rsqrt()).maximum(exact.abs().amax(1) * (16 / LARGEST_LEVEL))
-    # Rows move to the next step one after another as the dial turns, so that the size has no jumps.
+    wanted = (base_step * feedback.unit * rows.rsqrt()).maximum(exact.abs().amax(1) * (16 / LARGEST_LEVEL))
+    # Rows move to the next step one after another as the base step grows, so that the size has no jumps.
     thresholds = (torch.arange(len(rows), device=rows.device) + 0.5) / len(rows)
     row_steps = _shortened(wanted, thresholds).clamp(1 / STEP_LIMIT, STEP_LIMIT)
     exact /= row_steps[:, None]

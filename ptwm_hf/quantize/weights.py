@@ -1,6 +1,5 @@
-"""The weights to round, and what stands in for them while the model is calibrated."""
+"""The weights to round. Each is read from where it lies, a part at a time, onto the device that does the work."""
 
-import contextlib
 import math
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass, field
@@ -10,28 +9,37 @@ import torch
 
 from ptwm_hf import limits, nn
 from ptwm_hf.codec.levels import DTYPES, matrix_columns
+from ptwm_hf.codec.nodes.node import windows
 from ptwm_hf.codec.views import extent
 from ptwm_hf.errors import PtwmError
+from ptwm_hf.layouts.base import Decoder, Layout, Table
+from ptwm_hf.layouts.device.layout import decode_to
+from ptwm_hf.layouts.joined import join, runs_of
+from ptwm_hf.layouts.plain import PlainLayout
+from ptwm_hf.layouts.source import Source
+from ptwm_hf.tensor.storage import Casts, Storage
+from ptwm_hf.tensor.subclass import CompressedTensor
 from ptwm_hf.tensor.view import is_kept
 
 _FEWEST, _SHORTEST_ROW = 256, 8  # below these, steps cost what rounding saves
+_WINDOW = 1 << 22  # elements that a survey reads at a time
 
 
-class Layout(NamedTuple):
+class MatrixShape(NamedTuple):
     """A weight's elements as [matrices, rows, columns]. A Linear's inputs are its columns, a Conv1D's its rows."""
 
     matrices: int
     rows: int
     columns: int
-    takes_rows: bool = False
+    inputs_first: bool = False
 
     @property
     def inputs(self) -> int:
-        return self.rows if self.takes_rows else self.columns
+        return self.rows if self.inputs_first else self.columns
 
     @property
     def outputs(self) -> int:
-        return self.columns if self.takes_rows else self.rows
+        return self.columns if self.inputs_first else self.rows
 
     @property
     def is_roundable(self) -> bool:
@@ -39,89 +47,128 @@ class Layout(NamedTuple):
         return fits and self.rows > 1 and self.columns >= _SHORTEST_ROW and math.prod(self[:3]) >= _FEWEST
 
 
+class StreamedLayout(Layout):
+    """Values that count as on `device`, but stay where they are. Each read sends just what it needs."""
+
+    nbytes = 0
+
+    def __init__(self, values: Layout, device: torch.device) -> None:
+        super().__init__(values.dtype, values.shape, device)
+        self._values = values
+
+    def decode(self, start: int, stop: int, out: torch.Tensor | None = None) -> torch.Tensor:
+        if self._values.device == self.device:
+            return self._values.decode(start, stop, out)
+        sent = decode_to(self._values, start, stop, self.device)
+        if out is None:
+            return sent
+        out.view(-1)[: stop - start] = sent
+        return out
+
+    def bind_decode(self, start: int, stop: int, past_cache: bool = False) -> Decoder:
+        return lambda out: self.decode(start, stop, out)
+
+    def gather(self, table: Table, indices: torch.Tensor) -> torch.Tensor:
+        return self._values.gather(table, indices.to(self._values.device)).to(self.device)
+
+
+def streamed(tensor: torch.Tensor, device: torch.device) -> CompressedTensor:
+    """A contiguous kept tensor on `device` that reads the values of `tensor`. A write to it does not reach those."""
+    casts: Casts = ()
+    if is_kept(tensor) and tensor.is_contiguous() and tensor.dtype == tensor.store.dtype:
+        (source, casts), start = tensor.store.snapshot(), int(tensor.storage_offset())
+        values = join(runs_of(source, start, start + tensor.numel()), tuple(tensor.shape)).values()
+    else:
+        values = PlainLayout.of(nn.plain(tensor.detach()))
+    return CompressedTensor.over(Storage(Source(StreamedLayout(values, device)), casts), tensor.shape)
+
+
 @dataclass(eq=False)
 class Weight:
-    """A floating-point parameter, with the places that hold it. `values` is an ordinary contiguous tensor."""
+    """A floating-point parameter, with the places that hold it. `values` is `streamed`, and is never written to."""
 
     name: str
-    values: torch.Tensor
+    values: CompressedTensor
     slots: list[nn.Slot] = field(default_factory=list)
     is_wanted: bool = True  # for rounding
     is_in_range: bool = True
-    seen_as: Layout | None = None
+    seen_as: MatrixShape | None = None  # in its first use
 
     @property
-    def layout(self) -> Layout:
+    def shape(self) -> MatrixShape:
         columns = matrix_columns(self.values.shape)
-        return self.seen_as or Layout(1, self.values.numel() // columns, columns)
+        return self.seen_as or MatrixShape(1, self.values.numel() // columns, columns)
 
-    def matrix(self, number: int) -> torch.Tensor:
-        """As [outputs, inputs]."""
-        stored = self.values.detach().view(self.layout[:3])[number]
-        return stored.t() if self.layout.takes_rows else stored
+    def read(self, matrix: int, first: int, last: int) -> torch.Tensor:
+        """Outputs `first` to `last` of a matrix, as an ordinary tensor [outputs, inputs]."""
+        _, rows, columns, inputs_first = self.shape
+        start = matrix * rows * columns
+        if inputs_first:
+            return self.values.store.read(start, start + rows * columns).view(rows, columns).t()[first:last]
+        return self.values.store.read(start + first * columns, start + last * columns).view(-1, columns)
+
+    def in_parts(self, matrix: int) -> Iterator[torch.Tensor]:
+        """All outputs of a matrix, in order, a few at a time and as float32."""
+        shape = self.shape
+        at_once = shape.outputs if shape.inputs_first else max(_WINDOW // shape.inputs, 1)
+        for first, last in windows(0, shape.outputs, at_once):
+            yield self.read(matrix, first, last).float()
+
+    def mean_squares(self, matrix: int) -> torch.Tensor:
+        """The mean square of each output's weights."""
+        return torch.cat([part.square().mean(1) for part in self.in_parts(matrix)])
 
 
-def weights_of(model: torch.nn.Module, excluded: Collection[str] | None) -> list[Weight]:
-    """One for each floating-point parameter; tied ones are one. Non-finite elements of a matrix read as zero."""
+def weights_of(model: torch.nn.Module, excluded: Collection[str] | None, device: torch.device | None) -> list[Weight]:
+    """One for each floating-point parameter; tied ones are one. Without a `device`, each is read onto its own.
+
+    Non-finite elements of a matrix read as zero, so that the other weights can still be calibrated.
+    """
     tied: dict[object, list[nn.Slot]] = {}
     for slot in nn.slots(model):
         tensor = slot.tensor
         if slot.module is not None and tensor.is_meta:
-            raise PtwmError(f"{slot.name!r} is offloaded or not loaded; calibration needs the whole model in memory")
+            raise PtwmError(
+                f"{slot.name!r} is offloaded or not loaded. For a model larger than memory, use compress_checkpoint"
+            )
         is_plain = type(tensor) is torch.nn.Parameter and tensor.layout == torch.strided
         if slot.module is not None and (is_plain or is_kept(tensor)) and tensor.dtype in DTYPES and tensor.numel():
-            start = (tensor.store.token, tensor.storage_offset()) if is_kept(tensor) else tensor.data_ptr()
-            tied.setdefault((tensor.device, start, tensor.shape, tensor.stride()), []).append(slot)
+            tied.setdefault((place_of(tensor), tensor.shape, tensor.stride()), []).append(slot)
     adapters, weights = nn.adapter_prefixes(model), []
     for slots in tied.values():
-        values = nn.plain(slots[0].tensor.detach()).contiguous()
+        tensor = slots[0].tensor
         is_spared = any(nn.is_excluded(slot, excluded) or slot.name.startswith(adapters) for slot in slots)
-        is_in_range = values.dim() < 2 or has_range(values)
-        values = values if is_in_range else values.nan_to_num(0, 0, 0)
-        values = values.clone() if values.is_inference() else values
-        weights.append(Weight(slots[0].name, values, slots, values.dim() > 1 and not is_spared, is_in_range))
+        is_in_range = tensor.dim() < 2 or has_range(tensor)
+        finite = tensor if is_in_range else nn.plain(tensor.detach()).nan_to_num(0, 0, 0)
+        values = streamed(finite, device or tensor.device)
+        weights.append(Weight(slots[0].name, values, slots, tensor.dim() > 1 and not is_spared, is_in_range))
     _spare_overlapping(weights)
     return weights
 
 
-def has_range(values: torch.Tensor) -> bool:
-    """Whether they are finite, and neither too small nor too large for steps, or to be rounded up."""
-    low, high = map(float, values.aminmax())
-    return low == high == 0 or 2.0**-24 <= max(high, -low) <= min(2.0**32, torch.finfo(values.dtype).max / 4)
+def has_range(tensor: torch.Tensor) -> bool:
+    """Whether its values are finite, and neither too small nor too large for steps, or to be rounded up."""
+    store = streamed(tensor, tensor.device).store
+    peaks = [store.read(start, stop).abs().max() for start, stop in windows(0, tensor.numel(), _WINDOW)]
+    peak = float(torch.stack(peaks).max())
+    return peak == 0 or 2.0**-24 <= peak <= min(2.0**32, torch.finfo(tensor.dtype).max / 4)
 
 
 def _spare_overlapping(weights: list[Weight]) -> None:
-    """Different views of one memory would be rounded apart."""
-    reach: tuple[str, int, Weight | None] = ("", 0, None)
+    """Leave different views of one memory exact: they would be rounded apart."""
+    furthest: Weight | None = None  # of the weights so far, the one that ends last
+    end = ("", 0)
     for weight in sorted(weights, key=lambda weight: place_of(weight.slots[0].tensor)):
         tensor = weight.slots[0].tensor
-        (device, start), size = place_of(tensor), extent(tensor.shape, tensor.stride()) * tensor.itemsize
-        if reach[2] and (device, start) < reach[:2]:
-            weight.is_wanted = reach[2].is_wanted = False
-        if (device, start + size) > reach[:2]:
-            reach = (device, start + size, weight)
+        (memory, start), size = place_of(tensor), extent(tensor.shape, tensor.stride()) * tensor.itemsize
+        if furthest and (memory, start) < end:
+            weight.is_wanted = furthest.is_wanted = False
+        if (memory, start + size) > end:
+            furthest, end = weight, (memory, start + size)
 
 
 def place_of(tensor: torch.Tensor) -> tuple[str, int]:
+    """The memory that a tensor lies in, and its first byte there."""
     if is_kept(tensor):
         return f"kept {tensor.store.token}", int(tensor.storage_offset()) * tensor.itemsize
     return str(tensor.device), tensor.data_ptr()
-
-
-@contextlib.contextmanager
-def standing_in(model: torch.nn.Module, weights: list[Weight]) -> Iterator[None]:
-    """The model in evaluation mode, with parameters of our own, which take part in autograd and get no gradients."""
-    modes = {module: module.training for module in model.modules()}
-    originals = [(slot, slot.tensor) for weight in weights for slot in weight.slots]
-    try:
-        model.eval()
-        for weight in weights:
-            stand_in = torch.nn.Parameter(weight.values, requires_grad=weight.values.dim() > 1)
-            for slot in weight.slots:
-                slot.table[slot.key] = stand_in
-        yield
-    finally:
-        for slot, original in originals:
-            slot.table[slot.key] = original
-        for module, is_training in modes.items():
-            module.training = is_training

@@ -15,8 +15,9 @@ from transformers import AutoModelForCausalLM
 
 import ptwm_hf
 from ptwm_hf import PtwmConfig, PtwmError
-from ptwm_hf.api import texts
 from ptwm_hf.layouts.levels.layout import PackedLayout
+from ptwm_hf.quantize import model as pipeline
+from ptwm_hf.quantize import texts
 from tests.cli.test_commands import cli  # noqa: F401
 from tests.support import layouts, reference
 from tests.support import tensors as t
@@ -36,7 +37,7 @@ DATA = {
 @pytest.fixture(autouse=True)
 def little_text(monkeypatch):
     monkeypatch.setattr(texts, "ROW", 32)
-    monkeypatch.setattr(texts, "OWN_TOKENS", 1024)
+    monkeypatch.setattr(pipeline, "OWN_TOKENS", 1024)
 
 
 @pytest.fixture

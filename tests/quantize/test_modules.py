@@ -11,8 +11,8 @@ from transformers.pytorch_utils import Conv1D
 
 import ptwm_hf
 from ptwm_hf import PtwmConfig
-from ptwm_hf.quantize import model as orchestration
-from ptwm_hf.quantize import search, statistics
+from ptwm_hf.api import quantization
+from ptwm_hf.quantize import statistics, task
 from tests.support import tensors as t
 
 SCALES = torch.logspace(-2, 1, 64)  # of the input's channels, which only calibration can know
@@ -182,7 +182,7 @@ def test_moments_are_held_for_a_few_layers_at_a_time(monkeypatch):
 
 
 @pytest.mark.parametrize("error", [KeyboardInterrupt, RuntimeError])
-@pytest.mark.parametrize(("owner", "name"), [(statistics.Role, "add"), (search.Task, "round"), (orchestration, "join")])
+@pytest.mark.parametrize(("owner", "name"), [(statistics.Sums, "add"), (task.Task, "round"), (quantization, "joined")])
 def test_an_error_leaves_the_model_as_it_was(error, owner, name, monkeypatch):
     (model, data), original, calls = stack(), getattr(owner, name), []
     before, parameters = state(model), list(model.parameters())
@@ -201,9 +201,9 @@ def test_an_error_leaves_the_model_as_it_was(error, owner, name, monkeypatch):
 
 
 def test_an_interrupt_never_leaves_half_the_weights_replaced(monkeypatch):
-    (model, data), replace = stack(), orchestration.nn.replace
+    (model, data), replace = stack(), quantization.nn.replace
     expected = state(ptwm_hf.quantize_model(copy.deepcopy(model), 4, data))
-    monkeypatch.setattr(orchestration.nn, "replace", lambda *a: (os.kill(os.getpid(), signal.SIGINT), replace(*a)))
+    monkeypatch.setattr(quantization.nn, "replace", lambda *a: (os.kill(os.getpid(), signal.SIGINT), replace(*a)))
     previous = signal.signal(signal.SIGINT, signal.default_int_handler)
     with pytest.raises(KeyboardInterrupt):
         ptwm_hf.quantize_model(model, 4, data)

@@ -1,0 +1,134 @@
+"""Measures how far one model's outputs are from another's."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import torch
+
+from ptwm_hf import progress
+from ptwm_hf.quantize import outputs
+from ptwm_hf.quantize.running import Batch
+
+_SLICE = 1 << 21  # elements held as float32 at a time
+
+
+@dataclass(frozen=True)
+class Comparison:
+    """How far a model's outputs are from the plain model's. A figure that does not apply is None."""
+
+    relative_error: float  # the length of the difference, over that of the plain outputs
+    cosine: float  # of the angle between the outputs
+    kl: float | None = None  # for logits: the mean KL divergence from the plain model's distribution, in nats
+    top1: float | None = None  # for logits: the share of positions where both find the same class likeliest
+    perplexity: float | None = None  # for a causal language model
+    plain_perplexity: float | None = None
+
+    def __str__(self) -> str:
+        of_logits = "" if self.kl is None else f"KL divergence {self.kl:.4f}, top-1 agreement {self.top1:.1%}, "
+        return f"{of_logits}relative error {self.relative_error:.4f}, cosine {self.cosine:.5f}"
+
+
+@torch.no_grad()
+def compare(
+    run: Callable[[Batch], object], run_plain: Callable[[Batch], object], batches: Sequence[Batch], is_causal: bool
+) -> Comparison | None:
+    """Compare two ways to run the batches. Padding is left out, and so is what is not finite in the plain output.
+
+    The result is None if that leaves nothing.
+    """
+    totals = _Totals()
+    with progress.stage("Comparing", len(batches)) as advance:
+        for batch in batches:
+            plain = run_plain(batch)
+            has_logits, theirs = outputs.logits_of(plain) is not None, outputs.tensors_of(plain)
+            ours = outputs.tensors_of(run(batch))
+            if (shapes := [list(x.shape) for x in ours]) != (plain_shapes := [list(x.shape) for x in theirs]):
+                raise ValueError(
+                    f"the models cannot be compared: their outputs have shapes {shapes} and {plain_shapes}"
+                )
+            for own, other in zip(map(torch.atleast_1d, ours), map(torch.atleast_1d, theirs), strict=True):
+                if other.numel():
+                    targets = _next_tokens(batch, other) if is_causal and has_logits else None
+                    totals.add(own, other, outputs.counted_positions(other, batch), has_logits, targets)
+            advance()
+    return totals.result()
+
+
+def _next_tokens(batch: Batch, logits: torch.Tensor) -> torch.Tensor | None:
+    """The token that each position should predict, or -1."""
+    tokens = batch.args[0] if batch.args else batch.named("input_ids")
+    if not isinstance(tokens, torch.Tensor) or tokens.shape != logits.shape[:-1] or tokens.is_floating_point():
+        return None
+    tokens = tokens.to(logits.device).long().where(outputs.counted_positions(logits, batch), -1)
+    return torch.nn.functional.pad(tokens[..., 1:], (0, 1), value=-1)
+
+
+@dataclass
+class _Totals:
+    positions: int = 0
+    error: float = 0  # these four are sums of products
+    own: float = 0
+    plain: float = 0
+    both: float = 0
+    choices: int = 0  # positions with logits
+    divergence: float = 0
+    agreed: int = 0
+    predictions: int = 0  # positions with a next token
+    surprise: float = 0
+    plain_surprise: float = 0
+
+    def add(
+        self,
+        ours: torch.Tensor,
+        theirs: torch.Tensor,
+        counted: torch.Tensor,
+        are_logits: bool,
+        targets: torch.Tensor | None,
+    ) -> None:
+        width = theirs.shape[-1]
+        ours, theirs, counted = ours.reshape(-1, width), theirs.reshape(-1, width), counted.flatten()
+        at_once = max(_SLICE // width, 1)
+        for first in range(0, len(theirs), at_once):
+            rows = slice(first, first + at_once)
+            own, plain = ours[rows].to(theirs.device).float(), theirs[rows].float()
+            # A model may rule a token out with a logit of minus infinity, or of the dtype's least value.
+            ruled_out = (plain <= torch.finfo(theirs.dtype).min) & are_logits
+            usable = counted[rows] & (plain.isfinite() | ruled_out).all(1) & ~ruled_out.all(1)
+            own, plain, ruled_out = own[usable], plain[usable], ruled_out[usable]
+            self._add_values(own.masked_fill(ruled_out, 0), plain.masked_fill(ruled_out, 0))
+            if are_logits:
+                self._add_logits(own, plain, None if targets is None else targets.flatten()[rows][usable])
+
+    def _add_values(self, own: torch.Tensor, plain: torch.Tensor) -> None:
+        self.positions += len(plain)
+        self.error += float((own - plain).square().sum())
+        self.own += float(own.square().sum())
+        self.plain += float(plain.square().sum())
+        self.both += float((own * plain).sum())
+
+    def _add_logits(self, own: torch.Tensor, plain: torch.Tensor, targets: torch.Tensor | None) -> None:
+        own, plain = own.log_softmax(1), plain.log_softmax(1)
+        chances = plain.exp()
+        self.choices += len(plain)
+        self.divergence += float((chances * (plain - own)).where(chances > 0, 0).sum())
+        self.agreed += int((own.argmax(1) == plain.argmax(1)).sum())
+        if targets is not None:
+            known = (targets >= 0) & (targets < plain.shape[1])
+            self.predictions += int(known.sum())
+            self.surprise -= float(own[known].gather(1, targets[known, None]).sum())
+            self.plain_surprise -= float(plain[known].gather(1, targets[known, None]).sum())
+
+    def result(self) -> Comparison | None:
+        if not self.positions:
+            return None
+        lengths = math.sqrt(self.own * self.plain)
+        relative_error = math.sqrt(self.error / self.plain) if self.plain else (math.inf if self.error else 0.0)
+        cosine = self.both / lengths if lengths else float(self.own == self.plain)
+        if not self.choices:
+            return Comparison(relative_error, cosine)
+        kl, top1 = self.divergence / self.choices, self.agreed / self.choices
+        if not self.predictions:
+            return Comparison(relative_error, cosine, kl, top1)
+        surprises = torch.tensor([self.surprise, self.plain_surprise], dtype=torch.float64, device="cpu")
+        return Comparison(relative_error, cosine, kl, top1, *(surprises / self.predictions).exp().tolist())

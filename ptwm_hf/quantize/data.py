@@ -1,0 +1,190 @@
+"""Reads `data=` in the forms that people have it in, and makes batches of it."""
+
+import inspect
+import itertools
+import numbers
+import os
+from collections.abc import Iterable, Mapping, Sequence, Sized
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
+
+import numpy as np
+import torch
+from torch.utils._pytree import tree_leaves
+
+from ptwm_hf.quantize import running, texts
+from ptwm_hf.quantize.running import Batch
+from ptwm_hf.quantize.texts import Conversation, Tokens
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase, ProcessorMixin
+
+    Tokenizer: TypeAlias = PreTrainedTokenizerBase | ProcessorMixin | None
+
+Data: TypeAlias = str | os.PathLike[str] | Mapping[str, object] | torch.Tensor | Iterable[object] | None
+_MOST_STREAMED = 65_536  # items of an iterator, which may be endless
+_MOST_HELD_OUT = 4  # batches
+_SENTENCES = 8  # in a batch of sentence-transformers
+_TEXT_FIELDS = ("messages", "text")
+
+
+class Batches(NamedTuple):
+    """`counts` has each batch's share of what a checkpoint records: its tokens, or 1."""
+
+    batches: list[Batch]
+    counts: list[int]
+    source: str  # a key of `recipe.CALIBRATION_SOURCES`
+
+    def split(self) -> "tuple[Batches, Batches]":
+        """Those to calibrate on, and about a sixteenth to check the result on. A single batch is not split."""
+        total = len(self.batches)
+        count = min(max(total // 16, 1), _MOST_HELD_OUT, total - 1)
+        held_out = [(2 * number + 1) * (total - 1) // (2 * count) for number in range(count)]
+        return self._only([number for number in range(total) if number not in held_out]), self._only(held_out)
+
+    def _only(self, numbers: list[int]) -> "Batches":
+        return Batches([self.batches[n] for n in numbers], [self.counts[n] for n in numbers], self.source)
+
+
+def batches_of(model: torch.nn.Module, data: Data, tokenizer: "Tokenizer", rows: int) -> Batches:
+    """`rows` is how many rows of text make a batch."""
+    items = _items_of(data, model)
+    if not items or all(torch.is_tensor(leaf) and not leaf.numel() for item in items for leaf in tree_leaves(item)):
+        raise ValueError("data is empty")
+    if _is_sentence_transformer(model) and all(map(_is_sentence, sentences := [_text_of(x, model) for x in items])):
+        return _of_sentences(model, sentences)
+    is_for_text = texts.takes_tokens(model) or tokenizer is not None
+    plain_texts: list[str] = []
+    conversations: list[Conversation] = []
+    sequences: list[Tokens] = []
+    batches: list[Batch] = []
+    for item in items:
+        if is_for_text and (tokens := _tokens_of(item)) is not None:
+            sequences.append(tokens)
+        elif isinstance(text := _text_of(item, model), str):
+            plain_texts.append(text)
+        elif _is_conversation(text):
+            conversations.append(text)
+        else:
+            batches += _batches_in(item, model)
+    if plain_texts or conversations:
+        tokenizer = texts.tokenizer_of(model) if tokenizer is None else tokenizer
+        inner = getattr(tokenizer, "tokenizer", tokenizer)  # of a processor
+        sequences += texts.tokens_of_texts(model, inner, texts.sample_of(plain_texts)) if plain_texts else []
+        sequences += texts.tokens_of_conversations(inner, conversations) if conversations else []
+    of_text, counts = texts.batches_of(model, sequences, rows) if sequences else ([], [])
+    if batches:
+        return Batches(batches + of_text, [1] * (len(batches) + len(of_text)), "batches")
+    return Batches(of_text, counts, "text")
+
+
+def _items_of(data: Data, model: torch.nn.Module) -> list[Any]:
+    """`data` as a list, with each text file read."""
+    items: list[Any]
+    if isinstance(data, Mapping):
+        items = _rows_of_columns(data)
+    elif isinstance(data, str | os.PathLike | torch.Tensor) or _is_conversation(data) or _is_call(data, model):
+        items = [data]
+    elif isinstance(data, Iterable) and not isinstance(data, bytes):
+        items = list(data if isinstance(data, Sized) else itertools.islice(data, _MOST_STREAMED))
+    else:
+        raise TypeError(f"data must hold texts or batches, which a {type(data).__name__} does not")
+    return [texts.read_text(Path(item)) if isinstance(item, os.PathLike) else item for item in items]
+
+
+def _rows_of_columns(columns: Mapping[str, Any]) -> list[object]:
+    """A slice of a data set, or a tokenizer's output without tensors, as its rows. Anything else is one batch."""
+    for name in ("input_ids", *_TEXT_FIELDS):
+        column = columns.get(name)
+        if isinstance(column, list) and column and isinstance(column[0], str | list):
+            names = [name, *(["attention_mask"] if "attention_mask" in columns else [])]
+            if name in _TEXT_FIELDS or not any("pixel" in key or "features" in key for key in columns):
+                return [{key: columns[key][number] for key in names} for number in range(len(column))]
+    return [columns]
+
+
+def _tokens_of(item: object) -> Tokens | None:
+    """The ids of a single row, without its padding."""
+    row, mask = (item.get("input_ids"), item.get("attention_mask")) if isinstance(item, Mapping) else (item, None)
+    if isinstance(row, torch.Tensor | np.ndarray) and row.ndim == 1:
+        row = row.tolist()
+    if not isinstance(row, list | tuple) or not all(isinstance(token, numbers.Integral) for token in row):
+        return None
+    return [int(token) for token in (row if mask is None else itertools.compress(row, mask))]
+
+
+def _text_of(item: object, model: torch.nn.Module) -> Any:
+    """A row's text or conversation; or else the item, which may be one itself."""
+    if isinstance(item, Mapping):
+        for name in _TEXT_FIELDS:
+            is_argument = name in inspect.signature(model.forward).parameters
+            if not is_argument and (isinstance(item.get(name), str) or _is_conversation(item.get(name))):
+                return item[name]
+    return item
+
+
+def _is_conversation(item: object) -> bool:
+    return isinstance(item, list | tuple) and bool(item) and all(isinstance(x, Mapping) and "role" in x for x in item)
+
+
+def _is_call(item: object, model: torch.nn.Module) -> bool:
+    """Whether it is `(args, kwargs)` as a hook records them, and not two arguments."""
+    if not (isinstance(item, tuple | list) and len(item) == 2):
+        return False
+    args, kwargs = item
+    if not isinstance(args, tuple) or not isinstance(kwargs, Mapping):
+        return False
+    try:
+        inspect.signature(running.runnable(model).forward).bind(*args, **kwargs)
+    except TypeError:
+        return False
+    return True
+
+
+def _batches_in(item: Any, model: torch.nn.Module) -> list[Batch]:
+    if _is_call(item, model):
+        return [Batch(item[0], dict(item[1]))]
+    if isinstance(item, Mapping):
+        parts = _samples_of(item) if hasattr(item, "convert_to_tensors") else [dict(item)]
+        return [Batch((part,), {}) if _is_sentence_transformer(model) else Batch((), part) for part in parts]
+    if isinstance(item, tuple | list):
+        return [Batch(tuple(item), {})]
+    if isinstance(item, torch.Tensor):
+        return [Batch((item,), {})]
+    raise TypeError(f"data must hold texts, conversations, token ids or batches; not {type(item).__name__}")
+
+
+def _samples_of(processed: Any) -> list[dict[str, object]]:
+    """The output of a processor or a tokenizer, which may be a whole data set, in batches of a few samples.
+
+    It stays whole unless each of its tensors has one entry for each sample.
+    """
+    features = dict(type(processed)(dict(processed), tensor_type="pt"))
+    lengths = {len(value) if torch.is_tensor(value) and value.dim() else None for value in features.values()}
+    if len(lengths) != 1 or not (count := lengths.pop()):
+        return [features]
+    size = min(max(count // 4, 1), 4)
+    return [{name: value[at : at + size] for name, value in features.items()} for at in range(0, count, size)]
+
+
+def _is_sentence_transformer(model: torch.nn.Module) -> bool:
+    """Such a model tokenizes for itself, and takes one dictionary of features."""
+    is_theirs = any(kind.__module__.startswith("sentence_transformers.") for kind in type(model).__mro__)
+    return is_theirs and isinstance(model, torch.nn.Sequential)
+
+
+def _is_sentence(item: object) -> bool:
+    """Whether it is a text, or a cross-encoder's pair of texts."""
+    return isinstance(item, str) or (isinstance(item, list | tuple) and all(isinstance(text, str) for text in item))
+
+
+def _of_sentences(model: Any, sentences: Sequence[Any]) -> Batches:
+    if all(isinstance(sentence, str) for sentence in sentences):
+        sentences = texts.pieces_of(sentences, 4 * texts.ROW)
+    characters = sum(len("".join(sentence)) for sentence in sentences)
+    chosen = texts.spread(sentences, len(sentences) * 4 * texts.MOST_TOKENS // max(characters, 1))
+    size = min(max(len(chosen) // 2, 1), _SENTENCES)
+    tokenize = model.preprocess if hasattr(model, "preprocess") else model.tokenize  # its name before version 5.4
+    features = [dict(tokenize(chosen[at : at + size])) for at in range(0, len(chosen), size)]
+    counts = [int(x["attention_mask"].sum()) if "attention_mask" in x else x["input_ids"].numel() for x in features]
+    return Batches([Batch((x,), {}) for x in features], counts, "text")

@@ -1,0 +1,128 @@
+"""Has a causal language model write its own calibration text."""
+
+import contextlib
+import functools
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from ptwm_hf import progress
+from ptwm_hf.layouts.device.layout import decode_to
+from ptwm_hf.quantize import outputs, running, texts
+from ptwm_hf.quantize.arithmetic import QuickProducts
+from ptwm_hf.quantize.running import Batch
+from ptwm_hf.quantize.scratch import Scratch, ScratchTensor
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedModel
+
+CALIBRATION_SEED, _COMPARISON_SEED = 0, 1
+_UNTRAINED = 1 / 16  # of the median length of an embedding
+
+
+@torch.no_grad()
+def write_text(model: torch.nn.Module, count: int, seed: int, scratch: Scratch) -> torch.Tensor:
+    """About `count` tokens in rows, drawn from the model's own distribution. Its attention cache lies in `scratch`.
+
+    A row starts from a random token, for variety. In every other row the model's start token comes before that,
+    since some models are always given one and others never.
+    """
+    from transformers import GenerationConfig, LogitsProcessorList
+
+    owner: Any = running.runnable(model)
+    owner = owner.get_base_model() if hasattr(owner, "get_base_model") else owner
+    config, generator, length = (
+        owner.config.get_text_config(),
+        torch.Generator().manual_seed(seed),
+        texts.row_length(owner),
+    )
+    starts = _trained_tokens(owner, max(count // length, 1), generator)
+    prompts, first = starts.clone(), getattr(config, "bos_token_id", None)
+    if isinstance(first, int) and 0 <= first < config.vocab_size:
+        prompts[1::2] = first
+
+    def choose(tokens: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
+        """Draw with a generator of our own, and leave a greedy search no other choice."""
+        chosen = outputs.draw(scores.softmax(-1).nan_to_num_(1), generator)
+        chosen = starts.where(prompts != starts, chosen) if tokens.shape[1] == 1 else chosen
+        advance()
+        return scores.zero_().scatter_(1, chosen, 1)
+
+    options = {"max_new_tokens": length - 1, "logits_processor": LogitsProcessorList([choose]), "use_cache": True}
+    own, owner.generation_config = owner.generation_config, GenerationConfig()  # which has no penalty and no end
+    try:
+        with progress.stage("Writing text", length - 1) as advance, _cache_in(scratch, owner, length), QuickProducts():
+            return owner.generate(input_ids=prompts, attention_mask=torch.ones_like(prompts), **options).cpu()
+    finally:
+        owner.generation_config = own
+
+
+def text_to_compare_on(model: torch.nn.Module, count: int) -> list[Batch]:
+    """About `count` tokens that the model writes from another seed than its calibration text, a row a batch."""
+    with running.evaluating(model), Scratch() as scratch:
+        return [Batch((), {"input_ids": row[None]}) for row in write_text(model, count, _COMPARISON_SEED, scratch)]
+
+
+def _trained_tokens(model: "PreTrainedModel", count: int, generator: torch.Generator) -> torch.Tensor:
+    """Random tokens, as [count, 1]. Those that were reserved and never trained, with an embedding near zero, are not."""
+    vocabulary = model.config.get_text_config().vocab_size
+    tokens = torch.randint(vocabulary, (2 * count, 1), generator=generator, device="cpu").to(model.device)
+    lengths = model.get_input_embeddings()(tokens).float().flatten(1).norm(dim=1).to(tokens.device)
+    is_untrained = lengths < _UNTRAINED * lengths.median()
+    return tokens[is_untrained.int().argsort(stable=True)[:count]]
+
+
+@contextlib.contextmanager
+def _cache_in(scratch: Scratch, model: torch.nn.Module, length: int) -> Iterator[None]:
+    """Move the ordinary attention layers of the cache that `generate` makes to `scratch`, for rows of `length`."""
+    from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer
+
+    def is_ordinary(layer: Any) -> bool:
+        is_whole = type(layer) is DynamicSlidingWindowLayer and layer.sliding_window >= length
+        return (type(layer) is DynamicLayer or is_whole) and not layer.is_initialized
+
+    def replace_layers(module: torch.nn.Module, args: object, kwargs: dict[str, object]) -> None:
+        layers = getattr(kwargs.get("past_key_values"), "layers", [])
+        for number, layer in enumerate(layers):
+            if is_ordinary(layer):
+                layers[number] = _scratch_layer_class()(scratch, length, layer.is_sliding)
+
+    with model.register_forward_pre_hook(replace_layers, with_kwargs=True):
+        yield
+
+
+@functools.cache
+def _scratch_layer_class() -> type:
+    from transformers.cache_utils import DynamicLayer
+
+    class ScratchLayer(DynamicLayer):
+        """One layer's keys and values, each stored as [position, row, head, channel], so that a step appends."""
+
+        def __init__(self, scratch: Scratch, most: int, is_sliding: bool) -> None:
+            super().__init__()
+            self._scratch, self._most, self.is_sliding = scratch, most, is_sliding
+            self._length = 0
+            self._stored: list[ScratchTensor] = []
+
+        def update(
+            self, keys: torch.Tensor, values: torch.Tensor, *_: object, **__: object
+        ) -> tuple[torch.Tensor, ...]:
+            new = [states.permute(2, 0, 1, 3) for states in (keys, values)]
+            if not self.is_initialized:
+                self._stored = [self._scratch.reserve((self._most, *x.shape[1:]), x.dtype) for x in new]
+                self.is_initialized = True
+            for stored, states in zip(self._stored, new, strict=True):
+                stored.write(states, self._length * states[0].numel())
+            self._length += keys.shape[2]
+            return self._read(0, keys.device), self._read(1, keys.device)
+
+        def get_seq_length(self) -> int:
+            return self._length
+
+        def _read(self, number: int, device: torch.device) -> torch.Tensor:
+            stored = self._stored[number]
+            states = decode_to(stored, 0, stored.numel // self._most * self._length, device)
+            return states.view(self._length, *stored.shape[1:]).permute(1, 2, 0, 3)
+
+    return ScratchLayer

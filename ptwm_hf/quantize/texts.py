@@ -1,0 +1,168 @@
+"""Turns texts, conversations and rows of token ids into a model's batches."""
+
+import inspect
+import itertools
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, TypeVar
+
+import torch
+
+from ptwm_hf.errors import PtwmError
+from ptwm_hf.quantize import running
+from ptwm_hf.quantize.running import Batch
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
+
+Item = TypeVar("Item")
+Conversation = Sequence[Mapping[str, object]]
+Tokens = list[int]
+ROW = 256  # tokens
+MOST_TOKENS = 65_536
+_PIECE = 1 << 14  # characters; a long text is sampled in such pieces
+_CHARACTERS = 16  # for each token that is wanted: so many are tokenized
+
+
+def takes_tokens(model: torch.nn.Module) -> bool:
+    return getattr(running.runnable(model), "main_input_name", None) == "input_ids"
+
+
+def writes_text(model: torch.nn.Module) -> bool:
+    """Whether it is a causal language model."""
+    can_generate = getattr(running.runnable(model), "can_generate", None)
+    return bool(can_generate and can_generate() and takes_tokens(model) and not _setting(model, "is_encoder_decoder"))
+
+
+def row_length(model: torch.nn.Module) -> int:
+    positions = _setting(model, "max_position_embeddings")
+    return min(positions, ROW) if isinstance(positions, int) and positions > 1 else ROW
+
+
+def read_text(path: Path, most: int = -1) -> str:
+    try:
+        with open(path.expanduser(), encoding="utf-8") as file:
+            text = file.read(most)
+    except UnicodeDecodeError:
+        raise PtwmError(f"{path}: it is not UTF-8 text") from None
+    if not text.strip():
+        raise PtwmError(f"{path}: it is empty")
+    return text
+
+
+def tokenizer_of(model: torch.nn.Module) -> "PreTrainedTokenizerBase":
+    """The tokenizer in the place that the model was loaded from. No code of the checkpoint's is run."""
+    from transformers import AutoTokenizer
+
+    if not takes_tokens(model):
+        raise PtwmError(
+            f"{type(model).__name__} takes no text. Pass batches of its inputs as data=; or if it takes token ids, "
+            "pass tokenizer= with the texts"
+        )
+    name, revision = getattr(model, "name_or_path", None), getattr(model.config, "_commit_hash", None)
+    problem = "it has no tokenizer files"
+    try:
+        tokenizer = AutoTokenizer.from_pretrained(name, revision=revision, trust_remote_code=False) if name else None
+        if tokenizer is not None and len(tokenizer) > len(tokenizer.get_added_vocab()) + 8:  # else it was made up
+            return tokenizer
+    except (OSError, ValueError, TypeError, KeyError) as error:
+        problem = str(error).strip().partition("\n")[0]
+    raise PtwmError(
+        f"{name or 'this model'}: text needs the model's tokenizer, which does not load ({problem}). Load it "
+        "yourself, and pass tokenizer= to quantize_model, or rows of token ids as data="
+    )
+
+
+def pieces_of(texts: Sequence[str], size: int) -> list[str]:
+    """The texts, cut into pieces of at most `size` characters."""
+    pieces = [piece for text in texts for at in range(0, len(text), size) if (piece := text[at : at + size]).strip()]
+    if not pieces:
+        raise ValueError("the text is empty")
+    return pieces
+
+
+def sample_of(texts: Sequence[str]) -> list[str]:
+    """Pieces from all over the texts: enough for `MOST_TOKENS`, so that a huge file need not be tokenized."""
+    pieces = pieces_of(texts, _PIECE)
+    return spread(pieces, len(pieces) * _CHARACTERS * MOST_TOKENS // sum(map(len, pieces)) + 1)
+
+
+def tokens_of_texts(model: torch.nn.Module, tokenizer: "PreTrainedTokenizerBase", texts: Sequence[str]) -> list[Tokens]:
+    """For a causal model the texts run together, as one sequence. Other models get one for each short piece."""
+    length = row_length(model)
+    if not writes_text(model):
+        return tokenizer(pieces_of(texts, 4 * length), truncation=True, max_length=length - 2).input_ids
+    start = [token for token in tokenizer("a").input_ids[:1] if token == tokenizer.bos_token_id]
+    encoded = tokenizer(list(texts), add_special_tokens=False, verbose=False).input_ids
+    return [start + list(itertools.chain.from_iterable(encoded))]
+
+
+def tokens_of_conversations(
+    tokenizer: "PreTrainedTokenizerBase", conversations: Sequence[Conversation]
+) -> list[Tokens]:
+    if not tokenizer.chat_template:
+        raise ValueError("data holds conversations, but the tokenizer has no chat template; pass texts instead")
+    chosen = spread(conversations, MOST_TOKENS // 16)
+    texts = [tokenizer.apply_chat_template(list(messages), tokenize=False) for messages in chosen]
+    return tokenizer(texts, add_special_tokens=False, verbose=False).input_ids
+
+
+def rows_of(model: torch.nn.Module, sequences: Sequence[Tokens]) -> list[Tokens]:
+    """Cut the sequences into rows.
+
+    For a causal model they run together first; and if they begin with its start token, so does each row.
+    """
+    length = row_length(model)
+    if not writes_text(model):
+        return [tokens[at : at + length] for tokens in sequences for at in range(0, len(tokens), length)]
+    tokens = list(itertools.chain.from_iterable(sequences))
+    prefix = tokens[:1] if tokens[:1] == [_setting(model, "bos_token_id")] else []
+    step = length - len(prefix)
+    return [prefix + tokens[at : at + step] for at in range(len(prefix), len(tokens), step)]
+
+
+def batches_of(model: torch.nn.Module, sequences: Sequence[Tokens], rows: int) -> tuple[list[Batch], list[int]]:
+    """Up to `MOST_TOKENS` from all over the sequences, `rows` rows at a time; and the tokens of each batch."""
+    if not (found := rows_of(model, sequences)):
+        raise ValueError("data holds no tokens")
+    found = spread(found, len(found) * MOST_TOKENS // sum(map(len, found)))
+    rows = min(rows, max(len(found) // 8, 1))  # a batch is held out, which must not be much of a short text
+    parts = [found[at : at + rows] for at in range(0, len(found), rows)]
+    return [batch_of(model, part) for part in parts], [sum(map(len, part)) for part in parts]
+
+
+def batch_of(model: torch.nn.Module, rows: Sequence[Tokens]) -> Batch:
+    """The rows, padded, as the arguments that the model takes."""
+    vocabulary, padding = _setting(model, "vocab_size"), _setting(model, "pad_token_id")
+    lowest, highest = min(map(min, rows)), max(map(max, rows))
+    if lowest < 0 or (isinstance(vocabulary, int) and highest >= vocabulary):
+        raise ValueError(f"data has the token {lowest if lowest < 0 else highest}, which the model does not know")
+    padding = padding if isinstance(padding, int) and 0 <= padding < (vocabulary or 0) else 0
+    width = max(map(len, rows))
+    tokens = torch.tensor([row + [padding] * (width - len(row)) for row in rows], device="cpu")
+    mask = torch.tensor([[1] * len(row) + [0] * (width - len(row)) for row in rows], device="cpu")
+    if not takes_tokens(model):  # a module of the user's own
+        takes_mask = "attention_mask" in inspect.signature(model.forward).parameters
+        return Batch((tokens,), {"attention_mask": mask} if takes_mask else {})
+    arguments: dict[str, object] = {"input_ids": tokens}
+    if not (writes_text(model) and mask.all()):
+        arguments["attention_mask"] = mask
+    if _setting(model, "is_encoder_decoder"):  # it is to repeat the text
+        start = _setting(model, "decoder_start_token_id")
+        arguments["decoder_input_ids"] = torch.nn.functional.pad(tokens[:, :-1], (1, 0), value=start or padding)
+    return Batch((), arguments)
+
+
+def spread(items: Sequence[Item], most: int) -> list[Item]:
+    """At most so many of the items, and at least one, evenly from all over them."""
+    count = min(len(items), max(most, 1))
+    return [items[number * len(items) // count] for number in range(count)]
+
+
+def _setting(model: torch.nn.Module, name: str) -> Any:
+    """That setting of a transformers model's text config, or else of its whole config, or None."""
+    config: Any = getattr(running.runnable(model), "config", None)
+    if not hasattr(config, "get_text_config"):
+        return None
+    own = getattr(config.get_text_config(), name, None)
+    return getattr(config, name, None) if own is None or own is False else own
