@@ -1,6 +1,7 @@
 """`PtwmConfig`, the one object that a user passes to transformers."""
 
 import os
+import warnings
 from collections.abc import Iterable
 from typing import Any
 
@@ -43,11 +44,14 @@ class PtwmConfig(QuantizationConfigMixin):
         lossy_bits: float | None = None,
         *,
         mmap: bool = False,
-        quant_method: str = METHOD_NAME,
+        quant_method: str | None = None,  # only a stored config has it
     ) -> None:
         recipe = Recipe(method, lossy, lossy_bits)  # type: ignore[arg-type]
-        if quant_method != METHOD_NAME:
+        if quant_method not in (None, METHOD_NAME):
             raise ValueError(f"quant_method must be {METHOD_NAME!r}, not {quant_method!r}")
+        is_stored_default = quant_method and lossy_bits == Recipe().lossy_bits
+        if lossy is None and lossy_bits is not None and not is_stored_default:
+            warnings.warn(f"lossy_bits={lossy_bits!r} does nothing without lossy=, such as 'calibrated'", stacklevel=2)
         if not all(isinstance(flag, bool) for flag in (keep_compressed, fused, mmap)):
             raise TypeError("keep_compressed, fused and mmap must be True or False")
         if (fused or mmap) and not keep_compressed:

@@ -1,6 +1,7 @@
 """Tells the user how long work is going: with a bar on a terminal or in a notebook, and with lines in a log."""
 
 import contextlib
+import functools
 import logging
 import sys
 import time
@@ -18,6 +19,12 @@ def report(line: str) -> None:
         logger.info(line)
     elif not are_progress_bars_disabled():
         print(line, file=sys.stderr, flush=True)
+
+
+@functools.cache
+def advise_once(line: str) -> None:
+    """Log a line at level WARNING, once in a process. A program may treat a Python warning as an error."""
+    logger.warning(line)
 
 
 def log_to_stderr() -> None:

@@ -24,7 +24,7 @@ from ptwm_hf.checkpoint.weight_sets import WeightSet
 from ptwm_hf.codec.native.engine import Engine
 from ptwm_hf.codec.recipe import Recipe
 from ptwm_hf.container import manifest
-from ptwm_hf.container.rounding import stored_item
+from ptwm_hf.container.rounding import is_within, real_bits, stored_item
 from ptwm_hf.container.writer import Compression, Item, write_compressed
 from ptwm_hf.errors import PtwmError, printable
 from ptwm_hf.hub import bases, card
@@ -71,6 +71,7 @@ def calibrated_copy(
             _write_weights(folder, items, rounded.recipe, model.num_parameters())
             _write_config(source.path, folder, model, items)
             written = discovery.open_all(Folder(folder), Folder(folder).names(), bases.opener()).models
+            _check_size(label, written[0], request.recipe.lossy_bits, model.num_parameters())
             _check_reload(folder, label, written[0], model, beside)
             _warn_of_dtypes(label, weights, items, f"{model.base_model_prefix}.")
             replaced = {names.CONFIG, *weights.files}
@@ -110,7 +111,7 @@ def _items_to_save(model: "PreTrainedModel", scratch: Scratch) -> dict[str, Item
     for name, tensor in remove_tied_weights_from_state_dict(model.state_dict(), model).items():
         numbered = re.match(r".*?\.\d+\.", name)
         layers.setdefault(numbered[0] if numbered else "", {})[name] = tensor
-    saved = {}
+    saved: dict[str, torch.Tensor] = {}
     for state in layers.values():
         saved |= {name: loading.in_scratch(tensor, scratch) for name, tensor in as_saved(model, state).items()}
     return files.items_of(saved)
@@ -148,6 +149,14 @@ def _write_config(source: Path, folder: Path, model: "PreTrainedModel", items: M
     if len(floats) > 1 and not (fields.get("dtype") or fields.get("torch_dtype")):  # the first tensor's would count
         changed["dtype"] = str(model.config.dtype).removeprefix("torch.")
     (folder / names.CONFIG).write_bytes(text if changed == fields else json.dumps(changed, indent=2).encode())
+
+
+def _check_size(label: str, written: WeightSet, bits: float, parameters: int) -> None:
+    if not is_within(bits, [shard.source.size for shard in written.shards.values()], parameters):
+        raise PtwmError(
+            f"{label}: transformers rearranges some of its weights as it saves them, so that it would take "
+            f"{real_bits(written.shards.values()):.2f} bits a parameter, not {bits:g}; nothing was written"
+        )
 
 
 def _check_reload(folder: Path, label: str, written: WeightSet, model: "PreTrainedModel", beside: Path) -> None:

@@ -68,9 +68,9 @@ def quantize_model(
     recipe = _recipe(bits, config)
     fused, excluded = config.fused if config else nn.is_fused(model), excluded_by(config, model)
     request = Request(recipe, data, tokenizer, excluded, work_device(device))
-    savers = {
-        part: Settings.of(part, config or True) for part in model.modules() if hasattr(type(part), "save_pretrained")
-    }
+    # The model itself is among them in any case: it may be a part of one that saves.
+    parts = [part for part in model.modules() if part is model or hasattr(type(part), "save_pretrained")]
+    savers = {part: Settings.of(part, config or True) for part in parts}
     earlier = [Settings.of(part, True).recipe for part in savers]
     layouts = (nn.own_layout(weight.detach()) for weight in model.parameters())
     if any(r and r.lossy and r.already_rounded for r in earlier) or any(one and one.levels() for one in layouts):

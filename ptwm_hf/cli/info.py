@@ -9,6 +9,7 @@ from ptwm_hf.api.checkpoints import Location
 from ptwm_hf.cli import inventory, output, sampling
 from ptwm_hf.cli.output import Report
 from ptwm_hf.container.header import Spec
+from ptwm_hf.container.rounding import real_bits
 from ptwm_hf.container.shard import Shard
 
 
@@ -36,6 +37,7 @@ def _describe(source: str, shards: list[Shard], estimate: Callable[[], float]) -
         "base_model": str(record.base) if record and record.base else None,
         "lossy": lossy.lossy if lossy else None,
         "lossy_bits": lossy.lossy_bits if lossy else None,
+        "bits": real_bits(shards),
         "rounding": lossy.rounding if lossy else None,
         "calibration": dict(zip(("source", "count"), lossy.calibration, strict=True))
         if lossy and lossy.calibration
@@ -62,7 +64,8 @@ def render(found: Report) -> None:
     )
     if found["compressed"]:
         output.line(f"Format      {found['format']}" + (f", method {found['method']}" if found["method"] else ""))
-        output.line("Lossy       " + (f"yes: {found['rounding']}" if found["lossy"] else "no"))
+        lossy = found["lossy"] and f"yes: {found['bits']:.2f} bits a parameter; asked for: {found['rounding']}"
+        output.line(f"Lossy       {lossy or 'no'}")
         output.line(f"Base model  {found['base_model'] or 'none'}")
         output.line(
             f"Size        {output.size(found['stored_bytes'])}, {_ratio(found)} of {output.size(found['plain_bytes'])}"

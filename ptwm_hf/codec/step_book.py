@@ -7,6 +7,7 @@ since names change on the way, and what is recovered is compared bit for bit: a 
 
 import functools
 import math
+from collections.abc import Iterable
 
 import torch
 import xxhash
@@ -26,6 +27,15 @@ class StepBook:
 
     def __deepcopy__(self, memo: object) -> "StepBook":
         return self  # entries are only ever added, and true of any copy of a model
+
+    @classmethod
+    def joined(cls, books: Iterable["StepBook"]) -> "StepBook":
+        """A book with the entries of all these."""
+        joined = cls()
+        for book in dict.fromkeys(books):
+            for key, factors in book._factors.items():
+                joined._factors.setdefault(key, []).extend(factors)
+        return joined
 
     def add(self, corner: torch.Tensor, factors: list[torch.Tensor]) -> None:
         """`corner` has a band's first values, and `factors` its steps and any centres."""

@@ -1,7 +1,6 @@
 """Writes safetensors files one tensor at a time, compressed or plain."""
 
 import math
-import warnings
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -10,10 +9,9 @@ from typing import NamedTuple
 import numpy as np
 
 from ptwm_hf import limits
-from ptwm_hf.codec.blob import MAGIC, encode_bytes, encode_levels, largest_size
+from ptwm_hf.codec.blob import encode_bytes, encode_levels, largest_size
 from ptwm_hf.codec.levels import Levels
 from ptwm_hf.codec.native.engine import Engine
-from ptwm_hf.codec.nodes.calibrated import Calibrated
 from ptwm_hf.codec.nodes.node import windows
 from ptwm_hf.codec.pages import WINDOW
 from ptwm_hf.codec.recipe import CALIBRATED, Recipe
@@ -70,7 +68,7 @@ def write_compressed(
     order, room = _aligned_order(specs), header_room(specs, record, metadata)
     limits.check("the size of the header", room, limits.HEADER_BYTES)
 
-    written, in_levels = [], 0
+    written = []
     with open(path, "wb") as file:
         file.seek(8 + room)
         for name in order:
@@ -78,7 +76,6 @@ def write_compressed(
             data, is_blob = _encode(name, items[name], how)
             if is_blob:
                 record.blobs[name] = spec
-                in_levels += spec.size * int(data[len(MAGIC)] == Calibrated.VERSION)
             record.checksums[name] = manifest.blob_checksum(data) if is_blob else manifest.plain_checksums(data)
             file.write(data.data)
             written.append((name, Spec.of(BYTE, (len(data),)) if is_blob else spec, len(data)))
@@ -93,11 +90,6 @@ def write_compressed(
         assert len(raw) == room and parsed.metadata
         file.seek(0)
         file.write(room.to_bytes(8, "little") + raw)
-    if how.recipe.steps and not how.index and 2 * in_levels < sum(spec.size for spec in specs.values()):
-        cause = "Most calibrated weights were converted to another dtype or changed"
-        warnings.warn(
-            f"{cause}, so they are stored exactly, in far more than {how.recipe.lossy_bits:g} bits", stacklevel=2
-        )
     return parsed.metadata[manifest.CHECKSUM]
 
 

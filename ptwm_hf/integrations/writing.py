@@ -15,6 +15,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
+from ptwm_hf import progress
 from ptwm_hf.api import files
 from ptwm_hf.api.kept import is_compressed
 from ptwm_hf.api.settings import Settings, recipe_of
@@ -36,6 +37,11 @@ from ptwm_hf.integrations.state import SHARD_WRITER
 if TYPE_CHECKING:
     from ptwm_hf.config import PtwmConfig
 
+_HOW_TO_KEEP = (
+    "This lossy checkpoint was decoded, so it takes the memory and time of the plain one. To keep it small and fast, "
+    "load it with quantization_config=ptwm_hf.PtwmConfig(keep_compressed=True, fused=True)"
+)
+
 
 def remember(model: torch.nn.Module, config: PtwmConfig | None, shards: Iterable[Shard], access: Access) -> None:
     """Note on a loaded model how it saves: as the caller asked, or else as its checkpoint was saved."""
@@ -55,6 +61,8 @@ def remember(model: torch.nn.Module, config: PtwmConfig | None, shards: Iterable
         from ptwm_hf.api.quantization import round_as_loaded
 
         round_as_loaded(model, config, recipe, earlier)
+    if earlier and earlier.lossy and not any(map(is_compressed, model.parameters())):
+        progress.advise_once(_HOW_TO_KEEP)
     if recipe.steps:
         heap.trim()  # finding them has read each blob again
 
@@ -82,6 +90,7 @@ def save(
     parameters = sum(weight.numel() for weight in model.parameters()) if parameters is None else parameters
     with staging.staged(destination, lambda gone: places.refuse_overwrite(protected, gone, "the base model")) as area:
         _write(area, family, run, settings.recipe, base, parameters)
+        settings.check_size(area.iterdir(), parameters)
         conversion.set_guard(area, destination, settings.recipe is not None, destination)
         written = Folder(area).names()
         _set_modes(area, destination, written)

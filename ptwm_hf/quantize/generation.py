@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from ptwm_hf import progress
+from ptwm_hf.errors import PtwmError
 from ptwm_hf.layouts.device.layout import decode_to
 from ptwm_hf.quantize import outputs, running, texts
 from ptwm_hf.quantize.arithmetic import QuickProducts
@@ -54,6 +55,13 @@ def write_text(model: torch.nn.Module, count: int, seed: int, scratch: Scratch) 
     try:
         with progress.stage("Writing text", length - 1) as advance, _cache_in(scratch, owner, length), QuickProducts():
             return owner.generate(input_ids=prompts, attention_mask=torch.ones_like(prompts), **options).cpu()
+    except (PtwmError, OSError, MemoryError):
+        raise
+    except Exception as error:
+        raise PtwmError(
+            f"{type(owner).__name__} cannot write its own text, as its generate() fails with {type(error).__name__}; "
+            "give it a text, with --calibration-text (--text for quality), or data= in Python"
+        ) from error
     finally:
         owner.generation_config = own
 
@@ -65,7 +73,7 @@ def text_to_compare_on(model: torch.nn.Module, count: int) -> list[Batch]:
 
 
 def _trained_tokens(model: "PreTrainedModel", count: int, generator: torch.Generator) -> torch.Tensor:
-    """Random tokens, as [count, 1]. Those that were reserved and never trained, with an embedding near zero, are not."""
+    """Random tokens, as [count, 1]. Untrained ones, whose embedding is near zero, are passed over."""
     vocabulary = model.config.get_text_config().vocab_size
     tokens = torch.randint(vocabulary, (2 * count, 1), generator=generator, device="cpu").to(model.device)
     lengths = model.get_input_embeddings()(tokens).float().flatten(1).norm(dim=1).to(tokens.device)
@@ -109,7 +117,7 @@ def _scratch_layer_class() -> type:
             self, keys: torch.Tensor, values: torch.Tensor, *_: object, **__: object
         ) -> tuple[torch.Tensor, ...]:
             new = [states.permute(2, 0, 1, 3) for states in (keys, values)]
-            if not self.is_initialized:
+            if not self._stored:
                 self._stored = [self._scratch.reserve((self._most, *x.shape[1:]), x.dtype) for x in new]
                 self.is_initialized = True
             for stored, states in zip(self._stored, new, strict=True):

@@ -160,5 +160,5 @@ def _converted_weights_in(scratch: Scratch) -> Iterator[None]:
         vars(moved)["_is_hf_initialized"] = True
         return moved
 
-    with torch.nn.modules.module.register_module_parameter_registration_hook(move):
+    with torch.nn.modules.module.register_module_parameter_registration_hook(move):  # type: ignore[arg-type]
         yield

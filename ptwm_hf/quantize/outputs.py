@@ -33,7 +33,7 @@ def counted_positions(output: torch.Tensor, batch: Batch) -> torch.Tensor:
 
 
 def draw(chances: torch.Tensor, generator: torch.Generator) -> torch.Tensor:
-    """Draw an index for each row, as [rows, 1]. `multinomial` is many times slower, and needs the device's generator."""
+    """Draw an index for each row, as [rows, 1]. `multinomial` is far slower, and needs the device's generator."""
     bounds = chances.cumsum(1)
     points = torch.rand((len(bounds), 1), generator=generator, dtype=torch.float32, device="cpu").to(bounds.device)
     return torch.searchsorted(bounds, points * bounds[:, -1:], right=True).clamp(max=bounds.shape[1] - 1)

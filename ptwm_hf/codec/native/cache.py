@@ -83,8 +83,8 @@ def run_compiler(*arguments: str) -> bytes:
 def _source_hash(package: str) -> str:
     import llvmlite.binding
 
-    folder = _CODEC.parents[1].joinpath(*package.split("."))
-    own = [folder / "jobs.py", *folder.glob("kernels/*.py")]
+    siblings = _CODEC.parents[1].joinpath(*package.split(".")).parent  # a layout's kernels may use another's
+    own = [*siblings.glob("*/jobs.py"), *siblings.glob("*/kernels/*.py")]
     with forks.LOCK:
         digest = xxhash.xxh3_64(f"{llvmlite.__version__} {llvmlite.binding.get_process_triple()}".encode())
     for path in sorted({*own, *_CODEC.glob("kernels/*.py"), *_CODEC.glob("language/*.py"), *_COMPILER}):

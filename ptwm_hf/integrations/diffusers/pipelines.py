@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from ptwm_hf.api.kept import SETTINGS
+from ptwm_hf.api.kept import saves_compressed
 from ptwm_hf.api.settings import Settings
 from ptwm_hf.errors import located
 from ptwm_hf.hub import bases
@@ -50,7 +50,7 @@ def save_pretrained(
 ) -> None:
     call, models = inspect.signature(original).bind(pipeline, *args, **kwargs), _models(pipeline)
     given, destination = call.arguments, Path(call.arguments["save_directory"])
-    is_ours = compress is not None or any(hasattr(model, SETTINGS) for model in models)
+    is_ours = compress is not None or any(saves_compressed(model) for model in models)
     with saving_components(pipeline, destination, compress, given):
         if not (is_ours and given.get("push_to_hub") and saving.uses_safetensors(given, compress)):
             return original(pipeline, *args, **kwargs)

@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from ptwm_hf.api.kept import SETTINGS, is_compressed
+from ptwm_hf.api.kept import is_compressed, saves_compressed
 from ptwm_hf.api.settings import Settings
 from ptwm_hf.checkpoint import conversion, guard, names
 from ptwm_hf.checkpoint.tree import Folder
@@ -36,7 +36,7 @@ if TYPE_CHECKING:
 
 
 def _is_asked(model: ModelMixin, /, *args: object, **kwargs: object) -> bool:
-    return bool(kwargs.get("compress", COMPRESS.get() or hasattr(model, SETTINGS)))
+    return bool(kwargs.get("compress", COMPRESS.get() or saves_compressed(model)))
 
 
 @patch(MODELING, "ModelMixin.save_pretrained", SAVING, uses=("save_directory", "push_to_hub"), asked_by=_is_asked)
@@ -47,7 +47,7 @@ def save_pretrained(
     given, destination = call.arguments, Path(call.arguments["save_directory"]).expanduser()
     compress = COMPRESS.get() if compress is None else compress
     settings = Settings.of(model, compress, kwargs.get("token"))
-    is_ours = compress is not None or hasattr(model, SETTINGS) or writing.needs_staging(destination, model)
+    is_ours = compress is not None or saves_compressed(model) or writing.needs_staging(destination, model)
     family = ".".join(filter(None, [WEIGHTS, given.get("variant")]))
     if not uses_safetensors(given, compress):
         with _plain_state(model):
@@ -118,7 +118,7 @@ def push_parts(
 ) -> object:
     """`push_to_hub` of a model or a pipeline, whose `parts` say how they save."""
     given = inspect.signature(original).bind(whole, *args, **kwargs).arguments
-    is_ours = compress is not None or any(hasattr(part, SETTINGS) for part in parts)
+    is_ours = compress is not None or any(saves_compressed(part) for part in parts)
     if not uses_safetensors(given, compress) or not is_ours:
         return original(whole, *args, **kwargs)
     push = begin_push(whole, [Settings.of(part, compress) for part in parts], given)

@@ -15,7 +15,7 @@ import torch
 from transformers import Trainer, TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 
 from ptwm_hf.api import files, packed_state
-from ptwm_hf.api.kept import SETTINGS
+from ptwm_hf.api.kept import saves_compressed
 from ptwm_hf.api.settings import recipe_of
 from ptwm_hf.checkpoint import names, staging
 from ptwm_hf.checkpoint.tree import Folder
@@ -101,7 +101,7 @@ class PtwmCallback(TrainerCallback):
 
     @contextlib.contextmanager
     def _saving_final(self, model: torch.nn.Module) -> Iterator[None]:
-        is_own = hasattr(model, SETTINGS) and not self.config and not self.differences
+        is_own = saves_compressed(model) and not self.config and not self.differences
         token = COMPRESS.set(None if is_own else PtwmConfig(self._recipe.method))
         try:
             yield

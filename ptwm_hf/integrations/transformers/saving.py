@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch.distributed
 
-from ptwm_hf.api.kept import SETTINGS
+from ptwm_hf.api.kept import saves_compressed
 from ptwm_hf.api.settings import Settings
 from ptwm_hf.checkpoint import guard, names
 from ptwm_hf.checkpoint.tree import Folder
@@ -29,7 +29,7 @@ if TYPE_CHECKING:
 
 
 def _is_asked(model: PreTrainedModel, /, *args: object, **kwargs: object) -> bool:
-    return bool(kwargs.get("compress", hasattr(model, SETTINGS)))
+    return bool(kwargs.get("compress", saves_compressed(model)))
 
 
 @patch(MODELING, "PreTrainedModel.save_pretrained", SAVING, uses=("save_directory", "push_to_hub"), asked_by=_is_asked)
@@ -45,7 +45,7 @@ def save_pretrained(
         return original(model, *args, **kwargs)
     compress = COMPRESS.get() if compress is None else compress
     settings = Settings.of(model, compress, given.get("token"))
-    is_ours = compress is not None or hasattr(model, SETTINGS)
+    is_ours = compress is not None or saves_compressed(model)
     if not is_ours and not writing.needs_staging(destination, model):
         return original(model, *args, **kwargs)
     if settings.recipe:
@@ -79,7 +79,7 @@ def push_to_hub(
 ) -> object:
     settings = Settings.of(model, compress, kwargs.get("token"))
     is_adapter = getattr(model, "_hf_peft_config_loaded", False)
-    if (compress is None and not hasattr(model, SETTINGS)) or (is_adapter and not compress):
+    if (compress is None and not saves_compressed(model)) or (is_adapter and not compress):
         return original(model, *args, **kwargs)
     _, *given = inspect.signature(original).bind(model, *args, **kwargs).arguments.items()
     options = dict(given)

@@ -81,6 +81,20 @@ class LevelProduct(NamedTuple):
     out: int
 
 
+class ExactProduct(NamedTuple):
+    band: int
+    first: int
+    last: int
+    blocks_per_item: int
+    batch: int
+    done: int  # the matrix's rows before `first`
+    rows: int  # of the whole matrix
+    strict: int  # always 1; see `tiered.jobs.TierProduct`, whose way to finish a row this shares
+    x: int
+    bias: int  # or 0
+    out: int
+
+
 def scratch_size(groups: int, classes: int, batch: int) -> int:
     """What any of the kernels needs for so many vectors; see `kernels.tiles`."""
     return 8192 + (groups + 1) * (48 * classes + 512 + (192 * classes + 512) * batch)
@@ -89,4 +103,5 @@ def scratch_size(groups: int, classes: int, batch: int) -> int:
 PACK = Kernel("ptwm_hf.layouts.levels.kernels.packing", "pack", Pack)
 UNPACK = Kernel("ptwm_hf.layouts.levels.kernels.values", "unpack", Unpack)
 LEVEL_DOT = Kernel("ptwm_hf.layouts.levels.kernels.products", "dot", LevelProduct)
+EXACT_DOT = Kernel("ptwm_hf.layouts.levels.kernels.exact", "dot", ExactProduct)
 LEVEL_ROWS = Kernel("ptwm_hf.layouts.levels.kernels.products", "weighted_rows", LevelProduct)

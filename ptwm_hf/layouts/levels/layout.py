@@ -18,9 +18,18 @@ from ptwm_hf.codec.recipe import Recipe
 from ptwm_hf.codec.tensors import CPU, bytes_of, element_of
 from ptwm_hf.layouts.base import Decoder, Layout, Matrix, Product, Role, Table, empty
 from ptwm_hf.layouts.levels import jobs
-from ptwm_hf.layouts.levels.jobs import CENTRED, MAX_BATCH, PARTIAL_SUMS, ROWWISE, STEPS, LevelProduct, Unpack
+from ptwm_hf.layouts.levels.jobs import (
+    CENTRED,
+    MAX_BATCH,
+    PARTIAL_SUMS,
+    ROWWISE,
+    STEPS,
+    ExactProduct,
+    LevelProduct,
+    Unpack,
+)
 from ptwm_hf.layouts.levels.packing import Packed
-from ptwm_hf.layouts.tiered.layout import TieredLayout
+from ptwm_hf.layouts.tiered.layout import LANES, TieredLayout
 
 _NONE = np.empty(0, np.uint16)
 _WORTH_A_THREAD = 1 << 16  # weights
@@ -72,11 +81,17 @@ class PackedLayout(Layout):
     def bind_linear(self, matrix: Matrix, batch: tuple[int, ...], order: int | None = None) -> Product | None:
         self.check_range(matrix.start, matrix.stop)
         columns = matrix.inputs if matrix.transposed else matrix.outputs
-        if order is not None or columns != self._columns or matrix.start % columns:
+        if columns != self._columns or matrix.start % columns:
             return None
         if math.prod(batch) > MAX_BATCH or Engine.default().isa == "scalar":
             return None
+        if order is not None:
+            return self._bind_exact_dot(matrix, batch) if order == LANES and matrix.transposed else None
         return self._bind_dot(matrix, batch) if matrix.transposed else self._bind_weighted_rows(matrix, batch)
+
+    def _bind_exact_dot(self, matrix: Matrix, batch: tuple[int, ...]) -> Product | None:
+        """The product in the order LANES, if the layout has a kernel for it."""
+        return None
 
     def _bind_dot(self, matrix: Matrix, batch: tuple[int, ...]) -> Product:
         launches = self._bind_bands(jobs.LEVEL_DOT, matrix, math.prod(batch), Engine.default().threads)
@@ -148,6 +163,25 @@ class LevelsLayout(PackedLayout):
     @classmethod
     def pack(cls, values: Layout, role: Role, device: torch.device) -> Self | None:
         return cls(levels) if (levels := values.levels()) else None
+
+    def _bind_exact_dot(self, matrix: Matrix, batch: tuple[int, ...]) -> Product | None:
+        spans = list(self._spans(matrix.start // self._columns, matrix.stop // self._columns))
+        if self.dtype.itemsize != 2 or self._columns % 64 or not all(band.fits_16_bits for band, *_ in spans):
+            return None
+        engine, vectors, launches = Engine.default(), math.prod(batch), []
+        for band, low, high, done in spans:
+            per_item, scratch = band.shares(low, high, engine.threads)[0], band.scratch(vectors)
+            job = ExactProduct(band.address, low, high, per_item, vectors, done, matrix.outputs, 1, 0, 0, 0)
+            # Even a thread without rows must say whether it flushes denormals: torch might have given it some.
+            launches.append(engine.bind(jobs.EXACT_DOT, self._variant, job, engine.threads, scratch, operands=3))
+        shape = (*batch, matrix.outputs)
+
+        def product(x: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor | None:
+            out = x.new_empty(shape, dtype=self.dtype)
+            operands = x.data_ptr(), 0 if bias is None else bias.data_ptr(), out.data_ptr()
+            return None if any(launch(*operands) for launch in launches) else out
+
+        return product
 
     def levels(self) -> Levels:
         def unpacked(number: int) -> Band:

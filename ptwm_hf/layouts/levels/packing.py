@@ -37,6 +37,7 @@ class Packed:
         self, integers: np.ndarray, factors: Sequence[np.ndarray], kind: int, top: int, engine: Engine
     ) -> None:
         self.rows, self.columns = integers.shape
+        self.fits_16_bits = bool(integers.min() >= -(1 << 15) and integers.max() < 1 << 15)
         groups, tiles = -(-self.columns // GROUP), -(-self.rows // TILE)
         row_spreads, column_spreads = spreads(integers)
         rows, columns = _sorted_within(row_spreads, BLOCK, TILE), _sorted_within(column_spreads, SORTED_TOGETHER, GROUP)
