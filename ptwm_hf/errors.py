@@ -1,6 +1,9 @@
 """The exceptions that ptwm_hf raises, and how their messages quote users' text."""
 
+import contextlib
+import errno
 import functools
+from collections.abc import Iterator
 from types import TracebackType
 
 from safetensors import SafetensorError
@@ -39,6 +42,21 @@ def _both(first: type[Exception], second: type[Exception]) -> type[Exception]:
         return also, (first(*first.__reduce__(error)[1]), *kinds)
 
     return type(first.__name__, (first, second), {"__reduce__": reduce, "__module__": first.__module__})
+
+
+def is_shortage(error: BaseException) -> bool:
+    """Whether the process ran out of open files or memory. That says nothing about the file that it was reading."""
+    return isinstance(error, OSError) and error.errno in (errno.EMFILE, errno.ENFILE, errno.ENOMEM)
+
+
+@contextlib.contextmanager
+def skipping_unreadable() -> Iterator[None]:
+    """Leave the block if it meets a file that is missing, damaged or forbidden. A shortage is still an error."""
+    try:
+        yield
+    except (PtwmError, OSError) as error:
+        if is_shortage(error):
+            raise
 
 
 def printable(text: object) -> str:

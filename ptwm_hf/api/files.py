@@ -1,7 +1,7 @@
 """`safe_open`, `load_file` and `save_file`: the safetensors interface, for compressed files."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -13,6 +13,7 @@ from safetensors import SafetensorError
 
 from ptwm_hf.api.kept import is_compressed
 from ptwm_hf.checkpoint.staging import replacing
+from ptwm_hf.checkpoint.weight_sets import Opener
 from ptwm_hf.codec.native.engine import Engine
 from ptwm_hf.codec.recipe import Recipe
 from ptwm_hf.codec.tensors import bytes_of, check_dense, element_of
@@ -64,13 +65,16 @@ class SafeFile:
         device: Device | None = "cpu",
         *,
         backend: str = "mmap",
+        opener: Callable[[], Opener] = bases.opener,
         **options: object,
     ) -> None:
+        """`opener` gives what `shard` was opened with. A pickle of this handle opens the file again with it."""
         if framework not in ("pt", "torch", "pytorch", "np", "numpy"):
             raise UnsupportedFormatError(f"{shard.source.name}: ptwm_hf reads torch and NumPy, not {framework!r}")
         if backend not in ("mmap", "pread"):
             raise PtwmError(f"backend must be 'mmap' or 'pread', not {backend!r}")
         self._shard: Shard | None = shard
+        self._backend, self._opener = backend, opener
         try:
             self.as_numpy, self.device = framework in ("np", "numpy"), torch.device("cpu" if device is None else device)
         except (RuntimeError, TypeError) as error:
@@ -85,7 +89,8 @@ class SafeFile:
         self._shard = None  # the file closes once the slices taken from it are gone too
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return safe_open, (self._opened.source.path, "np" if self.as_numpy else "pt", self.device)
+        framework = "np" if self.as_numpy else "pt"
+        return reopen, (self._opened.source.path, framework, self.device, self._backend, self._opener)
 
     def keys(self) -> list[str]:
         return sorted(self._opened.specs)
@@ -138,7 +143,12 @@ def safe_open(
     `base_model` says where the base is now, if the file stores differences from one. Either `backend` reads
     the file, because mapped bytes could change after they were verified.
     """
-    return SafeFile(open_shard(filename, base_model), framework, device, backend=backend)
+    return reopen(filename, framework, device, backend, bases.way_to_open(base_model))
+
+
+def reopen(filename: PathLike, framework: str, device: Device, backend: str, opener: Callable[[], Opener]) -> SafeFile:
+    """Open a file with all of a handle's arguments. Pickles name this function, so it stays where it is."""
+    return SafeFile(opener().lone_shard(FileSource(filename)), framework, device, backend=backend, opener=opener)
 
 
 def load_file(

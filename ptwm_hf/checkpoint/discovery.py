@@ -1,6 +1,5 @@
 """Finds the sets of weights among a folder's files, and chooses between rivals as transformers does."""
 
-import contextlib
 import posixpath
 from typing import NamedTuple
 
@@ -8,7 +7,7 @@ from ptwm_hf.checkpoint import guard, names
 from ptwm_hf.checkpoint.tree import Tree
 from ptwm_hf.checkpoint.weight_sets import Opener, WeightSet
 from ptwm_hf.container import bounded_json
-from ptwm_hf.errors import CorruptCheckpointError, PtwmError, UnsupportedFormatError
+from ptwm_hf.errors import CorruptCheckpointError, PtwmError, UnsupportedFormatError, skipping_unreadable
 
 _MAIN_FAMILIES = ("model", "diffusion_pytorch_model", "adapter_model")  # what loaders take unless told otherwise
 
@@ -66,7 +65,7 @@ def _is_needed(tree: Tree, entry: str, chosen: dict[str, str]) -> bool:
 
 def named_by_config(tree: Tree) -> str | None:
     """The weight file that the config tells transformers to load, if any."""
-    with contextlib.suppress(PtwmError, OSError):
+    with skipping_unreadable():
         if source := tree.find(names.CONFIG):
             text = guard.remove(bounded_json.read(source, "the config"))
             name = bounded_json.parse_object(text, "the config", unique_keys=False).get(guard.KEY)
@@ -76,7 +75,7 @@ def named_by_config(tree: Tree) -> str | None:
 
 def _is_ours(tree: Tree, name: str) -> bool:
     """Our keys come early, in a header and in an index."""
-    with contextlib.suppress(PtwmError, OSError):
+    with skipping_unreadable():
         if source := tree.find(name):
             return b'"ptwm_hf' in source.read(0, min(source.size, 4096)).tobytes()
     return False

@@ -10,7 +10,7 @@ from ptwm_hf.checkpoint import commit, disk, locks, names, places
 from ptwm_hf.checkpoint.index import Index
 from ptwm_hf.checkpoint.tree import STAGING_PREFIX, Folder
 from ptwm_hf.container.source import FileSource
-from ptwm_hf.errors import PtwmError
+from ptwm_hf.errors import PtwmError, skipping_unreadable
 
 # Told of the files that a save is about to replace or remove. It raises to stop the save.
 Check = Callable[[list[Path]], None]
@@ -116,7 +116,7 @@ def _superseded(folder: Path, new: list[str]) -> list[str]:
     old = set(names.superseded(existing, new))
     shards: dict[bool, set[str]] = {True: set(), False: set()}
     for name in filter(names.is_index, existing):
-        with contextlib.suppress(PtwmError, OSError):
+        with skipping_unreadable():
             shards[name in old or name in new].update(Index(FileSource(folder / name)).shards)
     orphans = set(filter(names.is_safetensors, shards[True] - shards[False]))
     return sorted(old | (orphans & existing).difference(new))
@@ -150,7 +150,7 @@ def _areas(folder: Path) -> list[Path]:
 def _pending(folder: Path) -> list[Path]:
     areas = []
     for part in _areas(folder):
-        with contextlib.suppress(PtwmError, OSError):  # a part that is being made or removed
+        with skipping_unreadable():  # a part that is being made or removed
             if commit.is_committed(area := commit.area_of(part)):
                 areas.append(area.parent.resolve() / area.name)
     return areas
@@ -159,7 +159,7 @@ def _pending(folder: Path) -> list[Path]:
 def _sweep(folder: Path, now: float) -> None:
     """Remove what killed saves wrote but did not commit."""
     for area in _areas(folder):
-        with contextlib.suppress(PtwmError, OSError):
+        with skipping_unreadable():
             if commit.area_of(area) == area and not locks.is_held(area / commit.LOCK, now):
                 (area / commit.LOCK).unlink(missing_ok=True)  # first, so that a saver that was only stalled can tell
                 commit.discard(area)

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from ptwm_hf.checkpoint import commit, names, staging
-from ptwm_hf.errors import CorruptCheckpointError, PtwmError
+from ptwm_hf.errors import CorruptCheckpointError, PtwmError, is_shortage, skipping_unreadable
 
 
 def settle(folder: Path) -> None:
@@ -16,9 +16,11 @@ def settle(folder: Path) -> None:
         for above in folder.absolute().parents[:2] if commit.is_blocked(folder) else ():
             staging.recover(above)  # release 0.1 kept no part in a pipeline's subfolders
     except OSError as error:
+        if is_shortage(error):
+            raise
         if commit.is_blocked(folder):
             raise CorruptCheckpointError(
-                f"{folder}: a save is running there, or was interrupted and cannot be completed ({error.strerror})"
+                f"{folder}: a save there has not finished, and this process cannot complete it ({error.strerror})"
             ) from error
 
 
@@ -44,6 +46,8 @@ class Watch:
 
     def check(self) -> None:
         for folder, before in self._stamps.items():
+            if not os.path.isdir(folder):
+                raise PtwmError(f"{folder}: it was moved or deleted while its weights were read")
             if self._stamp(folder) != before:
                 raise PtwmError(f"{folder}: its weights changed while they were read: a save is running; try again")
 
@@ -53,16 +57,17 @@ class Watch:
         try:
             yield
         except Exception:
-            self.check()
+            with contextlib.suppress(OSError):  # then nothing is known of a save, and the first error stands
+                self.check()
             raise
         self.check()
 
     def _stamp(self, folder: Path) -> dict[str, tuple[int, int]]:
         stamps = {}
-        with contextlib.suppress(OSError):
+        with skipping_unreadable():
             weights = list(filter(names.is_weights, os.listdir(folder)))
             for name in [name for name in weights if names.family(name) == self._family] or weights:
-                with contextlib.suppress(OSError):
+                with skipping_unreadable():
                     status = os.stat(folder / name)
                     stamps[name] = status.st_size, status.st_mtime_ns
         return stamps

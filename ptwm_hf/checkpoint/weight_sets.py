@@ -19,7 +19,7 @@ from ptwm_hf.container.pickled import PickledShard
 from ptwm_hf.container.shard import BaseLookup, CompressedShard, PlainShard, Shard
 from ptwm_hf.container.source import FileSource, Source
 from ptwm_hf.container.stored import StoredTensor
-from ptwm_hf.errors import CorruptCheckpointError, PtwmError, located
+from ptwm_hf.errors import CorruptCheckpointError, PtwmError, is_shortage, located
 
 # locate(base, source, moved): each tree and entry file where the base model that `source` names may be.
 # `moved` is where the user says that it is now.
@@ -155,6 +155,8 @@ def _require(tree: Tree, name: str) -> Source:
     try:
         source = tree.find(name)
     except OSError as error:
+        if is_shortage(error):
+            raise
         raise PtwmError(f"{tree.label}: cannot read {name!r} ({error.strerror or error})") from error
     if source is None:
         raise CorruptCheckpointError(f"{tree.label}: {name!r} is missing; download or save the checkpoint again")

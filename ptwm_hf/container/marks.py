@@ -4,6 +4,7 @@ import os
 import re
 
 from ptwm_hf import limits
+from ptwm_hf.errors import is_shortage
 
 # Our format's three keys, and the marks of the ptwm and ZipNN packages.
 _MARK = re.compile(rb'"(ptwm_hf_|ptwm_compressed_vectors"|znn_compressed_vectors"|__ptwm_payload__"|ptwm-shell")')
@@ -16,7 +17,9 @@ def is_marked(path: str | os.PathLike[str]) -> bool:
             head = file.read(_PEEK)
             rest = min(_header_end(head), os.fstat(file.fileno()).st_size) - len(head)
             return has_mark(head) or has_mark(head + file.read(rest))
-    except (OSError, TypeError, ValueError):
+    except (OSError, TypeError, ValueError) as error:
+        if is_shortage(error):
+            raise
         return False  # safetensors reports these in its own way
 
 

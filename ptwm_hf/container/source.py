@@ -4,7 +4,6 @@ Files are read, never mapped: mapped bytes can change after their checksum was v
 mapping kills the process, and mapped pages count against its memory.
 """
 
-import contextlib
 import ctypes
 import errno
 import os
@@ -33,6 +32,11 @@ class Source:
     size: int
     path: str | None = None
     modified = 0  # in nanoseconds
+    identity: tuple[int, int] | None = None  # a local file's device and inode
+
+    def is_current(self) -> bool:
+        """Whether the name that it was opened by still leads to these bytes."""
+        return True
 
     def read_into(self, start: int, out: np.ndarray, engine: Engine | None = None) -> None:
         raise NotImplementedError
@@ -93,6 +97,7 @@ class FileSource(Source):
         self._status = (descriptor := Descriptor(self.name)).status
         self._hold(descriptor)
         self.size, self.modified = self._status.st_size, self._status.st_mtime_ns
+        self.identity = self._status.st_dev, self._status.st_ino
 
     def __del__(self) -> None:
         self._holders.pop(id(self), None)
@@ -109,11 +114,19 @@ class FileSource(Source):
         """Hold on to the result for as long as its `fileno` is in use."""
         if descriptor := self._descriptor:
             return descriptor
-        with contextlib.suppress(FileNotFoundError):
-            status = (descriptor := Descriptor(self._place)).status
-            if (status.st_size, status.st_mtime_ns, status.st_ino) == (self.size, self.modified, self._status.st_ino):
-                return self._hold(descriptor)
-        raise PtwmError("the file was replaced while it was read: a save is running; open it again")
+        try:
+            descriptor = Descriptor(self._place)
+        except FileNotFoundError:
+            raise PtwmError("the file was moved or deleted while it was read") from None
+        if not self._is_unchanged(descriptor.status):
+            raise PtwmError("the file was replaced while it was read: a save is running; open it again")
+        return self._hold(descriptor)
+
+    def is_current(self) -> bool:
+        try:
+            return self._is_unchanged(os.stat(self._place))
+        except FileNotFoundError:
+            return False
 
     def read_into(self, start: int, out: np.ndarray, engine: Engine | None = None) -> None:
         descriptor = self.descriptor()
@@ -134,6 +147,9 @@ class FileSource(Source):
             if not count:
                 raise CorruptCheckpointError("the file was truncated while it was open")
             done += count
+
+    def _is_unchanged(self, status: os.stat_result) -> bool:
+        return (status.st_size, status.st_mtime_ns, status.st_ino) == (self.size, self.modified, self._status.st_ino)
 
     def _hold(self, descriptor: Descriptor) -> Descriptor:
         most = (os.sysconf("SC_OPEN_MAX") if os.name == "posix" else 8192) // 2

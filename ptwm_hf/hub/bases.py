@@ -4,7 +4,7 @@ import os
 import posixpath
 import re
 import warnings
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import partial
 from pathlib import Path
 from typing import Any, Self
@@ -49,6 +49,13 @@ def opener(
     """`arguments` are those of `from_pretrained`, whose cache and token serve the base model too."""
     locate = partial(_locate, Access.of(arguments or {}))
     return Opener(Engine.default(threads), locate, (moved_base and os.fspath(moved_base)) or None)
+
+
+def way_to_open(
+    moved_base: str | os.PathLike[str] | None, arguments: Mapping[str, Any] | None = None
+) -> Callable[[], Opener]:
+    """`opener` with these arguments, in a form that can be pickled and survives a change of directory."""
+    return partial(opener, settle(moved_base) if moved_base else None, arguments=Access.of(arguments or {}))
 
 
 def settle(name: str | os.PathLike[str]) -> str:

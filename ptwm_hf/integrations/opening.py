@@ -22,8 +22,7 @@ def as_config(value: object) -> PtwmConfig | None:
 
 
 def opener_of(load: Load) -> Opener:
-    base = load.config.base_model if load.config else None
-    return bases.opener(base and bases.settle(base), arguments=load.arguments)
+    return bases.way_to_open(load.config.base_model if load.config else None, load.arguments)()
 
 
 def folder_of(load: Load) -> Path:

@@ -1,6 +1,7 @@
 """Opens the files that other libraries ask safetensors for, as the running load or the model would have it."""
 
 import os
+from functools import partial
 from typing import Any
 
 import torch
@@ -11,6 +12,7 @@ from ptwm_hf.container.shard import Shard
 from ptwm_hf.container.source import FileSource
 from ptwm_hf.container.stored import StoredTensor
 from ptwm_hf.errors import PtwmError
+from ptwm_hf.hub import bases
 from ptwm_hf.integrations.offload import BoundPath
 from ptwm_hf.integrations.state import LOAD, Load
 
@@ -25,7 +27,7 @@ class LoadSlice(SafeSlice):
     def __getitem__(self, index: Any) -> Any:
         try:
             return super().__getitem__(index)
-        except PtwmError as error:
+        except (PtwmError, OSError) as error:
             self.load.error = error
             raise
 
@@ -49,12 +51,15 @@ def open_file(path: str | os.PathLike[str], *args: Any, **kwargs: Any) -> SafeFi
     """None for a plain file, which safetensors reads itself."""
     load = LOAD.get()
     if isinstance(path, BoundPath):
-        shard = path.opener().lone_shard(FileSource(path))
+        opener, shard = path.opener, path.opener().lone_shard(FileSource(path))
+    elif load and (opened := load.shard_at(path)):
+        opener, shard = bases.way_to_open(load.config.base_model if load.config else None, load.arguments), opened
     else:
-        shard = (load and load.shard_at(path)) or files.open_shard(path)
+        opener, shard = bases.opener, files.open_shard(path)
     if shard.format == "safetensors" and not (load and load.keeps_compressed):
         return None
-    return LoadFile(load, shard, *args, **kwargs) if load else SafeFile(shard, *args, **kwargs)
+    kind = partial(LoadFile, load) if load else SafeFile
+    return kind(shard, *args, opener=opener, **kwargs)
 
 
 def open_bytes(data: bytes) -> SafeFile | None:

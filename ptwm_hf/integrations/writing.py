@@ -6,7 +6,6 @@ after it has removed tied weights and split fused experts, so no model needs cod
 
 from __future__ import annotations
 
-import functools
 import os
 import warnings
 from collections.abc import Callable, Iterable
@@ -20,7 +19,6 @@ from ptwm_hf.api.kept import is_compressed
 from ptwm_hf.api.settings import Settings, recipe_of
 from ptwm_hf.checkpoint import conversion, disk, index, names, places, staging
 from ptwm_hf.checkpoint.tree import Folder
-from ptwm_hf.checkpoint.weight_sets import Opener
 from ptwm_hf.codec.native import heap
 from ptwm_hf.codec.recipe import Recipe
 from ptwm_hf.container import streaming
@@ -41,7 +39,7 @@ def remember(model: torch.nn.Module, config: PtwmConfig | None, shards: Iterable
     """Note on a loaded model how it saves: as the caller asked, or else as its checkpoint was saved."""
     shards = list(shards)
     base = bases.settle(config.base_model) if config and config.base_model else None
-    offload.bind(model, _way_to_open(base, access))
+    offload.bind(model, bases.way_to_open(base, access))
     if not config and all(shard.format == "safetensors" for shard in shards):
         return
     earlier = next((shard.manifest.recipe for shard in shards if shard.manifest), None)
@@ -88,11 +86,6 @@ def save(
     _follow_offloaded_weights(model, destination, written, settings.access)
     conversion.warn_of_old_adapter(destination, written)
     return written
-
-
-def _way_to_open(base: str | None, access: Access) -> Callable[[], Opener]:
-    """It outlives the load in an offloaded model, and can be pickled."""
-    return functools.partial(bases.opener, base, arguments=access)
 
 
 def _choose_base(settings: Settings, destination: Path, family: str) -> bases.ChosenBase | None:
@@ -181,7 +174,7 @@ def _follow_offloaded_weights(model: torch.nn.Module, destination: Path, written
     if stale := _offloaded_to(model, destination):
         shards = [files.open_shard(destination / name) for name in written if name.endswith(names.SUFFIX)]
         homes = {name: str(shard.source.path) for shard in shards for name in shard.specs}
-        opener = _way_to_open(None, access)
+        opener = bases.way_to_open(None, access)
         for entry in stale:
             if home := homes.get(entry.get("weight_name", "")):
                 entry[offload.FILE] = offload.BoundPath.of(home, opener)

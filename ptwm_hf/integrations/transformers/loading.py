@@ -62,7 +62,7 @@ def from_pretrained(
             nn.keep_weights(model, load.config.fused, load.config.modules_to_not_convert)
         return result
     except Exception as error:
-        if load.error and not isinstance(error, PtwmError):
+        if load.error and error is not load.error and not isinstance(error, PtwmError):
             raise load.error from error
         if guard.OPENING in str(error):
             LOADING.require()
