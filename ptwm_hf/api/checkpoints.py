@@ -10,8 +10,9 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from huggingface_hub.utils import tqdm
 
-from ptwm_hf.checkpoint import conversion, discovery, names, places
+from ptwm_hf.checkpoint import conversion, discovery, names, places, staging
 from ptwm_hf.checkpoint.conversion import Target, Team
+from ptwm_hf.checkpoint.safeguard import Safeguard
 from ptwm_hf.checkpoint.tree import Folder, Tree
 from ptwm_hf.checkpoint.watch import Watch
 from ptwm_hf.checkpoint.weight_sets import Opener, WeightSet
@@ -140,29 +141,38 @@ def run(
         recipe = Recipe(recipe.method)
     if checkpoint.is_single_file and (destination.is_dir() or os.fspath(dst).endswith(("/", os.sep))):
         destination /= names.as_safetensors(checkpoint.files[0])
-    target = _target(location, checkpoint, destination, recipe)
+    base = _open_base(location, checkpoint, destination) if recipe else None
+    safeguard = _safeguard(location, checkpoint, destination, base)
+    return _convert(checkpoint, destination, Target(recipe, base), safeguard, team)
+
+
+def _convert(checkpoint: Checkpoint, destination: Path, target: Target, safeguard: Safeguard, team: Team) -> Converted:
     for error in checkpoint.unreadable.values() if team.rank == 0 else ():
-        warnings.warn(f"Not converted, as the model loads without it: {error}", stacklevel=3)
+        warnings.warn(f"Not converted, as the model loads without it: {error}", stacklevel=4)
 
     source, total = checkpoint.tree, sum(shard.plain_size for shard in checkpoint.shards) // team.size
     assert isinstance(source, Folder)
-    with progress("Compressing" if recipe else "Decompressing", total, hidden=team.rank > 0) as bar:
+    with progress("Compressing" if target.recipe else "Decompressing", total, hidden=team.rank > 0) as bar:
         if checkpoint.is_single_file:
-            conversion.convert_file(checkpoint.models[0], destination, target, bar.update, team)
+            conversion.convert_file(checkpoint.models[0], destination, target, safeguard, bar.update, team)
             folder, files = destination.parent, [destination.name]
         else:
-            folder, check = destination, checkpoint.watch.check
+            folder = destination
             files = conversion.convert_folder(
-                source, checkpoint.files, checkpoint.models, destination, target, bar.update, team, check
+                source, checkpoint.files, checkpoint.models, destination, target, safeguard, bar.update, team
             )
     return Converted(folder, files, _size_on_disk(checkpoint), places.bytes_on_disk(folder / name for name in files))
 
 
 def _size_on_disk(checkpoint: Checkpoint) -> int:
+    return places.bytes_on_disk(filter(os.path.isfile, _paths(checkpoint)))
+
+
+def _paths(checkpoint: Checkpoint) -> list[Path]:
     source = checkpoint.tree
     assert isinstance(source, Folder)
     read = {*checkpoint.files, *(name for model in checkpoint.models for name in model.files)}
-    return places.bytes_on_disk(source.path / name for name in read if os.path.isfile(source.path / name))
+    return [source.path / name for name in sorted(read)]
 
 
 def _calibrate(
@@ -185,12 +195,13 @@ def _calibrate(
         raise ValueError("calibrated weights cannot be stored as differences from a base model")
     if destination.is_file() or places.is_same(source.path, destination):
         raise PtwmError(f"{destination}: it is the source, or not a folder; choose another destination")
-    _target(location, checkpoint, destination, None)
+    safeguard = _safeguard(location, checkpoint, destination, None)
+    safeguard.check(staging.displaced(destination, [*map(names.as_safetensors, checkpoint.files), "model.safetensors"]))
     with calibrated_copy(
         source.path, checkpoint.files, checkpoint.models, location.name, recipe, location.base_model, data, excluded
     ) as copy:
-        checkpoint.watch.check()
-        done = run(Location(str(copy), threads=location.threads), destination, Recipe(recipe.method))
+        rounded = Location(str(copy), threads=location.threads).open()
+        done = _convert(rounded, destination, Target(Recipe(recipe.method)), safeguard, team)
     return done._replace(size_before=_size_on_disk(checkpoint))
 
 
@@ -215,17 +226,26 @@ def _tensors(checkpoint: Checkpoint) -> set[tuple[str, str]]:
     return {(names.family(model.entry), name) for model in checkpoint.models for name in model.homes}
 
 
-def _target(location: Location, checkpoint: Checkpoint, destination: Path, recipe: Recipe | None) -> Target:
-    base, base_files = None, []
-    if recipe and location.base_model:
-        base = bases.ChosenBase(location.base_model, location.opener, destination)
-        base.require_any(names.family(model.entry) for model in checkpoint.models)
-        base.warn_of_rotation()
-        base_files += base.files
-    for ancestor in (ancestor for model in checkpoint.models for ancestor in model.ancestors()):
-        bases.refuse_overwrite(ancestor.paths, destination, ancestor.folder)
-        base_files += ancestor.paths
-    return Target(recipe, base, base_files)
+def _open_base(location: Location, checkpoint: Checkpoint, destination: Path) -> bases.ChosenBase | None:
+    if not location.base_model:
+        return None
+    base = bases.ChosenBase(location.base_model, location.opener, destination)
+    base.require_any(names.family(model.entry) for model in checkpoint.models)
+    base.warn_of_rotation()
+    return base
+
+
+def _safeguard(
+    location: Location, checkpoint: Checkpoint, destination: Path, base: bases.ChosenBase | None
+) -> Safeguard:
+    return Safeguard(
+        location.opener,
+        others=None if checkpoint.is_single_file else destination,
+        sources=_paths(checkpoint),
+        base_files=[path for model in checkpoint.models for ancestor in model.ancestors() for path in ancestor.paths],
+        bases=base.sets if base else (),
+        recheck=checkpoint.watch.check,
+    )
 
 
 def progress(label: str, total: int, hidden: bool = False) -> tqdm:

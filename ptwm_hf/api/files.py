@@ -12,6 +12,7 @@ import torch
 from safetensors import SafetensorError
 
 from ptwm_hf.api.kept import is_compressed
+from ptwm_hf.checkpoint.safeguard import Safeguard
 from ptwm_hf.checkpoint.staging import replacing
 from ptwm_hf.checkpoint.weight_sets import Opener
 from ptwm_hf.codec.native.engine import Engine
@@ -190,8 +191,9 @@ def save_file(
     if (target := path if filename is None else filename) is None or None not in (filename, path):
         raise TypeError("save_file() takes exactly one of filename and path")
     how, items = Compression(Recipe(method), Engine.default()), items_of(tensors)
+    place = Path(target).expanduser()
     try:
-        with replacing(Path(target).expanduser()) as draft:
+        with replacing(place, Safeguard(bases.opener(), entries=[place.name])) as draft:
             write_compressed(draft, items, metadata, how, lambda size: None)
     except OSError as error:
         raise also(error, SafetensorError).with_traceback(error.__traceback__) from None

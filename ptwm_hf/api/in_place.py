@@ -11,20 +11,17 @@ from huggingface_hub import constants
 
 from ptwm_hf.api import packed_state
 from ptwm_hf.api.checkpoints import Location, progress
-from ptwm_hf.checkpoint import in_place, inventory, names, places, staging
+from ptwm_hf.checkpoint import in_place, inventory, names, origins, places, runs, staging
 from ptwm_hf.checkpoint.conversion import Target
 from ptwm_hf.checkpoint.inventory import Model
-from ptwm_hf.checkpoint.sharing import Sharing, has_links
+from ptwm_hf.checkpoint.planning import Planner, Step
+from ptwm_hf.checkpoint.safeguard import Safeguard
 from ptwm_hf.checkpoint.tree import Folder
 from ptwm_hf.checkpoint.watch import Watch
 from ptwm_hf.checkpoint.weight_sets import WeightSet
 from ptwm_hf.codec.recipe import Recipe
-from ptwm_hf.container.marks import is_marked
-from ptwm_hf.container.shard import Shard
 from ptwm_hf.errors import PtwmError, UnsupportedFormatError, describe
 from ptwm_hf.hub import bases, cache, repos
-
-_COPY_INSTEAD = "could not be restored byte for byte; `ptwm-hf compress SRC DST` converts a copy"
 
 
 @dataclass
@@ -37,6 +34,7 @@ class Outcome:
     is_changed: bool = False
     skipped: list[str] = field(default_factory=list)  # why, for weights that are not for this kind of conversion
     failures: list[str] = field(default_factory=list)
+    unnamed: list[Path] = field(default_factory=list)  # saved compressed; they would be converted if they were named
     notes: list[str] = field(default_factory=list)
 
 
@@ -49,6 +47,7 @@ class Conversion:
         if location.revision:
             raise ValueError("--in-place takes no --revision; give the revision's folder in the cache")
         self._location, self._recipe, self._file = location, recipe, None
+        self._base = location.base_model if recipe else None  # in an undo, it says where a base has moved
         path = _path_of(location.name)
         if path.is_dir():
             self._models = [model for model in inventory.models_in(path) if model.folders]
@@ -59,113 +58,93 @@ class Conversion:
             self._models, self._file = [Model(location.name, [path.parent], repo)], path.name
         if not self._models:
             raise UnsupportedFormatError(f"{location.name}: it has no weights; expected *.safetensors")
-        if recipe and location.base_model and any(model.repo for model in self._models):
+        self._repos = [model.repo for model in self._models if model.repo]
+        if self._base and self._repos:
             raise ValueError("a model in a cache cannot be stored as a difference")
-        self._sharing = Sharing(self._models)
+        opener = bases.opener(threads=location.threads)
+        self._planner = Planner(path, self._models, recipe, opener, to_differences=bool(self._base))
+        self._caches = cache.Caches(self._repos, self._planner.dependents, opener)
 
     def __iter__(self) -> Iterator[Outcome]:
         for model in self._models:
-            outcome = Outcome(model.name, self._size([model]))
-            with _reported(outcome), cache.opened(model.repo) if model.repo else contextlib.nullcontext():
+            outcome = Outcome(model.name, places.bytes_on_disk(self._files(model)))
+            opened = self._caches.opened(model.repo, outcome.notes) if model.repo else contextlib.nullcontext()
+            with _reported(outcome), opened as repo:
                 for folder in model.folders:
-                    with _reported(outcome):
-                        self._convert_folder(folder, model.repo, outcome)
-            outcome.size_after = self._size([model])
+                    with _reported(outcome), runs.keeping_time(folder):
+                        self._convert_folder(folder, repo, outcome)
+            outcome.size_after = places.bytes_on_disk(self._files(model))
             yield outcome
 
     def size(self) -> int:
         """The bytes that all of it takes now. A cache's shared store counts, as another repo may keep a file there."""
-        stores = {model.repo.parent / "blobs" for model in self._models if model.repo}
-        return self._size(self._models, [path for store in stores for path in store.glob("*/*")])
+        stores = {repo.parent / "blobs" for repo in self._repos}
+        shared = [path for store in stores for path in store.glob("*/*")]
+        return places.bytes_on_disk([*shared, *(path for model in self._models for path in self._files(model))])
 
-    def _size(self, models: list[Model], more: list[Path] | None = None) -> int:
-        blobs = [path for model in models if model.repo for path in model.repo.glob("blobs/*")]
-        return places.bytes_on_disk([*self._files(models), *blobs, *(more or ())])
-
-    def _files(self, models: list[Model]) -> list[Path]:
-        paths = (path for model in models for folder in model.folders for path in folder.glob("*"))
+    def _files(self, model: Model) -> list[Path]:
+        """Its files, and in a cache, whatever other form of them is on disk."""
         if self._file and not names.is_index(self._file):
-            return [path for path in paths if path.name == self._file]
-        return [path for path in paths if os.path.isfile(path)]
+            paths = [folder / self._file for folder in model.folders]
+        else:
+            paths = [path for folder in model.folders for path in folder.glob("*") if os.path.isfile(path)]
+        blobs = [blob for path in paths if model.repo for blob in places.route(path)[1:2]]
+        return [*paths, *(form for blob in blobs for form in cache.forms_of(blob))]
 
-    def _convert_folder(self, folder: Path, repo: Path | None, outcome: Outcome) -> None:
+    def _convert_folder(self, folder: Path, repo: cache.Repo | None, outcome: Outcome) -> None:
         staging.tidy(folder)
-        if (
-            self._recipe
-            and self._location.base_model
-            and places.is_same(folder, os.path.expanduser(self._location.base_model))
-        ):
+        if self._base and places.is_same(folder, os.path.expanduser(self._base)):
             outcome.skipped.append(f"{folder}: it is the base model")
             return
-        if not self._recipe and not self._file:
-            if packed_state.is_packed(state := folder / packed_state.OPTIMIZER):
-                outcome.notes.append(f"{state} still needs ptwm_hf; torch.save(torch.load(path), path) makes it plain")
-            if not any(is_marked(folder / name) for name in inventory.weight_files(folder)) and not names.is_twin(
-                folder / names.CONFIG
-            ):
-                return  # whatever state it is in, it is plain
-        if self._recipe and not self._file:
-            outcome.skipped += [f"{folder / name}: it {_COPY_INSTEAD}" for name in inventory.other_weights(folder)]
-        if self._file and names.as_safetensors(self._file) != self._file:
-            outcome.skipped = [f"{folder / self._file}: it {_COPY_INSTEAD}"]
-            return
-        watch = Watch(folder)
-        with watch.checking():
-            groups = _sharing_files(self._open(folder, outcome))
-        for entries in groups:
+        if not self._recipe and not self._file and packed_state.is_packed(state := folder / packed_state.OPTIMIZER):
+            outcome.notes.append(f"{state} still needs ptwm_hf; torch.save(torch.load(path), path) makes it plain")
+        with Watch(folder).checking():
+            plan = self._planner.plan(folder, repo.path if repo else None)
+        outcome.skipped += plan.skipped
+        outcome.failures += plan.failures
+        outcome.unnamed += plan.unnamed
+        if not self._recipe:
+            outcome.notes += [f"{path} stays compressed, as it was published" for path in plan.published]
+        for step in plan.steps:
             with _reported(outcome):
-                # Opened only now and dropped after, since an open file keeps its space.
-                watch, opener = Watch(folder), self._location.opener
-                models = [WeightSet(Folder(folder), entry, opener) for entry in entries]
-                self._convert(folder, repo, models, watch, outcome)
-                del models
+                self._take(step, folder, repo, outcome)
+                if repo:
+                    repo.collect()
+        if repo:
+            origins.drop_stale_records(folder)
 
-    def _open(self, folder: Path, outcome: Outcome) -> list[WeightSet]:
-        opener = bases.opener(self._location.base_model, self._location.threads)
-        if self._file is None:
-            found = inventory.open_folder(folder, opener)
-            outcome.failures += map(str, found.unreadable.values())
-            return found.models
-        model = WeightSet(Folder(folder), self._file, opener)
-        for shard in () if model.index else model.shards.values():
-            if shard.manifest and shard.manifest.index:
-                raise PtwmError(f"{shard.source.name}: it is one shard of several; give their folder")
-        return [model]
-
-    def _convert(
-        self, folder: Path, repo: Path | None, models: list[WeightSet], watch: Watch, outcome: Outcome
-    ) -> None:
-        recipe, shards = self._recipe, [shard for model in models for shard in model.shards.values()]
-        if foreign := next((shard for shard in shards if shard.format not in ("safetensors", "ptwm_hf")), None):
-            outcome.skipped.append(f"{foreign.source.name}: a {foreign.format} file {_COPY_INSTEAD}")
-            return
-        label = f"{'Compressing' if recipe else 'Decompressing'} {outcome.name!r}"
+    def _take(self, step: Step, folder: Path, repo: cache.Repo | None, outcome: Outcome) -> None:
+        """Its files are opened only now, and closed when it returns, since an open file keeps its space."""
+        opener = self._location.opener.fresh() if self._recipe else self._location.opener
+        sets = [WeightSet(Folder(folder), entry, opener) for entry in step.entries]
+        shards = [shard for weights in sets for shard in weights.shards.values()]
+        if sets and not any(in_place.needs_converting(shard, self._recipe, bool(self._base)) for shard in shards):
+            return  # another run has just done it
+        if changed := next((source for source in step.sources if not source.is_current()), None):
+            raise PtwmError(f"{changed.name}: it was changed or removed meanwhile; try again")
+        label = f"{'Compressing' if self._recipe else 'Decompressing'} {outcome.name!r}"
         with progress(label, sum(shard.plain_size for shard in shards)) as bar:
-            is_due = any(map(self._is_due, shards))
-            if is_due and (why := self._sharing.obstacle(folder, models, repo, is_to_free=bool(recipe))):
+            if repo and (in_place.has_links(folder, sets) if sets else (folder / names.CONFIG).is_symlink()):
+                outcome.is_changed |= repo.convert(folder, sets, self._recipe, step.with_config, bar.update)
+                return
+            base = self._open_base(folder, sets) if self._base and sets else None
+            rule = Safeguard(opener, self._planner.dependents, bases=base.sets if base else (), originals=sets)
+            going = [folder / name for weights in sets for name in weights.files]
+            if why := rule.obstacle(going, base.chain_length if base else 0):
                 outcome.skipped.append(why)
-            elif repo and has_links(folder, models):
-                for model in models:
-                    outcome.is_changed |= cache.convert(repo, folder, model, recipe, bar.update)
-            elif is_due:
-                in_place.convert(folder, models, self._target(folder, models), bar.update, watch)
-                outcome.is_changed = True
+            else:
+                target = Target(self._recipe, base)
+                outcome.is_changed |= in_place.convert(folder, target, rule, step.with_config, bar.update)
 
-    def _is_due(self, shard: Shard) -> bool:
-        if self._recipe and self._location.base_model:
-            return not (shard.manifest and shard.manifest.base)
-        return in_place.needs_converting(shard, self._recipe)
-
-    def _target(self, folder: Path, models: list[WeightSet]) -> Target:
-        if not (self._recipe and self._location.base_model):
-            return Target(self._recipe)
-        if any(repos.is_downloaded(path) for model in models for path in model.paths):
+    def _open_base(self, folder: Path, sets: list[WeightSet]) -> bases.ChosenBase:
+        assert self._base
+        if any(origins.is_downloaded(path) for weights in sets for path in weights.paths):
             raise PtwmError(f"{folder}: it was downloaded, so it cannot be stored as a difference in place")
-        base = bases.ChosenBase(self._location.base_model, self._location.opener, folder)
-        base.require_any(names.family(model.entry) for model in models)
-        if rotated := bases.checkpoint_folders(base.files):
+        base = bases.ChosenBase(self._base, self._location.opener, folder)
+        base.require_any(names.family(weights.entry) for weights in sets)
+        if rotated := runs.checkpoints_around(base.files):
             raise PtwmError(f"{folder}: its only copy cannot depend on {rotated[0]}, which Trainer may delete")
-        return Target(self._recipe, base)
+        return base
 
 
 def _path_of(name: str) -> Path:
@@ -178,15 +157,6 @@ def _path_of(name: str) -> Path:
     if not path.exists():
         raise FileNotFoundError(errno.ENOENT, "No such file, folder or cached model", name)
     return path
-
-
-def _sharing_files(models: list[WeightSet]) -> list[list[str]]:
-    """The models' entries, grouped so that two indexes of the same shards change together."""
-    groups: list[list[WeightSet]] = []
-    for model in models:
-        joined = [group for group in groups if any(other.files & model.files for other in group)]
-        groups = [group for group in groups if group not in joined] + [[m for group in joined for m in group] + [model]]
-    return [[model.entry for model in group] for group in groups]
 
 
 @contextlib.contextmanager

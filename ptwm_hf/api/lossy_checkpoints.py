@@ -71,7 +71,8 @@ def calibrated_copy(
                 (target := Path(folder, name)).parent.mkdir(parents=True, exist_ok=True)
                 shutil.copyfile(source / name, target)
         if (readme := Path(folder, "README.md")).exists():  # or it would pass for the plain model's
-            text = card.updated(readme.read_text("utf-8", "replace"), "path/to/this/folder", rounded, [], None)
+            shards = {name: shard for weights in rounded for name, shard in weights.shards.items()}
+            text = card.updated(readme.read_text("utf-8", "replace"), "path/to/this/folder", shards, [], None)
             readme.write_text(text, "utf-8")
         yield Path(folder)
 

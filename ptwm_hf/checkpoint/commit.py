@@ -5,7 +5,7 @@ So every rename stays in one folder, on one mount. The name of the area's journa
 
 - none: the files are being written to `new`. The old checkpoint is untouched.
 - `journal`: each config.json becomes one that refuses to load, and what the new files displace moves to `old`.
-- `cleared`: the new files move in, to names that are now known to be free: shards, indexes, then configs.
+- `cleared`: the new files move in: shards, indexes, then configs.
 - `undoing`: the file system refused one of those steps, and all of them are taken back.
 
 Every step may be repeated, so `finish` carries on from wherever a killed save had got to.
@@ -19,7 +19,7 @@ import shutil
 from collections.abc import Callable
 from pathlib import Path, PurePath
 
-from ptwm_hf.checkpoint import disk, guard, names
+from ptwm_hf.checkpoint import disk, guard, names, places
 from ptwm_hf.checkpoint.tree import Folder
 from ptwm_hf.errors import CorruptCheckpointError
 
@@ -48,14 +48,18 @@ def parts_of(area: Path) -> list[Path]:
     return [area, *(part for part in parts if part.is_dir() and not part.is_symlink())]
 
 
-def spread(area: Path, files: list[str]) -> None:
-    """Move each file to a part beside its place, which shows that the folder there takes a file of that name."""
+def spread(area: Path, files: list[str]) -> dict[Path, Path]:
+    """Move each file to a part beside its place, which shows that the folder there takes a file of that name.
+
+    Returns where each file is now, by its place.
+    """
     folders = sorted({os.path.dirname(name) for name in files} - {""})
     (area / _PARTS).write_text(json.dumps(folders))
     for part in (area.parent / folder / area.name for folder in folders):
         (part / NEW).mkdir(parents=True, exist_ok=True)
         if not part.samefile(area):
             (part / _AREA).write_text(json.dumps([os.path.relpath(area.parent.resolve(), part.resolve())]))
+    moved = {}
     for name in files:
         place = area.parent / name
         if place.is_dir():
@@ -64,6 +68,8 @@ def spread(area: Path, files: list[str]) -> None:
         if place.parent != area.parent:
             shutil.move(area / NEW / name, staged, lambda source, target: disk.copy(Path(source), Path(target)))
         disk.flush(staged)
+        moved[place] = staged
+    return moved
 
 
 def begin(area: Path, displaced_by: Callable[[Path, list[str]], list[str]]) -> None:
@@ -141,11 +147,23 @@ def _clear(parts: list[Path]) -> None:
     for part in parts:
         disk.flush(part)
     _move_out(parts, _BLOCKERS)
+    arriving = [place for _, place in _moves(parts, NEW)]
+    weights = {path for path in (*arriving, *(path for _, _, path in gone)) if names.is_weights(path.name)}
     for part, name, path in gone:
         if os.path.lexists(path) and not path.is_dir():
             aside = _inside(part, f"{_OLD}/{name}")
             aside.parent.mkdir(parents=True, exist_ok=True)
-            disk.replace(path, aside)
+            # A lone weight file cannot be mixed with another, so it stays until the new one takes its name.
+            if not (weights == {path} and path in arriving and _link(path, aside)):
+                disk.replace(path, aside)
+
+
+def _link(path: Path, second_name: Path) -> bool:
+    """False if `path` is a link itself, or the mount has no hard links."""
+    if not path.is_symlink():
+        with contextlib.suppress(OSError):
+            os.link(path, second_name)
+    return not path.is_symlink() and places.is_same(path, second_name)
 
 
 def _take_back(area: Path, moves: list[tuple[Path, Path]]) -> None:
@@ -160,7 +178,9 @@ def _undo(parts: list[Path]) -> None:
     blocked = [part for part in parts if not (part / _BLOCKERS / names.CONFIG).exists()]
     for part in set(parts).difference(blocked):
         _inside(part, f"{_OLD}/{names.CONFIG}").unlink(missing_ok=True)  # the config never left its place
-    _move_out(parts, _OLD)
+    for aside, place in _moves(parts, _OLD):
+        if aside.is_symlink() or not places.is_same(aside, place):  # or it never left its place
+            disk.replace(aside, place)
     for part in blocked:
         if is_blocked(part.parent) and (part / _BLOCKERS).exists():
             (part.parent / names.CONFIG).unlink()  # there was none

@@ -5,15 +5,15 @@ import posixpath
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import TypeVar
 
 import numpy as np
 
-from ptwm_hf.checkpoint import discovery, disk, guard, index, names, places, staging
-from ptwm_hf.checkpoint.staging import replacing, staged
+from ptwm_hf.checkpoint import discovery, disk, guard, index, names, staging
+from ptwm_hf.checkpoint.safeguard import Safeguard
 from ptwm_hf.checkpoint.tree import Folder
 from ptwm_hf.checkpoint.weight_sets import WeightSet
 from ptwm_hf.codec.recipe import Recipe
@@ -37,7 +37,7 @@ class Target:
 
     recipe: Recipe | None
     choose_base: ChooseBase | None = None
-    base_files: Sequence[str] = ()  # of that base, and of the source's own
+    is_in_place: bool = False
 
 
 class Team:
@@ -62,15 +62,23 @@ class Team:
         return [result for result, _ in outcomes]
 
 
-def convert_file(weights: WeightSet, destination: Path, target: Target, advance: Advance, team: Team) -> None:
+def convert_file(
+    weights: WeightSet, destination: Path, target: Target, safeguard: Safeguard, advance: Advance, team: Team
+) -> None:
     (shard,) = weights.shards.values()
-    places.refuse_overwrite([shard.source.name], [destination], "the source")
-    places.refuse_overwrite(target.base_files, [destination], "the base model")
+    folder, safeguard = destination.parent, replace(safeguard, entries=[destination.name])
+    safeguard.check([destination])
 
     def work() -> None:
-        if team.rank == 0:
-            with replacing(destination) as draft:
-                convert_shard(shard, weights, disk.create(draft, _mode_from(shard.source.name)), target, advance)
+        if team.rank > 0:
+            return
+        staging.tidy(folder)
+        is_last_compressed = not target.recipe and compressed_files(folder) == [destination.name]
+        with staging.staged(folder, safeguard, by_name=True) as area:
+            draft = disk.create(area / destination.name, _mode_from(shard.source.name))
+            convert_shard(shard, weights, draft, target, advance)
+            if is_last_compressed:
+                set_guard(area, folder, folder)
 
     team.together(work)
 
@@ -81,9 +89,9 @@ def convert_folder(
     models: Sequence[WeightSet],
     destination: Path,
     target: Target,
+    safeguard: Safeguard,
     advance: Advance,
     team: Team,
-    before_commit: Callable[[], None],
 ) -> list[str]:
     """Convert `models`, and copy the rest of `files`. Returns the names of what was written."""
     converted = {name: names.as_safetensors(name) for weights in models for name in weights.files}
@@ -92,15 +100,13 @@ def convert_folder(
     for name in sorted(set(others).difference(copied)) if team.rank == 0 else ():
         cause = "converted weights take its name" if name in converted.values() else "it is not a file that can be read"
         warnings.warn(printable(f"{source.path / name} is left out: {cause}"), stacklevel=2)
-
-    def check(displaced: list[Path]) -> None:
-        places.refuse_overwrite([source.path / name for name in (*files, *converted)], displaced, "the source")
-        places.refuse_overwrite(target.base_files, displaced, "the base model")
-
     written = sorted({*converted.values(), *copied})
-    check(staging.displaced(destination, written))
+    safeguard = replace(safeguard, entries=[names.as_safetensors(weights.entry) for weights in models])
+    team.together(lambda: safeguard.check(staging.displaced(destination, written)) if team.rank == 0 else None)
     with ExitStack() as stack:
-        area = team.together(lambda: stack.enter_context(staged(destination, check)) if team.rank == 0 else Path())[0]
+        area = team.together(
+            lambda: stack.enter_context(staging.staged(destination, safeguard)) if team.rank == 0 else Path()
+        )[0]
         shares = team.together(lambda: write_shards(models, area, target, advance, team))
 
         def complete() -> None:
@@ -114,7 +120,6 @@ def convert_folder(
                         disk.set_mode(area / name, _mode_from(source.path / name))
                 write_indexes(models, area, checksums if target.recipe else None)
                 _set_guards(source, models, area, destination, target.recipe is not None)
-                before_commit()
                 stack.close()
                 warn_of_old_adapter(destination, written)
 
@@ -145,8 +150,11 @@ def write_indexes(models: Sequence[WeightSet], area: Path, checksums: Mapping[st
             disk.create(area / names.as_safetensors(weights.entry), _mode_from(weights.index.name)).write_bytes(text)
 
 
-def set_guard(new: Path, destination: Path, compressed: bool, origin: Path) -> None:
-    """Guard the config that `destination` will have once the files in `new` are there, if any weights need it."""
+def set_guard(new: Path, destination: Path, origin: Path, compressed: bool = False) -> None:
+    """Guard the config that `destination` will have once the files in `new` are there, if any weights need it.
+
+    `compressed` says whether the new weights do. Errors name the config as one in the folder `origin`.
+    """
     config, families = new / names.CONFIG, set(map(names.family, os.listdir(new)))
     guarded = compressed or any(names.family(name) not in families for name in compressed_files(destination))
     if not config.is_file() and (destination / names.CONFIG).is_file():
@@ -163,7 +171,7 @@ def _set_guards(source: Folder, models: Sequence[WeightSet], area: Path, destina
     named = discovery.named_by_config(source)  # it may lie in a subfolder
     for folder in {weights.folder for weights in models} | {"" for weights in models if weights.entry == named}:
         try:
-            set_guard(area / folder, destination / folder, compressed, source.path / folder)
+            set_guard(area / folder, destination / folder, source.path / folder, compressed)
         except CorruptCheckpointError as error:
             if not folder:
                 raise
@@ -206,6 +214,7 @@ def convert_shard(shard: Shard, weights: WeightSet | None, path: Path, target: T
         index=posixpath.basename(names.as_safetensors(weights.entry)) if weights and weights.index else None,
         parameters=weights.parameters if weights else None,
         original_header=original,
+        is_copy=not target.is_in_place or bool(shard.manifest and writer.is_copy(shard.manifest)),
     )
     items = {name: Item(spec, partial(_read_whole, shard, name)) for name, spec in shard.specs.items()}
     return writer.write_compressed(path, items, shard.metadata, how, advance)

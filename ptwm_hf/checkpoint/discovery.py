@@ -1,12 +1,16 @@
 """Finds the sets of weights among a folder's files, and chooses between rivals as transformers does."""
 
+import os
 import posixpath
+from pathlib import Path
 from typing import NamedTuple
 
 from ptwm_hf.checkpoint import guard, names
-from ptwm_hf.checkpoint.tree import Tree
+from ptwm_hf.checkpoint.index import Index
+from ptwm_hf.checkpoint.tree import Folder, Tree
 from ptwm_hf.checkpoint.weight_sets import Opener, WeightSet
 from ptwm_hf.container import bounded_json
+from ptwm_hf.container.source import FileSource
 from ptwm_hf.errors import CorruptCheckpointError, PtwmError, UnsupportedFormatError, skipping_unreadable
 
 _MAIN_FAMILIES = ("model", "diffusion_pytorch_model", "adapter_model")  # what loaders take unless told otherwise
@@ -71,6 +75,15 @@ def named_by_config(tree: Tree) -> str | None:
             name = bounded_json.parse_object(text, "the config", unique_keys=False).get(guard.KEY)
             return name if isinstance(name, str) else None
     return None
+
+
+def described_by_config(folder: Path) -> set[str]:
+    """The weight files that loaders take with the config in `folder`: every variant, with its shards."""
+    found = {*filter(names.is_described, os.listdir(folder)), *filter(None, [named_by_config(Folder(folder))])}
+    for name in list(filter(names.is_index, found)):
+        with skipping_unreadable():
+            found.update(map(posixpath.normpath, Index(FileSource(folder / name)).shards))
+    return found
 
 
 def _is_ours(tree: Tree, name: str) -> bool:

@@ -17,9 +17,10 @@ _MIXED = "it is from another save than the index {}; save or download the checkp
 
 class Index:
     def __init__(self, source: Source) -> None:
-        self.name = source.name
+        self.source, self.name = source, source.name
         with located(self.name):
             self.raw = bounded_json.read(source, "the index")
+            source.release()
             header.explain(self.raw[:256])
             self.fields = bounded_json.parse_object(self.raw, "the index", unique_keys=False)
             weight_map, self.metadata = self.fields.get("weight_map"), self.fields.get("metadata") or {}

@@ -2,13 +2,14 @@
 
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
 from ptwm_hf.checkpoint import discovery, names
 from ptwm_hf.checkpoint.tree import STAGING_PREFIX, Folder, is_bookkeeping, is_cached_repo
 from ptwm_hf.checkpoint.weight_sets import Opener
+from ptwm_hf.container.marks import is_marked
 
 _PIPELINES = ("model_index.json", "modules.json")  # of diffusers and sentence-transformers
 _NOT_MODELS = re.compile(r"(datasets|spaces|kernels)--.+")
@@ -36,13 +37,21 @@ def repo_around(path: Path) -> Path | None:
     return next(filter(is_cached_repo, (place, *place.parents)), None)
 
 
+def is_pipeline(folder: Path) -> bool:
+    return any(os.path.isfile(folder / file) for file in _PIPELINES)
+
+
 def weight_files(folder: Path) -> list[str]:
     return sorted(name for name in os.listdir(folder) if names.is_weights(name) and not (folder / name).is_dir())
 
 
-def open_folder(folder: Path, opener: Opener) -> discovery.Found:
+def holds_compressed(folder: Path) -> bool:
+    return any(is_marked(folder / name) for name in weight_files(folder))
+
+
+def open_folder(folder: Path, opener: Opener, without: Container[str] = ()) -> discovery.Found:
     """The sets of safetensors that begin in `folder` itself."""
-    files = list(filter(names.is_safetensors, weight_files(folder)))
+    files = [name for name in weight_files(folder) if names.is_safetensors(name) and name not in without]
     return discovery.open_all(Folder(folder), files, opener) if files else discovery.Found([], {})
 
 
@@ -58,7 +67,7 @@ def _models(folder: Path, root: Path) -> Iterator[Model]:
     if is_cached_repo(folder):
         if (model := _cached(folder.resolve(), folder.resolve())).folders:
             yield model
-    elif any(os.path.isfile(folder / file) for file in _PIPELINES):
+    elif is_pipeline(folder):
         if folders := list(_folders(folder)):
             yield Model(name, folders)
     elif not (_NOT_MODELS.fullmatch(folder.name) and os.path.isdir(folder / "snapshots")):
@@ -81,8 +90,11 @@ def _folders(folder: Path) -> Iterator[Path]:
 
 
 def _has_weights(folder: Path) -> bool:
-    """A save that was killed may have moved them aside."""
-    return any(names.is_weights(entry.name) or entry.name.startswith(STAGING_PREFIX) for entry in _entries(folder))
+    """Whether it has weights, or the area of a killed save, which may have moved them aside."""
+    return any(
+        names.is_weights(entry.name) or (entry.name.startswith(STAGING_PREFIX) and entry.is_dir())
+        for entry in _entries(folder)
+    )
 
 
 def _subfolders(folder: Path) -> list[Path]:

@@ -11,6 +11,7 @@ import os
 import random
 import secrets
 import socket
+import stat
 import sys
 import threading
 import time
@@ -20,6 +21,7 @@ from typing import BinaryIO
 
 import psutil
 
+from ptwm_hf.checkpoint import disk
 from ptwm_hf.checkpoint.tree import STAGING_PREFIX
 from ptwm_hf.errors import PtwmError
 
@@ -27,6 +29,8 @@ if sys.platform != "win32":
     import fcntl
 
 HEARTBEAT, STALE, PATIENCE = 5, 30, 60  # seconds
+# The lock files of a folder's turns have a subfolder, since looking for them must not take longer in a large folder.
+TURNS = f"{STAGING_PREFIX}turns"
 
 
 @contextlib.contextmanager
@@ -72,17 +76,44 @@ def turn(folder: Path) -> Iterator[float]:
     """
     deadline = time.monotonic() + PATIENCE
     while time.monotonic() < deadline:
-        mine = folder / f"{STAGING_PREFIX}{secrets.token_hex(8)}.lock"
-        try:
-            with holding(mine):
-                if (now := _time_if_alone(mine)) is not None:
-                    yield now
-                    return
-        finally:
-            if os.path.lexists(mine):
-                mine.unlink(missing_ok=True)
+        mine = folder / TURNS / f"{STAGING_PREFIX}{secrets.token_hex(8)}.lock"
+        with contextlib.ExitStack() as stack:
+            stack.callback(_withdraw, mine)
+            if _announce(mine, stack) and (now := _time_if_alone(mine)) is not None:
+                yield now
+                return
         time.sleep(random.SystemRandom().uniform(0.01, 0.1))  # ranks often share a seed
     raise PtwmError(f"{folder}: a save is running there; try again when it has finished")
+
+
+def is_taken(folder: Path) -> bool:
+    """Whether a saver has its turn in `folder`, or was killed while it had."""
+    return os.path.lexists(folder / TURNS)
+
+
+def _announce(mine: Path, stack: contextlib.ExitStack) -> bool:
+    """Hold the lock file `mine` until `stack` closes. False if another saver is just making or removing its folder."""
+    is_new = False
+    with contextlib.suppress(FileExistsError):
+        mine.parent.mkdir()
+        disk.set_mode(mine.parent, stat.S_IMODE(mine.parents[1].stat().st_mode))  # for all who may save there
+        is_new = True
+    try:
+        stack.enter_context(holding(mine))
+    except FileNotFoundError:
+        return False
+    except PermissionError:
+        if is_new or not os.access(mine.parents[1], os.W_OK):
+            raise
+        return False
+    return True
+
+
+def _withdraw(mine: Path) -> None:
+    if os.path.lexists(mine):
+        mine.unlink(missing_ok=True)
+    with contextlib.suppress(OSError):
+        mine.parent.rmdir()  # only if nobody else is there
 
 
 def _time_if_alone(mine: Path) -> float | None:

@@ -1,5 +1,6 @@
 """What the files of a checkpoint are called. All names are relative, with forward slashes."""
 
+import glob
 import os
 import posixpath
 import re
@@ -41,9 +42,19 @@ def is_main(name: str) -> bool:
     return is_safetensors(name) and posixpath.basename(name).startswith(("model", "diffusion_pytorch_model"))
 
 
+def is_described(name: str) -> bool:
+    """Whether loaders take this weight file or index, or a variant of it, for the model that a config describes."""
+    return is_weights(name) and _stem(name) in ("model", "diffusion_pytorch_model")
+
+
+def is_loaded_by_default(name: str) -> bool:
+    """Whether it is such a file, or an adapter's."""
+    return is_described(name) or _stem(name) == "adapter_model"
+
+
 def is_twin(path: str | os.PathLike[str]) -> bool:
-    """Whether a file in a cache's snapshot was compressed there, and not by whoever published it."""
-    return os.path.islink(path) and TWIN in os.path.basename(os.readlink(path))
+    """Whether `path` is a link to the other form of a cached blob."""
+    return os.path.islink(path) and TWIN in os.path.basename(os.path.realpath(path))
 
 
 def as_safetensors(name: str) -> str:
@@ -79,6 +90,21 @@ def chosen_entries(files: Iterable[str]) -> dict[str, str]:
     weights = set(filter(is_weights, files))
     entries = ((name, [entry for entry in entries_of(name) if entry in weights]) for name in set(map(family, weights)))
     return {name: present[0] for name, present in entries if present}
+
+
+def patterns_of(families: Iterable[str]) -> list[str]:
+    """Glob patterns for every safetensors file that these families may have, however they are sharded."""
+    patterns = []
+    for name in sorted(set(families)):
+        stem, dot, variant = glob.escape(name).partition(".")
+        number = "-{0}-of-{0}".format("[0-9]" * 5)
+        patterns += [glob.escape(entry) for entry in entries_of(name) if is_safetensors(entry)]
+        patterns += [f"{stem}{number}{dot}{variant}{SUFFIX}", f"{stem}{dot}{variant}{number}{SUFFIX}"]
+    return patterns
+
+
+def _stem(name: str) -> str:
+    return posixpath.basename(family(name)).partition(".")[0]
 
 
 def superseded(existing: Iterable[str], new: Iterable[str]) -> list[str]:

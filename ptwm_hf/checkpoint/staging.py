@@ -3,26 +3,46 @@
 import contextlib
 import os
 import secrets
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
+from typing import NamedTuple, Protocol
 
-from ptwm_hf.checkpoint import commit, disk, locks, names, places
+from ptwm_hf.checkpoint import commit, disk, locks, names, places, runs
 from ptwm_hf.checkpoint.index import Index
 from ptwm_hf.checkpoint.tree import STAGING_PREFIX, Folder
 from ptwm_hf.container.source import FileSource
-from ptwm_hf.errors import PtwmError, skipping_unreadable
+from ptwm_hf.errors import PtwmError, is_shortage, skipping_unreadable
 
-# Told of the files that a save is about to replace or remove. It raises to stop the save.
-Check = Callable[[list[Path]], None]
+
+class Change(NamedTuple):
+    """What a save is about to do in `folder`."""
+
+    folder: Path
+    staged: dict[Path, Path]  # for each path that gets a new file, where that file is now
+    going: list[Path]  # the files that are replaced or removed
+
+
+class Checks(Protocol):
+    """A `Safeguard`. Either method raises to stop the save."""
+
+    def read_back(self, change: Change) -> list[Path]:
+        """Runs before any lock is taken, since it takes long. Returns more folders to lock."""
+
+    def confirm(self, change: Change) -> None:
+        """Runs under the locks, just before the files move."""
 
 
 @contextlib.contextmanager
-def replacing(path: Path) -> Iterator[Path]:
-    """A temporary path, which takes the place of `path` if the block completes."""
+def replacing(path: Path, checks: Checks | None = None) -> Iterator[Path]:
+    """A temporary path, which takes the place of `path` if the block completes. It takes no lock."""
     draft = path.with_name(f"{STAGING_PREFIX}{secrets.token_hex(8)}.tmp")
     try:
         yield draft
         disk.flush(draft)
+        if checks:
+            change = Change(path.parent, {path: draft}, [path] if os.path.lexists(path) else [])
+            checks.read_back(change)
+            checks.confirm(change)
         disk.replace(draft, path)
     except OSError as error:
         if error.errno and error.filename in (None, draft, str(draft)):
@@ -33,24 +53,26 @@ def replacing(path: Path) -> Iterator[Path]:
 
 
 @contextlib.contextmanager
-def staged(destination: Path, check: Check = lambda displaced: None, supersedes: bool = True) -> Iterator[Path]:
+def staged(destination: Path, checks: Checks | None = None, by_name: bool = False) -> Iterator[Path]:
     """An empty folder, whose files move into `destination` if the block completes.
 
-    Unless `supersedes` is off, older weights that could win over them on load are removed.
+    Older weights that could win over them on load are removed. With `by_name`, only files of the same names go, and
+    `destination` is never listed, so that the cost does not grow with its size: `tidy` it first.
     """
     created = _missing([destination])
     area = destination / f"{STAGING_PREFIX}{secrets.token_hex(8)}"
     try:
         with contextlib.ExitStack() as stack:
             destination.mkdir(parents=True, exist_ok=True)
-            with _alone([destination]) as now:
-                _sweep(destination, now)
+            if not by_name:
+                tidy(destination)
+            with locks.turn(destination):  # or another saver could take the area for dead before it is locked
                 (area / commit.NEW).mkdir(parents=True)
                 stack.enter_context(locks.holding(area / commit.LOCK))
             yield area / commit.NEW
             files = Folder(area / commit.NEW).names()
             created += _missing((destination / name).parent for name in files)
-            _commit(area, files, check, supersedes)
+            _commit(area, files, checks, by_name)
     except OSError as error:
         if error.errno and (error.filename is None or STAGING_PREFIX in str(error.filename)):
             error.filename = str(destination)
@@ -64,11 +86,14 @@ def staged(destination: Path, check: Check = lambda displaced: None, supersedes:
 
 
 def displaced(destination: Path, files: Iterable[str]) -> list[Path]:
-    """What saving `files` would replace or remove."""
+    """The files that saving `files` would replace or remove, once any earlier save there is finished."""
     by_folder: dict[Path, list[str]] = {}
     for path in (destination / name for name in files):
         by_folder.setdefault(path.parent, []).append(path.name)
-    return [folder / name for folder, new in by_folder.items() for name in (*new, *_superseded(folder, new))]
+    for folder in by_folder:
+        recover(folder)
+    paths = (folder / name for folder, new in by_folder.items() for name in (*new, *_superseded(folder, new)))
+    return list(filter(os.path.lexists, paths))
 
 
 def is_pending(folder: Path) -> bool:
@@ -87,23 +112,42 @@ def recover(folder: Path) -> None:
 
 def tidy(folder: Path) -> None:
     """Finish or remove whatever killed saves have left in `folder`."""
-    if any(folder.glob(f"{STAGING_PREFIX}*")):
-        with _alone([folder]) as now:
+    if _leftovers(folder):
+        with _alone([folder], unsettled=[folder]) as now:
             _sweep(folder, now)
 
 
-def _commit(area: Path, files: list[str], check: Check, supersedes: bool) -> None:
-    commit.spread(area, files)
-    with _alone([part.parent for part in commit.parts_of(area)]):
+def _commit(area: Path, files: list[str], checks: Checks | None, by_name: bool) -> None:
+    destination = area.parent
+    staged_files = commit.spread(area, files)
+    own = [part.parent for part in commit.parts_of(area)]
+
+    def change() -> Change:
+        going = filter(os.path.lexists, staged_files) if by_name else displaced(destination, files)
+        return Change(destination, staged_files, list(going))
+
+    own_places = set(map(places.identity, own))
+    bases = [base for base in (checks.read_back(change()) if checks else ()) if places.identity(base) not in own_places]
+    with contextlib.ExitStack() as stack:
+        for base in bases:
+            stack.enter_context(runs.keeping_time(base))
+        stack.enter_context(_alone(own, bases, unsettled=bases if by_name else [*own, *bases]))
         if not (area / commit.LOCK).exists():
-            raise PtwmError(f"{area.parent}: another save took this one for abandoned, and removed its files")
-        check(displaced(area.parent, files))
+            raise PtwmError(f"{destination}: another save took this one for abandoned, and removed its files")
+        final = change()
+        if checks:
+            checks.confirm(final)
+        if len(files) == 1 and set(final.going) <= set(staged_files):  # one rename needs no journal
+            ((place, new),) = staged_files.items()
+            disk.replace(new, place)
+            disk.flush(place.parent)
+            return
         try:
-            commit.begin(area, _superseded if supersedes else lambda folder, new: [])
+            commit.begin(area, (lambda folder, new: []) if by_name else _superseded)
             commit.finish(area)
         except BaseException as error:
             if commit.is_committed(area):
-                error.add_note(f"The save to {area.parent} was under way; a load completes it, or takes it back.")
+                error.add_note(f"The save to {destination} was under way; a load completes it, or takes it back.")
                 commit.finish(area, abandoned=True)
             raise
 
@@ -123,28 +167,47 @@ def _superseded(folder: Path, new: list[str]) -> list[str]:
 
 
 @contextlib.contextmanager
-def _alone(folders: list[Path]) -> Iterator[float]:
-    """As `_turns`, with no earlier save left half done."""
+def _alone(folders: list[Path], bases: Sequence[Path] = (), *, unsettled: list[Path]) -> Iterator[float]:
+    """As `_turns`, with no earlier save left half done in the folders `unsettled`."""
     while True:
-        for folder in folders:
-            recover(folder)
-        with _turns(folders) as now:
-            if not any(map(is_pending, folders)):
+        with _turns(folders, bases) as now:
+            pending = list(filter(is_pending, unsettled))
+            if not pending:
                 yield now
                 return
+        for folder in pending:
+            recover(folder)
 
 
 @contextlib.contextmanager
-def _turns(folders: Iterable[Path]) -> Iterator[float]:
-    """Everyone takes them in one order, so that no two wait for each other."""
-    distinct = {places.identity(folder): folder.resolve() for folder in folders}
+def _turns(folders: Iterable[Path], bases: Sequence[Path] = ()) -> Iterator[float]:
+    """Keeps other savers out of `folders` and `bases`, and yields the file system's time in the former.
+
+    Everyone takes them in one order, so that no two wait for each other.
+    """
+    written = {places.identity(folder): folder.resolve() for folder in folders}
+    everything = {places.identity(base): base.resolve() for base in bases} | written
     with contextlib.ExitStack() as stack:
-        yield max(stack.enter_context(locks.turn(folder)) for folder in sorted(distinct.values()))
+        times = []
+        for place, folder in sorted(everything.items(), key=lambda pair: pair[1]):
+            try:
+                times.append((place in written, stack.enter_context(locks.turn(folder))))
+            except OSError as error:
+                if place in written or is_shortage(error):  # a base may well be read-only
+                    raise
+        yield max(time for is_written, time in times if is_written)
+
+
+def _leftovers(folder: Path) -> list[Path]:
+    """Everything in `folder` that belongs to a save, live or dead."""
+    with skipping_unreadable():
+        return sorted(folder / name for name in os.listdir(folder) if name.startswith(STAGING_PREFIX))
+    return []
 
 
 def _areas(folder: Path) -> list[Path]:
-    found = folder.glob(f"{STAGING_PREFIX}*")
-    return sorted(path for path in found if os.path.isdir(path) and not path.is_symlink())
+    found = (path for path in _leftovers(folder) if path.name != locks.TURNS)
+    return [path for path in found if os.path.isdir(path) and not path.is_symlink()]
 
 
 def _pending(folder: Path) -> list[Path]:
@@ -163,6 +226,10 @@ def _sweep(folder: Path, now: float) -> None:
             if commit.area_of(area) == area and not locks.is_held(area / commit.LOCK, now):
                 (area / commit.LOCK).unlink(missing_ok=True)  # first, so that a saver that was only stalled can tell
                 commit.discard(area)
+    for lock in _leftovers(folder):  # earlier releases kept their turns here
+        with skipping_unreadable():
+            if lock.suffix == ".lock" and not locks.is_held(lock, now):
+                lock.unlink()
 
 
 def _missing(folders: Iterable[Path]) -> list[Path]:

@@ -5,11 +5,11 @@ import math
 import os
 import posixpath
 import threading
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field, replace
 
 from ptwm_hf import limits
-from ptwm_hf.checkpoint import names, places
+from ptwm_hf.checkpoint import names
 from ptwm_hf.checkpoint.index import Index
 from ptwm_hf.checkpoint.tree import Tree
 from ptwm_hf.codec.native.engine import Engine
@@ -39,6 +39,10 @@ class Opener:
     chain: tuple[object, ...] = ()
     _bases: dict[object, list["WeightSet"]] = field(default_factory=dict, init=False, compare=False)
     _lock: threading.Lock = field(default_factory=threading.Lock, init=False, compare=False)
+
+    def fresh(self) -> "Opener":
+        """An opener as a later load will have it: it knows no base yet, and is told of none that has moved."""
+        return Opener(self.engine, self.locate)
 
     def shard(self, source: Source) -> Shard:
         with located(source.name):
@@ -74,14 +78,24 @@ class Opener:
             candidates = self._bases[key]
         return candidates[0] if len(candidates) == 1 else _original(candidates, source, self.engine)
 
-    def ancestors(self, shards: Iterable[Shard]) -> list["WeightSet"]:
-        """The base model of these shards, that one's base, and so on."""
+    def lineage(self, shards: Iterable[Shard], local_only: bool = False) -> Iterator[tuple[int, "WeightSet"]]:
+        """The base models of these shards, their bases, and so on, each with its distance from the shards.
+
+        Shards that were converted one by one may have different bases. `local_only` stops at a base on the Hub.
+        """
+        seen = set()
         for opened in shards:
-            if opened.manifest and opened.manifest.base:
+            reference = opened.manifest.base if opened.manifest else None
+            if reference and reference not in seen and (reference.path or not local_only):
+                seen.add(reference)
                 with located(opened.source.name):
-                    base = self.base(opened.manifest.base, opened.source)
-                    return [base, *base.ancestors()]
-        return []
+                    base = self.base(reference, opened.source)
+                    yield 1, base
+                    for distance, older in base.opener.lineage(base.shards.values(), local_only):
+                        yield distance + 1, older
+
+    def ancestors(self, shards: Iterable[Shard]) -> list["WeightSet"]:
+        return [base for _, base in self.lineage(shards)]
 
     def _candidates(self, reference: BaseReference, source: Source) -> list["WeightSet"]:
         chain = (*self.chain, _identity(source))
@@ -133,8 +147,13 @@ class WeightSet:
         return sum(math.prod(spec.file_shape) for opened in self.shards.values() for spec in opened.specs.values())
 
     @property
+    def sources(self) -> list[Source]:
+        """Its shards, and its index."""
+        return [*(opened.source for opened in self.shards.values()), *([self.index.source] if self.index else ())]
+
+    @property
     def paths(self) -> list[str]:
-        return [str(opened.source.path) for opened in self.shards.values()]
+        return [str(source.path) for source in self.sources]
 
     def counterpart(self, name: str) -> StoredTensor | None:
         """The tensor called `name`, give or take the prefix that a task head puts before its base model."""
@@ -145,6 +164,10 @@ class WeightSet:
 
     def ancestors(self) -> list["WeightSet"]:
         return self.opener.ancestors(self.shards.values())
+
+    def chain_length(self) -> int:
+        """How many base models lie behind it, along the longest way."""
+        return max((distance for distance, _ in self.opener.lineage(self.shards.values())), default=0)
 
     @functools.cached_property
     def _by_suffix(self) -> dict[str, str]:
@@ -164,7 +187,7 @@ def _require(tree: Tree, name: str) -> Source:
 
 
 def _identity(source: Source) -> object:
-    return (source.path and places.identity(source.path)) or source.name
+    return source.identity or source.name
 
 
 def _original(candidates: list[WeightSet], source: Source, engine: Engine) -> WeightSet:

@@ -67,6 +67,14 @@ def run_in_place(location: Location, recipe: Recipe | None, quiet: bool) -> bool
             output.line(f"{outcome.name}: {output.size(outcome.size_before)} -> {output.size(outcome.size_after)}")
         for why in (*outcome.failures, *outcome.skipped):
             print(printable(f"{outcome.name}: left as it was: {why}"), file=sys.stderr)
+        for path in outcome.unnamed:
+            if not recipe:
+                advice = f"to expand it: {output.command('decompress', str(path), '--in-place')}"
+            elif location.base_model:
+                advice = f"to store it as a difference, give {path} as SRC"
+            else:
+                continue  # it only has another method
+            print(printable(f"{outcome.name}: left, since it was saved compressed; {advice}"), file=sys.stderr)
         for note in outcome.notes:
             print(printable(note), file=sys.stderr)
     after, changed = conversion.size(), sum(outcome.is_changed for outcome in outcomes)

@@ -16,24 +16,25 @@ def report(location: Location) -> Report:
     if not (models := inventory.models_to_list(location.name)):
         shards = location.open("headers").shards
         return _describe(location.name, shards, lambda: sampling.estimate(shards, location.threads))
-    rows, shards = inventory.rows(models, location.threads)
+    rows, shards = inventory.rows(location.name, models, location.threads)
     totals = {"total_bytes": sum(row["bytes"] for row in rows), "would_save": sum(row["would_save"] for row in rows)}
     ratio = 1 - totals["would_save"] / max(sum(shard.plain_size for shard in shards), 1)
     return _describe(location.name, shards, lambda: ratio) | {"models": rows} | totals
 
 
 def _describe(source: str, shards: list[Shard], estimate: Callable[[], float]) -> Report:
-    record = next((shard.manifest for shard in shards if shard.manifest), None)
+    methods = sorted({shard.manifest.recipe.method for shard in shards if shard.manifest})
     plain, stored = sum(shard.plain_size for shard in shards), sum(shard.source.size for shard in shards)
     formats = sorted({shard.format for shard in shards})
     compressed = not set(formats) <= {"safetensors", "pytorch"}
     lossy = next((s.manifest.recipe for s in shards if s.manifest and s.manifest.recipe.lossy), None)
+    base_models = sorted({str(shard.manifest.base) for shard in shards if shard.manifest and shard.manifest.base})
     return {
         "source": source,
         "format": ", ".join(formats),
         "compressed": compressed,
-        "method": record.recipe.method if record else None,
-        "base_model": str(record.base) if record and record.base else None,
+        "method": ", ".join(methods) or None,
+        "base_model": ", ".join(base_models) or None,
         "lossy": lossy.lossy if lossy else None,
         "lossy_bits": lossy.lossy_bits if lossy else None,
         "rounding": lossy.rounding if lossy else None,

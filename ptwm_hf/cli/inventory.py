@@ -2,12 +2,13 @@
 
 from pathlib import Path
 
-from ptwm_hf.checkpoint import in_place, inventory
+from ptwm_hf.checkpoint import inventory
 from ptwm_hf.checkpoint.inventory import Model
 from ptwm_hf.checkpoint.places import Identity, bytes_on_disk, identity
-from ptwm_hf.checkpoint.sharing import Sharing
+from ptwm_hf.checkpoint.planning import Planner
 from ptwm_hf.cli import output, sampling
 from ptwm_hf.cli.output import Report
+from ptwm_hf.codec.recipe import Recipe
 from ptwm_hf.container.shard import Shard
 from ptwm_hf.errors import PtwmError, describe
 from ptwm_hf.hub import bases
@@ -20,36 +21,31 @@ def models_to_list(name: str) -> list[Model]:
     return models if len(models) > 1 or any(model.repo for model in models) else []
 
 
-def rows(models: list[Model], threads: int | None) -> tuple[list[Report], list[Shard]]:
+def rows(name: str, models: list[Model], threads: int | None) -> tuple[list[Report], list[Shard]]:
     """Also all their shards. A file counts once, in the first model that has it."""
-    sharing, counted = Sharing(models), set[Identity | None]()
-    found = [_row(model, sharing, counted, threads) for model in models]
+    planner = Planner(Path(name).expanduser(), models, Recipe(), bases.opener(threads=threads))
+    counted = set[Identity | None]()
+    found = [_row(model, planner, counted, threads) for model in models]
     return [row for row, _ in found], [shard for _, shards in found for shard in shards]
 
 
 def _row(
-    model: Model, sharing: Sharing, counted: set[Identity | None], threads: int | None
+    model: Model, planner: Planner, counted: set[Identity | None], threads: int | None
 ) -> tuple[Report, list[Shard]]:
     shards: dict[Identity | None, Shard] = {}
     fit: set[Identity | None] = set()
     notes: list[str] = []
     for folder in model.folders:
         try:
-            found = inventory.open_folder(folder, bases.opener(threads=threads))
-            notes += map(str, found.unreadable.values())
-            notes += [f"{folder / name}: it is not compressed in place" for name in inventory.other_weights(folder)]
-            for weights in found.models:
-                shards |= (own := {identity(shard.source.name): shard for shard in weights.shards.values()})
-                plain = {key for key, shard in own.items() if shard.format == "safetensors"}
-                if plain and (obstacle := sharing.obstacle(folder, [weights], model.repo, is_to_free=True)):
-                    notes.append(obstacle)
-                elif plain:
-                    in_place.config_after(folder, weights.files, compressed=True)  # which may refuse it
-                    fit |= plain
+            plan = planner.plan(folder, model.repo)
+            notes += [*plan.failures, *plan.skipped]
+            fit |= {source.identity for step in plan.steps for source in step.sources}
+            for weights in inventory.open_folder(folder, bases.opener(threads=threads)).models:
+                shards |= {shard.source.identity: shard for shard in weights.shards.values()}
         except (PtwmError, OSError) as error:
             notes.append(describe(error))
     new = {key: shard for key, shard in shards.items() if key not in counted}
-    due = [shard for key, shard in new.items() if key in fit]
+    due = [shard for key, shard in new.items() if key in fit and shard.format == "safetensors"]
     saving = round((1 - sampling.estimate(due, threads)) * sum(shard.plain_size for shard in due))
     files = [
         path

@@ -40,9 +40,9 @@ def compact(value: object) -> str:
     return json.dumps(value, separators=(",", ":"), ensure_ascii=False)
 
 
-def pack(data: bytes) -> str:
+def pack(data: bytes, level: int = zlib.Z_DEFAULT_COMPRESSION) -> str:
     """Bytes as a short JSON string."""
-    return base64.b64encode(zlib.compress(data)).decode()
+    return base64.b64encode(zlib.compress(data, level)).decode()
 
 
 def unpack(text: str, what: str) -> bytes:

@@ -38,6 +38,9 @@ class Source:
         """Whether the name that it was opened by still leads to these bytes."""
         return True
 
+    def release(self) -> None:
+        """Close the file for now. It is opened again if it is read."""
+
     def read_into(self, start: int, out: np.ndarray, engine: Engine | None = None) -> None:
         raise NotImplementedError
 
@@ -121,6 +124,9 @@ class FileSource(Source):
         if not self._is_unchanged(descriptor.status):
             raise PtwmError("the file was replaced while it was read: a save is running; open it again")
         return self._hold(descriptor)
+
+    def release(self) -> None:
+        self._release(id(self))
 
     def is_current(self) -> bool:
         try:

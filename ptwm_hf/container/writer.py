@@ -2,6 +2,7 @@
 
 import math
 import warnings
+import zlib
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -27,6 +28,7 @@ from ptwm_hf.errors import CorruptCheckpointError, PtwmError, UnsupportedFormatE
 Advance = Callable[[int], object]  # told of each tensor's plain size once it is done
 
 _LISTING_COST = 48  # bytes that listing a blob adds to the header, besides its name
+_PACKED_AT_HIGHEST_LEVEL = "eN"  # the bytes 78 DA, in base64
 
 
 class Item(NamedTuple):
@@ -48,6 +50,7 @@ class Compression:
     index: str | None = None
     parameters: int | None = None
     original_header: bytes | None = None
+    is_copy: bool = False  # the file with that header stays; see `is_copy`
 
 
 def write_compressed(
@@ -63,7 +66,9 @@ def write_compressed(
         how = replace(how, recipe=unannounced(how.recipe))
     metadata = dict(sorted((metadata or {}).items()))
     record = Manifest(how.recipe, how.base and how.base[0], how.index)
-    record.original_header = bounded_json.pack(how.original_header) if how.original_header else None
+    if how.original_header:
+        level = zlib.Z_BEST_COMPRESSION if how.is_copy else zlib.Z_DEFAULT_COMPRESSION
+        record.original_header = bounded_json.pack(how.original_header, level)
     if how.parameters is not None and not how.index and manifest.PARAMETERS not in metadata:
         metadata[manifest.PARAMETERS], record.added_parameters = str(how.parameters), True
     specs = {name: item.spec for name, item in items.items()}
@@ -141,6 +146,15 @@ def original_header(shard: Shard) -> bytes | None:
         packed = shard.manifest.original_header
         return bounded_json.unpack(packed, "the original header") if packed else None
     return header.read_raw(shard.source) if type(shard) is PlainShard else None
+
+
+def is_copy(record: Manifest) -> bool:
+    """Whether a file was converted to a copy, and so did not take the place of its original.
+
+    The format has no field for that. A copy's original header is packed at zlib's highest level, which the first two
+    bytes of a zlib stream state, and which no reader minds.
+    """
+    return bool(record.original_header and record.original_header.startswith(_PACKED_AT_HIGHEST_LEVEL))
 
 
 def _check_input(items: Mapping[str, Item], metadata: dict[str, str] | None) -> None:

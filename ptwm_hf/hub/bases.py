@@ -10,14 +10,14 @@ from pathlib import Path
 from typing import Any, Self
 
 from ptwm_hf import limits
-from ptwm_hf.checkpoint import names, places
+from ptwm_hf.checkpoint import commit, locks, names, origins, places, runs, watch
 from ptwm_hf.checkpoint.tree import Folder, Tree
 from ptwm_hf.checkpoint.weight_sets import Opener, WeightSet
 from ptwm_hf.codec.native.engine import Engine
 from ptwm_hf.container.manifest import BaseReference
 from ptwm_hf.container.shard import BaseLookup
 from ptwm_hf.container.source import Source
-from ptwm_hf.errors import PtwmError, printable
+from ptwm_hf.errors import PtwmError, printable, skipping_unreadable
 
 _HOW_TO_MOVE = "if it has moved, say where it is with base_model= (--base-model)"
 
@@ -71,9 +71,14 @@ class ChosenBase:
 
     def __init__(self, name: str, open_with: Opener, destination: Path, access: Access | None = None) -> None:
         self._name, self._destination, self._access = name, destination, access or Access()
-        self._opener = Opener(open_with.engine, open_with.locate)
+        self._opener = open_with.fresh()
         self._found: dict[str, tuple[BaseReference, BaseLookup] | None] = {}
-        self.files: list[str] = []  # of the whole chain, once it is opened
+        self.sets: list[WeightSet] = []  # the whole chain, once it is opened
+        self.chain_length = 0
+
+    @property
+    def files(self) -> list[str]:
+        return [path for weights in self.sets for path in weights.paths]
 
     def __call__(self, family: str) -> tuple[BaseReference, BaseLookup] | None:
         if family not in self._found:
@@ -85,7 +90,7 @@ class ChosenBase:
             raise PtwmError(f"{self._name}: the base model is missing, or has no safetensors weights to match")
 
     def warn_of_rotation(self) -> None:
-        for folder in filter(is_trainers, checkpoint_folders(self.files)):
+        for folder in filter(runs.is_trainers, runs.checkpoints_around(self.files)):
             message = f"{self._destination} cannot be read without {folder}, which Trainer deletes if its run goes on"
             warnings.warn(printable(f"{message} with save_total_limit"), stacklevel=2)
 
@@ -96,40 +101,20 @@ class ChosenBase:
         if entry is None:
             return None
         weights = WeightSet(tree, entry, self._opener)
-        chain = [weights, *weights.ancestors()]
-        if len(chain) > limits.BASE_CHAIN:
+        self.chain_length = max(self.chain_length, 1 + weights.chain_length())
+        if self.chain_length > limits.BASE_CHAIN:
             raise PtwmError(f"{self._name}: a chain of base models may be at most {limits.BASE_CHAIN} long")
-        self.files += (paths := [path for link in chain for path in link.paths])
-        refuse_overwrite(paths, self._destination, posixpath.dirname(family))
+        self.sets += [weights, *weights.ancestors()]
         if isinstance(tree, Folder):
             return BaseReference(names.family(entry), path=settle(self._name)), weights.counterpart
         repo, revision = tree.repo, tree.revision  # type: ignore[attr-defined]
         return BaseReference(names.family(entry), repo, revision), weights.counterpart
 
 
-def refuse_overwrite(base_files: Iterable[str], destination: Path, subfolder: str) -> None:
-    """`destination` is the file to be written, or the folder whose `subfolder` gets the new weights."""
-    written = {places.identity(destination), places.identity(destination / subfolder)} - {None}
-    for path in base_files:
-        if written & {places.identity(path), places.identity(os.path.dirname(path))}:
-            raise PtwmError(f"{destination}: saving there would overwrite the base model ({path})")
-
-
-def checkpoint_folders(paths: Iterable[str]) -> list[Path]:
-    """The folders on the way to `paths`, through links or not, that are named as those which Trainer rotates."""
-    forms = {Path(form) for path in paths if os.path.isabs(path) for form in (path, os.path.realpath(path))}
-    folders = {folder for form in forms for folder in (form, *form.parents)}
-    return sorted(folder for folder in folders if re.fullmatch(r"checkpoint-\d+", folder.name))
-
-
-def is_trainers(folder: Path) -> bool:
-    return any((folder / name).exists() for name in ("trainer_state.json", "training_args.bin"))
-
-
 def _locate(access: Access, base: BaseReference, source: Source, moved: str | None) -> list[tuple[Tree, str]]:
     from ptwm_hf.hub import repos
 
-    if not moved and base.path and (source.path is None or repos.is_downloaded(source.path)):
+    if not moved and base.path and (source.path is None or origins.is_downloaded(source.path)):
         raise PtwmError(
             f"it was downloaded, so it may not name a local path ({base}) as its base model; "
             "say where the base is with base_model= (--base-model)"
@@ -171,6 +156,11 @@ def _find(name: str, family: str, revision: str | None, access: Access) -> tuple
 
 
 def _in_path(path: str, family: str) -> tuple[Tree, str | None]:
+    """The weights at `path`, which is a file or a folder, once any save that is under way there has finished."""
+    folder = Path(path, posixpath.dirname(family)) if os.path.isdir(path) else Path(path).parent
+    with skipping_unreadable():
+        if locks.is_taken(folder) or commit.is_blocked(folder):  # these need no listing of a folder that may be large
+            watch.settle(folder)
     if os.path.isfile(path):
         return Folder(os.path.dirname(path)), os.path.basename(path)
     return _in_tree(Folder(path), family)

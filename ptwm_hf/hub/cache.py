@@ -10,65 +10,234 @@ whichever of its links are turned. The config gets its guard before any weight i
 import contextlib
 import os
 import secrets
-from collections.abc import Iterator
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 
 from huggingface_hub import DeleteCacheStrategy
 from huggingface_hub.utils import WeakFileLock
 
-from ptwm_hf.checkpoint import conversion, disk, guard, in_place, locks, names, staging
+from ptwm_hf.checkpoint import conversion, disk, guard, in_place, locks, names, places, safeguard, staging
 from ptwm_hf.checkpoint.conversion import Target
+from ptwm_hf.checkpoint.dependents import Dependents, Kind
+from ptwm_hf.checkpoint.safeguard import Safeguard
 from ptwm_hf.checkpoint.tree import STAGING_PREFIX
-from ptwm_hf.checkpoint.weight_sets import WeightSet
-from ptwm_hf.codec.recipe import Recipe
+from ptwm_hf.checkpoint.weight_sets import Opener, WeightSet
+from ptwm_hf.codec.recipe import METHODS, Recipe
 from ptwm_hf.container.shard import Shard
 from ptwm_hf.container.source import FileSource
 from ptwm_hf.container.writer import Advance
-from ptwm_hf.errors import PtwmError
+from ptwm_hf.errors import CorruptCheckpointError, PtwmError, skipping_unreadable
+
+_GUARDED = "guarded"  # the form of a config's twin
+# Before a blob goes, all of the repo's links are read again. With thousands of tiny files that would take quadratic
+# time, so past this many links, it is done once for every so many bytes of blobs for each link.
+_FEW_LINKS, _BYTES_A_LINK = 50, 16 << 10
 
 
-@contextlib.contextmanager
-def opened(repo: Path) -> Iterator[None]:
-    """Keeps other runs out of `repo`, and clears away what a killed or failed one has left."""
-    if not (repo / "blobs").is_dir():
-        yield
-        return
-    with locks.turn(repo / "blobs"):
-        for draft in (repo / "blobs").glob(f"{STAGING_PREFIX}*.tmp"):
-            draft.unlink()
-        try:
-            yield
-        finally:
-            _collect(repo)
+def forms_of(blob: Path) -> list[Path]:
+    """The original that `blob` is or stands for, and each twin that it could have."""
+    return [_named(blob, form) for form in (None, *METHODS, _GUARDED)]
 
 
-def convert(repo: Path, folder: Path, model: WeightSet, recipe: Recipe | None, advance: Advance) -> bool:
-    """Convert `model`, in `folder` of a snapshot. False if there was nothing to do."""
-    due = {
-        file: shard
-        for file, shard in model.shards.items()
-        if in_place.needs_converting(shard, recipe) and (names.is_twin(folder / file) or not shard.manifest)
-    }
-    blobs = {
-        folder / file: _other_form(repo, folder / file, shard, model, recipe, advance) for file, shard in due.items()
-    }
-    config = folder / names.CONFIG
-    # The config may have been downloaded after the weights were compressed.
-    if (due and recipe) or names.is_twin(config) or any(names.is_twin(folder / file) for file in model.shards):
-        text = in_place.config_after(folder, set(due) and model.files, compressed=bool(recipe))
+class Caches:
+    """What one run knows of the repos that it converts."""
+
+    def __init__(self, repos: Iterable[Path], dependents: Dependents, opener: Opener) -> None:
+        self.dependents, self.opener = dependents, opener
+        # Repos that shared a file share its other form too, by a hard link.
+        self.known: dict[str, list[Path]] = defaultdict(list)
+        self._drafts: dict[places.Identity | None, list[Path]] = defaultdict(list)
+        stores = (store for cache in {repo.parent for repo in repos} for store in cache.glob("models--*/blobs"))
+        for place, store in {places.identity(store): store for store in stores}.items():
+            for path in store.glob("*"):
+                if path.name.startswith(STAGING_PREFIX):
+                    self._drafts[place] += [path] if path.suffix == ".tmp" else []
+                else:
+                    self.known[path.name].append(path)
+
+    @contextlib.contextmanager
+    def opened(self, path: Path, notes: list[str]) -> Iterator["Repo"]:
+        """Keeps other runs away from a repo's blobs, and clears away what a killed or failed one has left.
+
+        `notes` gets a line for each unused blob that stays all the same.
+        """
+        with locks.turn(path / "blobs") if (path / "blobs").is_dir() else contextlib.nullcontext():
+            for draft in self._drafts.pop(places.identity(path / "blobs"), ()):
+                draft.unlink(missing_ok=True)
+            repo = Repo(path, self, notes)
+            try:
+                yield repo
+            finally:
+                repo.collect_all()
+
+
+class Repo:
+    """A cached repo whose blobs no other run is changing."""
+
+    def __init__(self, path: Path, caches: Caches, notes: list[str]) -> None:
+        self.path, self._blobs, self._caches, self._notes = path, path / "blobs", caches, notes
+        self._worth_a_look = _BYTES_A_LINK * (len(self._links()) - _FEW_LINKS)
+        self._compared: set[frozenset[str]] = set()  # pairs of blobs that stand for the same file
+        self._left: list[Path] = []  # blobs that links were turned away from
+        self._left_bytes = 0
+
+    def convert(
+        self, folder: Path, sets: Sequence[WeightSet], recipe: Recipe | None, with_config: bool, advance: Advance
+    ) -> bool:
+        """Convert `sets`, in `folder` of a snapshot, all or none. False if there was nothing to do."""
+        shards = {folder / file: shard for weights in sets for file, shard in weights.shards.items()}
+        due = {link: shard for link, shard in shards.items() if in_place.needs_converting(shard, recipe)}
+        files, config = {name for weights in sets for name in weights.files}, folder / names.CONFIG
+        may_change = with_config and (recipe or names.is_twin(config))  # a guard that was published stays
+        text = in_place.config_after(folder, files, compressed=bool(recipe)) if may_change else None
+        old = {link: self._blob_of(link) for link in (*due, *([] if text is None else [config]))}
+        rule = Safeguard(self._caches.opener, self._caches.dependents, originals=sets)
+        rule.check(old)
+        new = {link: self._other_weights(old[link], shard, recipe, advance) for link, shard in due.items()}
         if text is not None:
-            guarded = {config: _other_config(repo, config, text)}
-            blobs = guarded | blobs if recipe else blobs | guarded
-    _turn_links(repo, blobs)
-    _collect(repo)
-    return bool(blobs)
+            guarded = {config: self._other_config(old[config], text)}
+            new = guarded | new if recipe else new | guarded
+        rule.require_unchanged()
+        self._turn_links(new)
+        self._left += old.values()
+        self._left_bytes += places.bytes_on_disk(old.values())
+        return bool(new)
 
+    def collect(self) -> None:
+        """Remove the blobs that links were turned away from, so that the next model has their room."""
+        if self._left_bytes >= self._worth_a_look:
+            self._remove_unused(self._left, set(self._links()))
+            self._left, self._left_bytes = [], 0
 
-def _blob_of(repo: Path, link: Path) -> Path:
-    blob = link.parent.resolve() / os.readlink(link) if link.is_symlink() else link
-    if not link.is_symlink() or not blob.parent.samefile(repo / "blobs"):
-        raise PtwmError(f"{link}: it is not a link to one of the repo's blobs")
-    return repo / "blobs" / blob.name
+    def collect_all(self) -> None:
+        """Remove each unused form of a blob that the repo uses. Other blobs are not ours to judge."""
+        used = set(self._links())
+        self._remove_unused([form for name in sorted(used) for form in forms_of(self._blobs / name)], used)
+
+    def _blob_of(self, link: Path) -> Path:
+        steps = places.route(link)
+        if len(steps) < 2 or not places.is_same(steps[1].parent, self._blobs):
+            raise PtwmError(f"{link}: it is not a link to one of the repo's blobs")
+        return self._blobs / steps[1].name
+
+    def _other_weights(self, old: Path, shard: Shard, recipe: Recipe | None, advance: Advance) -> Path:
+        def write(draft: Path) -> None:
+            conversion.convert_shard(shard, None, draft, Target(recipe, is_in_place=True), advance)
+
+        return self._other_form(old, _named(old, recipe.method if recipe else None), write)
+
+    def _other_config(self, old: Path, text: bytes) -> Path:
+        new = _named(old, _GUARDED if guard.remove(text) != text else None)
+        if new == old:
+            raise PtwmError(f"{old}: this config was edited since it got its guard; download the model again")
+        return self._other_form(old, new, lambda draft: draft.write_bytes(text))
+
+    def _other_form(self, old: Path, new: Path, write: Callable[[Path], object]) -> Path:
+        """Make `new` a blob that stands for the same file as `old`. One that is there already is used again."""
+        is_config = _named(old, _GUARDED) in (old, new)
+        if not self._reuse(old, new, is_config):
+            self._refuse_if_needed(new, is_config)
+            with staging.replacing(new) as draft:
+                write(disk.create(draft, disk.mode_of(old)))
+                self._compare(old, draft, is_config)
+                disk.inherit(draft, old)
+            self._caches.known[new.name].append(new)
+        self._compared.add(frozenset([old.name, new.name]))
+        return new
+
+    def _reuse(self, old: Path, new: Path, is_config: bool) -> bool:
+        elsewhere = [] if is_config else reversed(self._caches.known[new.name])
+        for known in (new, *elsewhere):
+            with skipping_unreadable():
+                self._compare(old, known, is_config)
+                if known != new:
+                    os.link(known.resolve(), new)
+                return True
+        return False
+
+    def _refuse_if_needed(self, blob: Path, is_config: bool) -> None:
+        """A blob whose content is not what its name says may be replaced, unless it is whole and in use."""
+        if not os.path.exists(blob) or not (blob.name in self._links() or self._is_needed_elsewhere(blob)):
+            return
+        with contextlib.suppress(CorruptCheckpointError):
+            if not is_config:
+                safeguard.verify(self._caches.opener.shard(FileSource(blob)))
+            raise PtwmError(f"{blob}: another model uses it, and it differs from this one's file of the same hash")
+
+    def _compare(self, old: Path, new: Path, is_config: bool) -> None:
+        if not is_config:
+            safeguard.compare(*(self._caches.opener.shard(FileSource(path)) for path in (old, new)))
+        elif guard.remove(old.read_bytes()) != guard.remove(new.read_bytes()):
+            raise PtwmError(f"{old}: it differs from {new.name}")
+
+    def _turn_links(self, blobs: dict[Path, Path]) -> None:
+        """In order, and all or none."""
+        turned: list[tuple[Path, str]] = []
+        disk.flush(self._blobs)
+        try:
+            for link, blob in blobs.items():
+                before = os.readlink(link)
+                self._point(link, os.path.join(os.path.dirname(before), blob.name))
+                turned.append((link, before))
+        except OSError:
+            for link, before in reversed(turned):
+                self._point(link, before)
+            raise
+
+    def _point(self, link: Path, target: str) -> None:
+        """The draft is made outside the snapshots, where a stray link would make `hf cache` call the repo corrupt."""
+        (draft := self._blobs / f"{STAGING_PREFIX}{secrets.token_hex(8)}.tmp").symlink_to(target)
+        try:
+            os.replace(draft, link)
+        finally:
+            draft.unlink(missing_ok=True)
+        disk.flush(link.parent)
+
+    def _remove_unused(self, blobs: Iterable[Path], used: set[str]) -> None:
+        for blob in dict.fromkeys(blobs):
+            if blob.name in used or not os.path.exists(blob) or self._is_needed_elsewhere(blob):
+                continue
+            if not self._has_stand_in(blob, used):
+                self._notes.append(f"{blob} stays, since the file that stands in for it is damaged or differs")
+                continue
+            lock = self.path.parent / ".locks" / self.path.name / f"{_named(blob, None).name}.lock"
+            lock.parent.mkdir(parents=True, exist_ok=True)
+            with WeakFileLock(lock):  # the client holds it while it links a new revision to the blob
+                if os.path.getsize(blob) < self._worth_a_look or blob.name not in self._links():
+                    self._remove(blob)
+
+    def _has_stand_in(self, blob: Path, used: set[str]) -> bool:
+        """Whether a form of `blob` that is in use has been read back, and stands for the same file."""
+        for other in (form for form in forms_of(blob) if form.name in used):
+            with skipping_unreadable():
+                if frozenset([blob.name, other.name]) not in self._compared:
+                    self._compare(blob, other, is_config=_named(blob, _GUARDED) in (blob, other))
+                return True
+        return False
+
+    def _is_needed_elsewhere(self, blob: Path) -> bool:
+        """Whether anything in the survey needs `blob` now. Its links may have been turned since, by any run."""
+        dependents, own = self._caches.dependents, places.slot(blob)
+        for form in (blob, *forms_of(blob)):
+            for use in reversed(dependents.of(form)):  # repos are converted in order, so the last is the likeliest
+                if use.kind in (Kind.LINK, Kind.OTHER_LINK) and own in map(places.slot, places.route(use.user)):
+                    return True
+        return False
+
+    def _links(self) -> list[str]:
+        """The name of the blob that each link in the repo's snapshots leads to."""
+        found = os.walk(self.path / "snapshots", onerror=_raise)
+        paths = (os.path.join(folder, name) for folder, _, files in found for name in files)
+        return [os.path.basename(os.readlink(path)) for path in paths if os.path.islink(path)]
+
+    def _remove(self, blob: Path) -> None:
+        if not blob.is_symlink():
+            FileSource.let_go(blob)
+            blob.unlink(missing_ok=True)
+        elif "cache_dir" in DeleteCacheStrategy.__dataclass_fields__:  # it leads to the store that all repos share
+            none: frozenset[Path] = frozenset()
+            DeleteCacheStrategy(0, frozenset([blob]), none, none, none, cache_dir=self.path.parent).execute()
 
 
 def _named(blob: Path, form: str | None) -> Path:
@@ -76,91 +245,5 @@ def _named(blob: Path, form: str | None) -> Path:
     return blob.with_name(f"{original}{names.TWIN}{form}" if form else original)
 
 
-def _other_form(
-    repo: Path, link: Path, shard: Shard, model: WeightSet, recipe: Recipe | None, advance: Advance
-) -> Path:
-    """The blob that `link` is to lead to, verified. One that this repo or another has already is used again."""
-    old = _blob_of(repo, link)
-    new = _named(old, recipe.method if recipe else None)
-    for known in (new, *repo.parent.glob(f"models--*/blobs/{new.name}")):
-        with contextlib.suppress(PtwmError, OSError):
-            in_place.compare(shard, model.opener.shard(FileSource(known)))
-            if known != new:
-                os.link(known.resolve(), new)
-            advance(shard.plain_size)
-            return new
-    with staging.replacing(new) as draft:
-        conversion.convert_shard(shard, None, disk.create(draft, disk.mode_of(old)), Target(recipe), advance)
-        in_place.compare(shard, model.opener.shard(FileSource(draft)))
-        disk.inherit(draft, old)
-    return new
-
-
-def _other_config(repo: Path, link: Path, text: bytes) -> Path:
-    old = _blob_of(repo, link)
-    with staging.replacing(new := _named(old, "guarded" if guard.remove(text) != text else None)) as draft:
-        disk.create(draft, disk.mode_of(old)).write_bytes(text)
-        disk.inherit(draft, old)
-    return new
-
-
-def _turn_links(repo: Path, blobs: dict[Path, Path]) -> None:
-    """In order, and all or none."""
-    turned: list[tuple[Path, str]] = []
-    disk.flush(repo / "blobs")
-    try:
-        for link, blob in blobs.items():
-            before = os.readlink(link)
-            _point(repo, link, os.path.join(os.path.dirname(before), blob.name))
-            turned.append((link, before))
-    except OSError:
-        for link, before in reversed(turned):
-            _point(repo, link, before)
-        raise
-
-
-def _point(repo: Path, link: Path, target: str) -> None:
-    """The draft is made outside the snapshots, where a stray link would make `hf cache` call the repo corrupt."""
-    (draft := repo / "blobs" / f"{STAGING_PREFIX}{secrets.token_hex(8)}.tmp").symlink_to(target)
-    try:
-        os.replace(draft, link)
-    finally:
-        draft.unlink(missing_ok=True)
-    disk.flush(link.parent)
-
-
-def _collect(repo: Path) -> None:
-    """Of each blob and its twins, remove those that no snapshot uses. Blobs without a twin are not ours to judge."""
-    twins = sorted((repo / "blobs").glob(f"*{names.TWIN}*"))
-    twins = [twin for twin in twins if not twin.name.startswith(STAGING_PREFIX)]
-    used = _used(repo)
-    for original in {_named(twin, None) for twin in twins if twin.name in used}:
-        if os.path.lexists(original) and original.name not in used:
-            lock = repo.parent / ".locks" / repo.name / f"{original.name}.lock"
-            lock.parent.mkdir(parents=True, exist_ok=True)
-            with WeakFileLock(lock):  # the client holds it while it links a new revision to the blob
-                if original.name not in _used(repo):
-                    _remove(original)
-    for twin in twins:
-        if twin.name not in used:
-            _remove(twin)
-
-
-def _used(repo: Path) -> set[str]:
-    paths = (
-        os.path.join(folder, name) for folder, _, files in os.walk(repo / "snapshots", onerror=_raise) for name in files
-    )
-    return {os.path.basename(os.readlink(path)) for path in paths if os.path.islink(path)}
-
-
 def _raise(error: OSError) -> None:
     raise error
-
-
-def _remove(blob: Path) -> None:
-    if not blob.is_symlink():
-        FileSource.let_go(blob)
-        blob.unlink(missing_ok=True)
-    elif "cache_dir" in DeleteCacheStrategy.__dataclass_fields__:  # it leads to the store that all repos share
-        none: frozenset[Path] = frozenset()
-        DeleteCacheStrategy(0, frozenset([blob]), none, none, none, cache_dir=blob.parents[2]).execute()

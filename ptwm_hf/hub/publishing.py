@@ -1,9 +1,11 @@
 """Pushes a checkpoint to the Hub, as one commit."""
 
+import contextlib
 import json
 import os
 import posixpath
-from collections.abc import Callable, Sequence
+import re
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -11,10 +13,11 @@ from huggingface_hub import CommitInfo, CommitOperationAdd, CommitOperationDelet
 from huggingface_hub.errors import HfHubHTTPError
 
 from ptwm_hf.checkpoint import discovery, guard, names
-from ptwm_hf.checkpoint.tree import Folder
+from ptwm_hf.checkpoint.tree import Folder, Tree
 from ptwm_hf.checkpoint.watch import Watch
 from ptwm_hf.container.marks import has_mark
-from ptwm_hf.errors import PtwmError
+from ptwm_hf.container.shard import Shard
+from ptwm_hf.errors import CorruptCheckpointError, PtwmError, UnsupportedFormatError
 from ptwm_hf.hub import bases, card, repos
 
 CARD = "README.md"
@@ -25,6 +28,27 @@ def refuse_local_base(base: str | None) -> None:
         raise PtwmError(
             f"cannot push: the base model {base} is only a local folder; push it first, and give its Hub id as the base"
         )
+
+
+def refuse_local_bases(shards: Mapping[str, Shard]) -> None:
+    """Raise if one of these files is a difference from a local path, whether or not anything is there now."""
+    for name, shard in shards.items():
+        if shard.manifest and shard.manifest.base and shard.manifest.base.path:
+            raise PtwmError(
+                f"cannot push {name}: its base model {shard.manifest.base} is only a local folder; "
+                "write it whole with `ptwm-hf compress SRC DST`, or push the base first and give its Hub id"
+            )
+
+
+def compressed_shards(tree: Tree, files: Iterable[str]) -> dict[str, Shard]:
+    """The files of ours among `files`, by their names. Only headers are read."""
+    shards, opener = {}, bases.opener()
+    for name in files:
+        with contextlib.suppress(CorruptCheckpointError, UnsupportedFormatError):  # which nobody loads
+            source = tree.find(name) if name.endswith(names.SUFFIX) else None
+            if source and has_mark(source.read(0, min(source.size, 4096)).tobytes()):
+                shards[name] = opener.shard(source)
+    return {name: shard for name, shard in shards.items() if shard.manifest}
 
 
 class Push:
@@ -59,9 +83,9 @@ class Push:
         `first_card` gives the card to start from, if neither the repo nor `files` has one.
         """
         watch = Watch.of_files(folder, list(files))
-        models = discovery.open_all(Folder(folder), list(files), bases.opener()).models
-        for shard in (shard for model in models for shard in model.shards.values()):
-            refuse_local_base(shard.manifest.base.path if shard.manifest and shard.manifest.base else None)
+        discovery.open_all(Folder(folder), list(files), bases.opener())  # which refuses a broken checkpoint
+        shards = compressed_shards(Folder(folder), files)
+        refuse_local_bases(shards)
         self._create_branch()
         target: dict[str, Any] = {"token": self.token, "revision": self._revision, "create_pr": self._create_pr}
         added = [CommitOperationAdd(name, folder / name) for name in files if name != CARD]
@@ -75,10 +99,13 @@ class Push:
             text = self._read(CARD, now.sha).decode("utf-8-sig", "replace")
         else:
             text = (folder / CARD).read_bytes().decode("utf-8-sig", "replace") if CARD in files else first_card()
-        self.card = card.updated(text, self.repo, models, self._tags, _auto_class(folder))
         superseded = names.superseded(existing, files)
         staying = set(existing).difference(files, superseded)
-        added = [self._as_config_needs(operation, folder, staying, now.sha) for operation in added]
+        # The card and the guards speak for the whole repo, such as a pipeline of which this is one component.
+        weights = sorted(filter(_is_models_file, staying))
+        others = compressed_shards(repos.RemoteRepo(self.repo, now.sha, self.token), weights) if weights else {}
+        self.card = card.updated(text, self.repo, shards | others, self._tags, auto_class(folder))
+        added = [_as_config_needs(operation, folder, others) for operation in added]
         removed = [CommitOperationDelete(name, is_folder=False) for name in superseded]
         return self._api.create_commit(
             self.repo,
@@ -87,20 +114,6 @@ class Push:
             commit_description=self._description,
             **target,
         )
-
-    def _as_config_needs(
-        self, operation: CommitOperationAdd, folder: Path, staying: set[str], commit: str | None
-    ) -> CommitOperationAdd:
-        """A config keeps the guard while the repo has compressed weights of another variant beside it."""
-        name = operation.path_in_repo
-        beside = [file for file in staying if posixpath.dirname(file) == posixpath.dirname(name)]
-        weights = [file for file in beside if names.is_main(file) and not names.is_index(file)]
-        if posixpath.basename(name) != names.CONFIG or not weights:
-            return operation
-        firsts = {names.family(file): file for file in weights}.values()
-        if not any(has_mark(repos.head_of(self.repo, file, commit, self.token)) for file in firsts):
-            return operation
-        return CommitOperationAdd(name, guard.add((folder / name).read_bytes()))
 
     def _read(self, name: str, commit: str | None) -> bytes:
         return Path(self._api.hf_hub_download(self.repo, name, revision=commit, token=self.token)).read_bytes()
@@ -115,7 +128,22 @@ class Push:
                 raise
 
 
-def _auto_class(folder: Path) -> str | None:
+def _is_models_file(name: str) -> bool:
+    """Whether a file of the repo counts for its card. The checkpoints that Trainer pushes beside a model do not."""
+    return name.endswith(names.SUFFIX) and not re.match(r"(last-checkpoint|checkpoint-\d+)/", name)
+
+
+def _as_config_needs(operation: CommitOperationAdd, folder: Path, staying: Iterable[str]) -> CommitOperationAdd:
+    """A config keeps the guard while the repo has compressed weights, `staying`, of another variant beside it."""
+    name = operation.path_in_repo
+    if posixpath.basename(name) == names.CONFIG and any(
+        names.is_main(file) and posixpath.dirname(file) == posixpath.dirname(name) for file in staying
+    ):
+        return CommitOperationAdd(name, guard.add((folder / name).read_bytes()))
+    return operation
+
+
+def auto_class(folder: Path) -> str | None:
     """The class to show in the card's example, if this is a transformers checkpoint."""
     config = json.loads((folder / names.CONFIG).read_bytes()) if (folder / names.CONFIG).is_file() else {}
     if "model_type" not in config:

@@ -2,7 +2,6 @@
 
 import contextlib
 import glob
-import os
 import re
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
@@ -55,17 +54,6 @@ def is_repo_id(name: str) -> bool:
     except HFValidationError:
         return False
     return not names.is_weights(name) or "/" in name
-
-
-def is_downloaded(path: str) -> bool:
-    """Whether a file lies in the Hub cache, or in a folder that `hf download --local-dir` filled."""
-    for form in (Path(os.path.abspath(path)), Path(os.path.realpath(path))):
-        for folder in form.parents:
-            if folder.name in ("snapshots", "blobs") and folder.parent.name.startswith("models--"):
-                return True
-            if os.path.exists(folder / ".cache/huggingface/download" / f"{form.relative_to(folder)}.metadata"):
-                return True
-    return False
 
 
 @contextlib.contextmanager
@@ -173,10 +161,10 @@ class CachedRepo(Tree):
 class RemoteRepo(Tree):
     """Files are read by range requests, so looking at a header downloads only the header."""
 
-    def __init__(self, repo: str, revision: str | None) -> None:
-        self.label = repo
+    def __init__(self, repo: str, revision: str | None, token: bool | str | None = None) -> None:
+        self.label, self._token = repo, token
         with errors_of(repo):
-            info = HfApi().model_info(repo, revision=revision, files_metadata=True)
+            info = HfApi().model_info(repo, revision=revision, files_metadata=True, token=token)
         self._commit, self._sizes = info.sha, {file.rfilename: file.size for file in info.siblings or []}
 
     @classmethod
@@ -192,13 +180,7 @@ class RemoteRepo(Tree):
     def find(self, name: str) -> Source | None:
         if name not in self._sizes:
             return None
-        return _RemoteFile(self.label, name, self._commit, self._sizes[name])
-
-
-def head_of(repo: str, name: str, commit: str | None, token: bool | str | None) -> bytes:
-    """The start of a file, where a header has our keys."""
-    file = _RemoteFile(repo, name, commit, None, token)
-    return file.read(0, min(file.size, 4096)).tobytes()
+        return _RemoteFile(self.label, name, self._commit, self._sizes[name], self._token)
 
 
 class _RemoteFile(Source):

@@ -52,5 +52,7 @@ class Load:
 
 LOAD: ContextVar[Load | None] = ContextVar("ptwm_hf_load", default=None)
 SHARD_WRITER: ContextVar[ShardWriter | None] = ContextVar("ptwm_hf_shard_writer", default=None)
+# Whether Trainer will push what is being saved.
+IS_PUBLISHED: ContextVar[bool] = ContextVar("ptwm_hf_is_published", default=False)
 # The `compress=` of a pipeline's save, which diffusers does not pass on to the components.
 COMPRESS: ContextVar[Compress] = ContextVar("ptwm_hf_compress", default=None)

@@ -9,6 +9,7 @@ from __future__ import annotations
 import os
 import warnings
 from collections.abc import Callable, Iterable
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -17,7 +18,9 @@ import torch
 from ptwm_hf.api import files
 from ptwm_hf.api.kept import is_compressed
 from ptwm_hf.api.settings import Settings, recipe_of
-from ptwm_hf.checkpoint import conversion, disk, index, names, places, staging
+from ptwm_hf.checkpoint import conversion, disk, index, inventory, names, origins, places, runs, staging
+from ptwm_hf.checkpoint.dependents import GLANCE, Dependents, Kind
+from ptwm_hf.checkpoint.safeguard import Safeguard
 from ptwm_hf.checkpoint.tree import Folder
 from ptwm_hf.codec.native import heap
 from ptwm_hf.codec.recipe import Recipe
@@ -29,7 +32,7 @@ from ptwm_hf.errors import PtwmError, printable
 from ptwm_hf.hub import bases
 from ptwm_hf.hub.bases import Access
 from ptwm_hf.integrations import offload
-from ptwm_hf.integrations.state import SHARD_WRITER
+from ptwm_hf.integrations.state import IS_PUBLISHED, SHARD_WRITER
 
 if TYPE_CHECKING:
     from ptwm_hf.config import PtwmConfig
@@ -47,7 +50,7 @@ def remember(model: torch.nn.Module, config: PtwmConfig | None, shards: Iterable
     needed = [path for weights in bases.opener(base, arguments=access).ancestors(shards) for path in weights.paths]
     recipe = recipe_after(asked, shards)
     # Compressing one's cache must not change what programs write, or publish.
-    if config or not all(names.is_twin(shard.source.name) for shard in shards if shard.format != "safetensors"):
+    if config or not all(origins.was_cached_plain(shard) for shard in shards if shard.format != "safetensors"):
         Settings(recipe, base, needed, access, config and config.modules_to_not_convert).attach(model)
     if config and config.lossy:
         from ptwm_hf.api.quantization import round_as_loaded
@@ -58,9 +61,17 @@ def remember(model: torch.nn.Module, config: PtwmConfig | None, shards: Iterable
 
 
 def needs_staging(destination: Path, model: torch.nn.Module | None = None) -> bool:
-    """Whether even a plain save has to be ours: compressed weights there could win or mix, or `model` reads there."""
-    is_in_use = model is not None and bool(_offloaded_to(model, destination))
-    return is_in_use or bool(conversion.compressed_files(destination)) or staging.is_pending(destination)
+    """Whether even a plain save has to be ours.
+
+    So it is if compressed weights there could win or mix, if `model` reads there, or if a difference below needs it.
+    """
+    if model is not None and _offloaded_to(model, destination):
+        return True
+    if conversion.compressed_files(destination) or staging.is_pending(destination):
+        return True
+    weights = [destination / name for name in inventory.weight_files(destination)] if destination.is_dir() else []
+    below = Dependents([destination] if weights else [], bases.opener(), GLANCE)
+    return any(use.kind is Kind.BASE for path in weights for use in below.of(path))
 
 
 def save(
@@ -76,11 +87,12 @@ def save(
     `family` names the weights less their suffix, such as "model.fp16".
     """
     base = _choose_base(settings, destination, family)
-    protected = [*settings.base_files, *(base.files if base else ())]
+    safeguard = safeguard_of(settings, destination, base)
+    replace(safeguard, others=None).check(going(destination, family))  # now, since writing takes long
     parameters = sum(weight.numel() for weight in model.parameters()) if parameters is None else parameters
-    with staging.staged(destination, lambda gone: places.refuse_overwrite(protected, gone, "the base model")) as area:
-        _write(area, family, run, settings.recipe, base, parameters)
-        conversion.set_guard(area, destination, settings.recipe is not None, destination)
+    with staging.staged(destination, safeguard) as area:
+        is_compressed_now = _write(area, family, run, settings.recipe, base, parameters)
+        conversion.set_guard(area, destination, destination, is_compressed_now)
         written = Folder(area).names()
         _set_modes(area, destination, written)
     _follow_offloaded_weights(model, destination, written, settings.access)
@@ -88,13 +100,26 @@ def save(
     return written
 
 
+def safeguard_of(settings: Settings, destination: Path, base: bases.ChosenBase | None) -> Safeguard:
+    opener = bases.opener(arguments=settings.access)
+    return Safeguard(opener, destination, base_files=settings.base_files, bases=base.sets if base else ())
+
+
+def going(destination: Path, family: str) -> list[Path]:
+    """The files that a save of the weights `family` will replace or remove, however it is sharded."""
+    return staging.displaced(destination, [names.entries_of(family)[0], names.CONFIG])
+
+
 def _choose_base(settings: Settings, destination: Path, family: str) -> bases.ChosenBase | None:
-    bases.refuse_overwrite(settings.base_files, destination, "")
     if not (name := settings.base_model):
         return None
     if places.is_same(destination, name):
         raise PtwmError(f"{destination}: saving there would overwrite the base model")
     if not settings.recipe or _is_at_risk([name], destination):
+        return None
+    if IS_PUBLISHED.get() and os.path.exists(name):
+        message = f"Saving whole, not as a difference from {name}: Trainer pushes this, and the base is only local"
+        warnings.warn(printable(message), stacklevel=2)
         return None
     base = bases.ChosenBase(name, bases.opener(arguments=settings.access), destination, settings.access)
     base.require_any([family])
@@ -110,9 +135,9 @@ def _is_at_risk(paths: list[str], destination: Path) -> bool:
         message = f"Saving whole, not as a difference from {destination.parent}: Trainer writes its final model there"
         warnings.warn(printable(message), stacklevel=2)
         return True
-    for folder in bases.checkpoint_folders(paths):
+    for folder in runs.checkpoints_around(paths):
         is_sibling = destination.name.startswith("checkpoint-") and places.is_same(destination.parent, folder.parent)
-        is_in_run = bases.is_trainers(folder) and places.is_within(destination, folder.parent)
+        is_in_run = runs.is_trainers(folder) and places.is_within(destination, folder.parent)
         if (is_sibling or is_in_run or not folder.exists()) and not places.is_within(destination, folder):
             message = f"Saving whole, not as a difference from {folder}: Trainer's save_total_limit deletes checkpoints"
             warnings.warn(printable(f"{message}. PtwmCallback(differences=True) keeps a base safe"), stacklevel=2)
@@ -127,8 +152,10 @@ def _write(
     recipe: Recipe | None,
     base: bases.ChosenBase | None,
     parameters: int,
-) -> None:
+) -> bool:
+    """Returns whether any weights were written compressed."""
     (single, index_name), checksums, engine = names.entries_of(family)[:2], {}, bases.opener().engine
+    placeholders = set()
 
     def write_shard(
         tensors: dict[str, torch.Tensor], filename: str | os.PathLike[str], metadata: dict[str, str] | None
@@ -136,7 +163,9 @@ def _write(
         path = Path(filename)
         if path.parent != area or names.family(path.name) != family:
             return False
-        if recipe:
+        if not tensors:  # as under ZeRO-3, where Trainer then deletes the file, and leaves the config
+            placeholders.add(path.name)
+        elif recipe:
             listed_in = None if path.name == single else index_name
             how = Compression(recipe, engine, base(family) if base else None, listed_in, parameters)
             checksums[path.name] = write_compressed(path, files.items_of(tensors), metadata, how, lambda size: None)
@@ -149,10 +178,11 @@ def _write(
         run(area)
     finally:
         SHARD_WRITER.reset(token)
-    if recipe and not checksums and any(map(names.is_weights, os.listdir(area))):
+    if recipe and not checksums and any(map(names.is_weights, set(os.listdir(area)) - placeholders)):
         raise PtwmError("the library did not write its shards through safetensors; upgrade ptwm-hf")
-    if recipe and (area / index_name).exists():
+    if checksums and (area / index_name).exists():
         (area / index_name).write_bytes(index.compressed((area / index_name).read_bytes(), checksums, parameters))
+    return bool(checksums)
 
 
 def _set_modes(area: Path, destination: Path, written: list[str]) -> None:

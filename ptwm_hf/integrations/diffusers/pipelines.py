@@ -14,7 +14,7 @@ from ptwm_hf.api.kept import SETTINGS
 from ptwm_hf.api.settings import Settings
 from ptwm_hf.errors import located
 from ptwm_hf.hub import bases
-from ptwm_hf.integrations import opening
+from ptwm_hf.integrations import opening, writing
 from ptwm_hf.integrations.diffusers import PIPELINE, PIPELINES, REGISTRY, saving
 from ptwm_hf.integrations.diffusers.loading import WEIGHTS
 from ptwm_hf.integrations.mechanism import patch
@@ -72,14 +72,22 @@ def push_to_hub(
 def saving_components(pipeline: object, destination: Path, compress: Compress, given: dict[str, Any]) -> Iterator[None]:
     """They are saved one after another, so what would refuse a later one is checked before the first."""
     saving.uses_safetensors(given, compress)
+    families = [".".join(filter(None, [stem, given.get("variant")])) for stem in (WEIGHTS, "model")]
+    safeguards, going = [], []
     for name, held in vars(pipeline).items():
         model = getattr(held, "_orig_mod", held) if isinstance(held, torch.nn.Module) else None
-        settings = Settings.of(model, compress)
-        if hasattr(model, "config") and settings.recipe and settings.base_model:
-            opener, place = bases.opener(arguments=settings.access), destination / name
-            families = [".".join(filter(None, [stem, given.get("variant")])) for stem in (WEIGHTS, "model")]
+        if not hasattr(model, "config") or (compress is None and not hasattr(model, SETTINGS)):
+            continue
+        settings, place, base = Settings.of(model, compress), destination / name, None
+        if settings.recipe and settings.base_model:
+            opener = bases.opener(arguments=settings.access)
+            base = bases.ChosenBase(settings.base_model, opener, place, settings.access)
             with located(place):
-                bases.ChosenBase(settings.base_model, opener, place, settings.access).require_any(families)
+                base.require_any(families)
+        safeguards.append(writing.safeguard_of(settings, destination, base))
+        going += [path for family in families for path in writing.going(place, family)]
+    for safeguard in safeguards:
+        safeguard.check(going)
     token = COMPRESS.set(compress)
     try:
         yield

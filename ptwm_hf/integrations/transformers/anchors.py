@@ -4,6 +4,7 @@ An anchor is the weights of a checkpoint that was saved whole, under a second na
 reach. It is never a difference itself, so no chain is longer than one.
 """
 
+import contextlib
 import os
 import re
 import secrets
@@ -12,11 +13,10 @@ from pathlib import Path
 
 from ptwm_hf.checkpoint import disk, in_place, inventory, names, places
 from ptwm_hf.checkpoint.conversion import Target
+from ptwm_hf.checkpoint.dependents import Dependents
+from ptwm_hf.checkpoint.safeguard import Safeguard
 from ptwm_hf.checkpoint.tree import Folder
-from ptwm_hf.checkpoint.watch import Watch
 from ptwm_hf.codec.recipe import Recipe
-from ptwm_hf.container.source import FileSource
-from ptwm_hf.errors import PtwmError
 from ptwm_hf.hub import bases
 
 FOLDER = names.ANCHORS
@@ -32,8 +32,11 @@ class Anchors:
         self.run, self._recipe = run, recipe
         self._current: Path | None = None
         self._has_paid, self._pause, self._saves_to_skip = True, 1, 0
-        for name in _needed_by(resumed_from) or () if resumed_from else ():
-            self._current = run / FOLDER / name
+        self._own: set[str] = set()  # the anchors that this run is known to have used
+        if resumed_from:
+            for name in _named_in(Dependents([resumed_from], bases.opener())):
+                self._current = run / FOLDER / name
+                self._own.add(name)
 
     def current(self) -> Path | None:
         """The base for the next checkpoint."""
@@ -60,26 +63,30 @@ class Anchors:
             self._current = self._anchor(checkpoint)
 
     def remove_unused(self, is_final: bool = False) -> None:
-        if not (self.run / FOLDER).is_dir():
+        """Remove the anchors that nothing in the run's folder needs, under any name. When in doubt, they stay."""
+        folder = self.run / FOLDER
+        if not folder.is_dir():
             return
         if is_final:
             self._current = None
-        needed = {self._current.name} if self._current else set()
-        for path in self.run.iterdir():  # a user may have renamed a checkpoint to keep it
-            if (own := _needed_by(path) if path.name != FOLDER else set()) is None:
-                return
-            needed |= own
-        for anchor in (self.run / FOLDER).iterdir():
-            if anchor.name not in needed:
+        dependents = Dependents([self.run], bases.opener())
+        if dependents.unread:
+            return
+        # A copy of a run may find its bases in the original, and will need its own once that is gone.
+        named = _named_in(dependents) | ({self._current.name} if self._current else set())
+        for anchor, uses in dependents.of_folders(folder.iterdir()).items():
+            is_ours = anchor.name in self._own or not folder.is_symlink()  # or other runs may keep theirs there
+            if is_ours and not uses and anchor.name not in named:
                 shutil.rmtree(anchor, ignore_errors=True)
-        if not os.listdir(self.run / FOLDER):
-            (self.run / FOLDER).rmdir()
+        with contextlib.suppress(OSError):
+            folder.rmdir()  # only if it is empty
 
     def _anchor(self, checkpoint: Path) -> Path | None:
         files = _weights(checkpoint)
         if not files or any(name.count("/") > 1 for name in files):  # a save looks no deeper for its base
             return None
         anchor = self.run / FOLDER / f"step-{checkpoint.name.rpartition('-')[2]}-{secrets.token_hex(4)}"
+        self._own.add(anchor.name)
         for name in files:
             (anchor / name).parent.mkdir(parents=True, exist_ok=True)
             try:
@@ -93,8 +100,9 @@ class Anchors:
 
     def _make_whole(self, checkpoint: Path) -> None:
         for folder in {(checkpoint / name).parent for name in _weights(checkpoint)}:
-            watch, models = Watch(folder), inventory.open_folder(folder, bases.opener()).models
-            in_place.convert(folder, models, Target(self._recipe), lambda size: None, watch)
+            opener = bases.opener()
+            safeguard = Safeguard(opener, originals=inventory.open_folder(folder, opener).models)
+            in_place.convert(folder, Target(self._recipe), safeguard, with_config=False, advance=lambda size: None)
 
 
 def _weights(folder: Path) -> list[str]:
@@ -105,21 +113,6 @@ def _size(folder: Path) -> int:
     return places.bytes_on_disk(folder / name for name in _weights(folder))
 
 
-def _needed_by(path: Path) -> set[str] | None:
-    """The names of the anchors that a file or folder needs. None if the file system does not let us tell."""
-    needed = set()
-    try:
-        for file in [path / name for name in _weights(path)] if path.is_dir() else [path]:
-            if names.is_safetensors(file.name) and not names.is_index(file.name) and (base := _base_of(file)):
-                needed |= set(re.findall(rf"{FOLDER}[\\/]([^\\/]+)", base))
-    except OSError:
-        return None
-    return needed
-
-
-def _base_of(file: Path) -> str | None:
-    try:
-        record = bases.opener().shard(FileSource(file)).manifest
-    except (PtwmError, FileNotFoundError):  # a save that was cut off, which no anchor would make readable
-        return None
-    return record.base.path if record and record.base else None
+def _named_in(dependents: Dependents) -> set[str]:
+    """The names of the anchors that differences record as their base."""
+    return {name for base in dependents.recorded_bases for name in re.findall(rf"{FOLDER}[\\/]([^\\/]+)", base)}

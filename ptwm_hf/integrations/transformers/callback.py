@@ -18,6 +18,7 @@ from ptwm_hf.api import files, packed_state
 from ptwm_hf.api.kept import SETTINGS
 from ptwm_hf.api.settings import recipe_of
 from ptwm_hf.checkpoint import names, staging
+from ptwm_hf.checkpoint.safeguard import Safeguard
 from ptwm_hf.checkpoint.tree import Folder
 from ptwm_hf.config import PtwmConfig
 from ptwm_hf.container.marks import is_marked
@@ -26,11 +27,10 @@ from ptwm_hf.errors import printable
 from ptwm_hf.hub import bases
 from ptwm_hf.integrations.mechanism import Feature, patch
 from ptwm_hf.integrations.state import COMPRESS, SHARD_WRITER
-from ptwm_hf.integrations.transformers import SAVING
+from ptwm_hf.integrations.transformers import SAVING, TRAINER
 from ptwm_hf.integrations.transformers.anchors import Anchors
 
 TRAINING = Feature("PtwmCallback", SAVING)
-_TRAINER = "transformers.trainer"
 _WORTH_A_WORD = 1 << 20  # bytes of a file that is left plain
 _OTHER_LAYOUTS = ("optim", "model")  # in the names of what DeepSpeed, FSDP, XLA and SageMaker write
 
@@ -148,11 +148,12 @@ class PtwmCallback(TrainerCallback):
             tensors: dict[str, torch.Tensor], filename: str | os.PathLike[str], metadata: dict[str, str] | None
         ) -> bool:
             path = Path(os.path.abspath(filename))
-            if not path.is_relative_to(folder) or path.suffix != names.SUFFIX:
+            if not tensors or not path.is_relative_to(folder) or path.suffix != names.SUFFIX:
                 return False
             family = names.family(path.relative_to(folder).as_posix())
             how = Compression(self._recipe, opener.engine, base(family) if base else None)
-            with staging.replacing(path) as draft:
+            safeguard = Safeguard(opener, bases=base.sets if base else (), entries=[path.name])
+            with staging.replacing(path, safeguard) as draft:
                 write_compressed(draft, files.items_of(tensors), metadata, how, lambda size: None)
             return True
 
@@ -180,7 +181,7 @@ def _callback_of(trainer: Trainer) -> PtwmCallback | None:
     return next((callback for callback in callbacks if isinstance(callback, PtwmCallback)), None)
 
 
-@patch(_TRAINER, "Trainer.save_model", TRAINING, uses=("output_dir", "_internal_call"))
+@patch(TRAINER, "Trainer.save_model", TRAINING, uses=("output_dir", "_internal_call"))
 def save_model(original: Callable[..., None], trainer: Trainer, /, *args: Any, **kwargs: Any) -> None:
     if not (callback := _callback_of(trainer)):
         return original(trainer, *args, **kwargs)
@@ -193,7 +194,7 @@ def save_model(original: Callable[..., None], trainer: Trainer, /, *args: Any, *
         return original(trainer, *args, **kwargs)
 
 
-@patch(_TRAINER, "Trainer._save_optimizer_and_scheduler", TRAINING)
+@patch(TRAINER, "Trainer._save_optimizer_and_scheduler", TRAINING)
 def save_optimizer(original: Callable[..., None], trainer: Trainer, output_dir: str, *args: Any, **kwargs: Any) -> None:
     callback = _callback_of(trainer)
     # Anything else gathers or shards the state, and writes it in its own way.

@@ -1,0 +1,67 @@
+"""Handlers for Trainer's resuming and rotation, which look at a checkpoint's folder without loading from it."""
+
+import os
+import warnings
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from transformers.trainer import Trainer
+
+from ptwm_hf.checkpoint import runs, staging, watch
+from ptwm_hf.checkpoint.dependents import GLANCE, Dependents, Kind
+from ptwm_hf.errors import printable, skipping_unreadable
+from ptwm_hf.hub import bases
+from ptwm_hf.integrations.mechanism import patch
+from ptwm_hf.integrations.transformers import RESUMING, ROTATING, TRAINER
+
+# Early releases of transformers 5 have it as a method.
+_HAS_METHOD = hasattr(Trainer, "_sorted_checkpoints")
+_SORT = (TRAINER, "Trainer._sorted_checkpoints") if _HAS_METHOD else ("transformers.trainer_utils", "sort_checkpoints")
+
+
+@patch(TRAINER, "Trainer._load_from_checkpoint", RESUMING)
+def resume(
+    original: Callable[..., None],
+    trainer: Trainer,
+    resume_from_checkpoint: str | os.PathLike[str],
+    *args: Any,
+    **kwargs: Any,
+) -> None:
+    _settle(Path(resume_from_checkpoint))
+    original(trainer, resume_from_checkpoint, *args, **kwargs)
+
+
+@patch(TRAINER, "Trainer._load_best_model", RESUMING)
+def load_best_model(original: Callable[..., None], trainer: Trainer, *args: Any, **kwargs: Any) -> None:
+    """If its weights were moved aside, Trainer would only warn, and keep the last model instead."""
+    if best := trainer.state.best_model_checkpoint:
+        _settle(Path(best))
+    original(trainer, *args, **kwargs)
+
+
+@patch(*_SORT, ROTATING, everywhere=not _HAS_METHOD)
+def sort_checkpoints(original: Callable[..., list[str]], *args: Any, **kwargs: Any) -> list[str]:
+    """The checkpoints that Trainer may delete, oldest first: by their true times, and without those that are bases."""
+    for folder in map(Path, original(*args, **kwargs)):
+        with skipping_unreadable():
+            staging.tidy(folder)
+        runs.restore_time(folder)
+    ordered = original(*args, **kwargs)
+    if len(ordered) < 2:
+        return ordered
+    *older, newest = ordered
+    uses = Dependents([Path(newest).parent], bases.opener(), GLANCE).of_folders(map(Path, older))
+    deletable = []
+    for name in older:
+        if user := next((use.user for use in uses[Path(name)] if use.kind is Kind.BASE), None):
+            message = f"Keeping {name} beyond save_total_limit: {user} stores its difference from it"
+            warnings.warn(printable(message), stacklevel=1)
+        else:
+            deletable.append(name)
+    return [*deletable, newest]
+
+
+def _settle(checkpoint: Path) -> None:
+    watch.settle(checkpoint)
+    runs.restore_time(checkpoint)
