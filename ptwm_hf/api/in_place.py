@@ -68,8 +68,7 @@ class Conversion:
     def __iter__(self) -> Iterator[Outcome]:
         for model in self._models:
             outcome = Outcome(model.name, places.bytes_on_disk(self._files(model)))
-            opened = self._caches.opened(model.repo, outcome.notes) if model.repo else contextlib.nullcontext()
-            with _reported(outcome), opened as repo:
+            with _reported(outcome), self._opened(model.repo, outcome) as repo:
                 for folder in model.folders:
                     with _reported(outcome), runs.keeping_time(folder):
                         self._convert_folder(folder, repo, outcome)
@@ -81,6 +80,11 @@ class Conversion:
         stores = {repo.parent / "blobs" for repo in self._repos}
         shared = [path for store in stores for path in store.glob("*/*")]
         return places.bytes_on_disk([*shared, *(path for model in self._models for path in self._files(model))])
+
+    def _opened(self, repo: Path | None, outcome: Outcome) -> contextlib.AbstractContextManager[cache.Repo | None]:
+        if not repo:
+            return contextlib.nullcontext()
+        return self._caches.opened(repo, self._planner.knows_users_of_blobs(repo), outcome.notes)
 
     def _files(self, model: Model) -> list[Path]:
         """Its files, and in a cache, whatever other form of them is on disk."""

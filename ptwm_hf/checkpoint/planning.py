@@ -54,11 +54,14 @@ class Planner:
         self._path, self._models, self._recipe, self._opener = path, models, recipe, opener
         self._to_differences, self._file = to_differences, None if path.is_dir() else path.name
         self._repos = {places.identity(model.repo) for model in models if model.repo}
-        caches = _repos_beside(path, models)
-        if self._file and not caches:
+        caches = _caches_around(path, models)
+        self._surveyed = set(map(places.identity, [path, *caches]))
+        # Any repo of a cache may share the files of another.
+        repos = sorted(repo for cache in caches for repo in cache.glob("*--*"))
+        if self._file and not repos:
             self.dependents = Dependents([path.parent], opener, depth=0)
         else:
-            self.dependents = Dependents([*caches] if self._file else [path, *caches], opener)
+            self.dependents = Dependents([path, *repos], opener)
         self._is_one_model = bool(inventory.repo_around(path)) or inventory.is_pipeline(path)
         is_naming = not self._file and (self._is_one_model or bool(inventory.weight_files(path)))
         self._origins_at_start = set(self._all_origins()) if is_naming else set()
@@ -96,6 +99,10 @@ class Planner:
         if not found.unreadable and self._may_mend_guard(folder, repo, found.models, described):
             plan.steps.append(Step.of([], with_config=True))
         return plan
+
+    def knows_users_of_blobs(self, repo: Path) -> bool:
+        """False if the repo's `blobs` is a link to a place outside the survey, which other caches may use too."""
+        return bool(places.surroundings((repo / "blobs").resolve()) & self._surveyed)
 
     def _open(self, folder: Path) -> discovery.Found:
         if self._file:
@@ -162,6 +169,9 @@ class Planner:
     def _obstacle(self, folder: Path, repo: Path | None, group: list[WeightSet]) -> str | None:
         paths = sorted(folder / name for weights in group for name in weights.files)
         is_linked = bool(repo) and in_place.has_links(folder, group)
+        if repo and is_linked and self._recipe and not self.knows_users_of_blobs(repo):
+            advice = "link the whole repo or cache instead, or give a folder that holds both"
+            return f"{repo / 'blobs'}: it leads to a folder that other caches may use too; {advice}"
         for path in paths:
             if not is_linked and path.is_symlink():
                 return f"{path}: it is a link; convert the folder or cache that it leads to"
@@ -216,13 +226,12 @@ class Planner:
         return False
 
 
-def _repos_beside(path: Path, models: Sequence[Model]) -> list[Path]:
-    """Every repo of each cache that holds one of `models`, or its blobs. Any of them may share its files."""
+def _caches_around(path: Path, models: Sequence[Model]) -> set[Path]:
+    """Each cache that holds one of `models`, or their blobs."""
     repos = [model.repo for model in models if model.repo]
-    repos += [(repo / "blobs").resolve().parent for repo in repos]
+    repos += [step.parent.resolve() for repo in repos for step in places.route(repo / "blobs")]
     repos += [path.absolute(), *path.absolute().parents]  # as the user spelled it, since a repo may be a link
-    caches = {repo.parent for repo in repos if is_cached_repo(repo)}
-    return sorted(repo for cache in caches for repo in cache.glob("*--*"))
+    return {repo.parent for repo in repos if is_cached_repo(repo)}
 
 
 def _sharing_files(sets: list[WeightSet]) -> list[list[WeightSet]]:

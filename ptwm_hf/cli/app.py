@@ -127,7 +127,10 @@ def decompress(
     force: Force = False,
     quiet: Quiet = False,
 ) -> None:
-    """Restore the plain checkpoint, byte for byte."""
+    """Restore the plain checkpoint, byte for byte.
+
+    With --in-place it undoes `compress --in-place`. A model that was saved compressed is expanded only if SRC names it.
+    """
     from ptwm_hf.cli import convert
 
     location = _locate(src, revision, base_model, threads, quiet)

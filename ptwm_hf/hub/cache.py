@@ -57,15 +57,15 @@ class Caches:
                     self.known[path.name].append(path)
 
     @contextlib.contextmanager
-    def opened(self, path: Path, notes: list[str]) -> Iterator["Repo"]:
+    def opened(self, path: Path, may_remove: bool, notes: list[str]) -> Iterator["Repo"]:
         """Keeps other runs away from a repo's blobs, and clears away what a killed or failed one has left.
 
-        `notes` gets a line for each unused blob that stays all the same.
+        Without `may_remove`, no blob goes. `notes` gets a line for each unused blob that stays all the same.
         """
         with locks.turn(path / "blobs") if (path / "blobs").is_dir() else contextlib.nullcontext():
             for draft in self._drafts.pop(places.identity(path / "blobs"), ()):
                 draft.unlink(missing_ok=True)
-            repo = Repo(path, self, notes)
+            repo = Repo(path, self, may_remove, notes)
             try:
                 yield repo
             finally:
@@ -75,8 +75,9 @@ class Caches:
 class Repo:
     """A cached repo whose blobs no other run is changing."""
 
-    def __init__(self, path: Path, caches: Caches, notes: list[str]) -> None:
-        self.path, self._blobs, self._caches, self._notes = path, path / "blobs", caches, notes
+    def __init__(self, path: Path, caches: Caches, may_remove: bool, notes: list[str]) -> None:
+        self.path, self._blobs, self._caches = path, path / "blobs", caches
+        self._may_remove, self._notes = may_remove, notes
         self._worth_a_look = _BYTES_A_LINK * (len(self._links()) - _FEW_LINKS)
         self._compared: set[frozenset[str]] = set()  # pairs of blobs that stand for the same file
         self._left: list[Path] = []  # blobs that links were turned away from
@@ -158,7 +159,9 @@ class Repo:
 
     def _refuse_if_needed(self, blob: Path, is_config: bool) -> None:
         """A blob whose content is not what its name says may be replaced, unless it is whole and in use."""
-        if not os.path.exists(blob) or not (blob.name in self._links() or self._is_needed_elsewhere(blob)):
+        if not os.path.exists(blob):
+            return
+        if self._may_remove and blob.name not in self._links() and not self._is_needed_elsewhere(blob):
             return
         with contextlib.suppress(CorruptCheckpointError):
             if not is_config:
@@ -197,6 +200,9 @@ class Repo:
     def _remove_unused(self, blobs: Iterable[Path], used: set[str]) -> None:
         for blob in dict.fromkeys(blobs):
             if blob.name in used or not os.path.exists(blob) or self._is_needed_elsewhere(blob):
+                continue
+            if not self._may_remove:
+                self._notes.append(f"{blob} stays, since other caches may use its folder; remove it if none does")
                 continue
             if not self._has_stand_in(blob, used):
                 self._notes.append(f"{blob} stays, since the file that stands in for it is damaged or differs")

@@ -153,9 +153,8 @@ def _write(
     base: bases.ChosenBase | None,
     parameters: int,
 ) -> bool:
-    """Returns whether any weights were written compressed."""
+    """Returns whether any weights were written compressed. Under ZeRO-3 without gathering, there are none."""
     (single, index_name), checksums, engine = names.entries_of(family)[:2], {}, bases.opener().engine
-    placeholders = set()
 
     def write_shard(
         tensors: dict[str, torch.Tensor], filename: str | os.PathLike[str], metadata: dict[str, str] | None
@@ -163,9 +162,7 @@ def _write(
         path = Path(filename)
         if path.parent != area or names.family(path.name) != family:
             return False
-        if not tensors:  # as under ZeRO-3, where Trainer then deletes the file, and leaves the config
-            placeholders.add(path.name)
-        elif recipe:
+        if recipe:
             listed_in = None if path.name == single else index_name
             how = Compression(recipe, engine, base(family) if base else None, listed_in, parameters)
             checksums[path.name] = write_compressed(path, files.items_of(tensors), metadata, how, lambda size: None)
@@ -178,7 +175,7 @@ def _write(
         run(area)
     finally:
         SHARD_WRITER.reset(token)
-    if recipe and not checksums and any(map(names.is_weights, set(os.listdir(area)) - placeholders)):
+    if recipe and not checksums and any(map(names.is_weights, os.listdir(area))):
         raise PtwmError("the library did not write its shards through safetensors; upgrade ptwm-hf")
     if checksums and (area / index_name).exists():
         (area / index_name).write_bytes(index.compressed((area / index_name).read_bytes(), checksums, parameters))

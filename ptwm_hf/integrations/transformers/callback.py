@@ -148,7 +148,7 @@ class PtwmCallback(TrainerCallback):
             tensors: dict[str, torch.Tensor], filename: str | os.PathLike[str], metadata: dict[str, str] | None
         ) -> bool:
             path = Path(os.path.abspath(filename))
-            if not tensors or not path.is_relative_to(folder) or path.suffix != names.SUFFIX:
+            if not path.is_relative_to(folder) or path.suffix != names.SUFFIX:
                 return False
             family = names.family(path.relative_to(folder).as_posix())
             how = Compression(self._recipe, opener.engine, base(family) if base else None)

@@ -1,4 +1,4 @@
-"""Handlers for Trainer's resuming and rotation, which look at a checkpoint's folder without loading from it."""
+"""Handlers for Trainer's own looks into a checkpoint's folder, and its own deletions there."""
 
 import os
 import warnings
@@ -8,12 +8,14 @@ from typing import Any
 
 from transformers.trainer import Trainer
 
-from ptwm_hf.checkpoint import runs, staging, watch
+from ptwm_hf.checkpoint import in_place, runs, staging, watch
+from ptwm_hf.checkpoint.conversion import Target
 from ptwm_hf.checkpoint.dependents import GLANCE, Dependents, Kind
+from ptwm_hf.checkpoint.safeguard import Safeguard
 from ptwm_hf.errors import printable, skipping_unreadable
 from ptwm_hf.hub import bases
 from ptwm_hf.integrations.mechanism import patch
-from ptwm_hf.integrations.transformers import RESUMING, ROTATING, TRAINER
+from ptwm_hf.integrations.transformers import GUARDING, RESUMING, ROTATING, TRAINER
 
 # Early releases of transformers 5 have it as a method.
 _HAS_METHOD = hasattr(Trainer, "_sorted_checkpoints")
@@ -60,6 +62,16 @@ def sort_checkpoints(original: Callable[..., list[str]], *args: Any, **kwargs: A
         else:
             deletable.append(name)
     return [*deletable, newest]
+
+
+@patch("transformers.trainer_pt_utils", "remove_dummy_checkpoint", GUARDING, everywhere=True)
+def remove_weights(
+    original: Callable[..., None], is_main_process: bool, output_dir: str, *args: Any, **kwargs: Any
+) -> None:
+    """Under ZeRO-3 without gathering, Trainer deletes the weights beside the config. Their guard goes with them."""
+    original(is_main_process, output_dir, *args, **kwargs)
+    if is_main_process:
+        in_place.convert(Path(output_dir), Target(None), Safeguard(bases.opener()), True, lambda size: None)
 
 
 def _settle(checkpoint: Path) -> None:

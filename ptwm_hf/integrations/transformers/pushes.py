@@ -70,7 +70,7 @@ def push_to_hub(original: Callable[..., object], trainer: Trainer, *args: Any, *
 def before_last_upload(original: Callable[..., None], trainer: Trainer) -> None:
     """`push_to_hub` calls it between writing the card, which subclasses do in their own ways, and the upload."""
     original(trainer)
-    if _PUSHER.get() is trainer:
+    if _PUSHER.get():
         run = Path(trainer.args.output_dir)
         _refuse_local_bases(run, _pushed_files(run))
         _update_card(trainer, run)
