@@ -4,6 +4,7 @@ VENV ?= .venv
 # Where CPU builds of torch are published. Leave it empty to take pip's default build.
 TORCH_INDEX ?= https://download.pytorch.org/whl/cpu
 FUZZ_MINUTES ?= 20
+FORESTS ?= 500
 
 BIN := $(VENV)/bin
 TORCH := $(shell grep '^torch==' constraints.txt)
@@ -20,7 +21,7 @@ define new_venv
 	  || $(2)/bin/pip install -q '$(3)'
 endef
 
-.PHONY: demo test sweep lint notebooks bench fuzz compat clean
+.PHONY: demo test sweep forests lint notebooks bench fuzz compat clean
 .PRECIOUS: $(VENV)/with-% .venv-compat/%/ready
 
 demo: $(VENV)/with-plot
@@ -40,6 +41,9 @@ sweep: $(VENV)/with-dev
 	PYTHONPATH=. $(BIN)/python tests/scripts/architectures.py
 	PYTHONPATH=. $(BIN)/python tests/scripts/architectures.py --calibrated
 	PYTHONPATH=. $(BIN)/python tests/scripts/triton_kernels.py compile --all
+
+forests: $(VENV)/with-dev
+	PYTHONPATH=. $(BIN)/python tests/scripts/forests.py $(FORESTS)
 
 notebooks: $(VENV)/with-dev
 	PATH="$(abspath $(BIN)):$$PATH" $(BIN)/jupyter execute notebooks/*.ipynb

@@ -22,6 +22,7 @@ from ptwm_hf.container import writer
 from tests.support.commands import command
 from tests.support.files import contents, damage, is_compressed
 from tests.support.kills import killed_at
+from tests.support.stores import state
 from tests.support.models import build, same_weights
 
 SHARDS = {"max_shard_size": "100KB"}
@@ -29,17 +30,6 @@ SHARDS = {"max_shard_size": "100KB"}
 
 def on_disk(folder):
     return places.bytes_on_disk(path for path in folder.rglob("*") if path.is_file())
-
-
-def state(folder):
-    """Every file's bytes, mode and time, and where each link leads."""
-    paths = (path for path in folder.rglob("*") if ".locks" not in path.parts and not path.is_dir())
-    return {
-        path.relative_to(folder): os.readlink(path)
-        if path.is_symlink()
-        else (path.read_bytes(), path.stat().st_mode, path.stat().st_mtime_ns)
-        for path in paths
-    }
 
 
 @pytest.fixture
