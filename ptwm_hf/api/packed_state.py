@@ -14,6 +14,7 @@ from typing import SupportsIndex, TypeGuard
 import torch
 
 from ptwm_hf.api.tensors import decode, encode
+from ptwm_hf.checkpoint import commit, locks
 from ptwm_hf.checkpoint.tree import STAGING_PREFIX
 from ptwm_hf.dtypes import BY_NAME
 from ptwm_hf.errors import CorruptCheckpointError, located
@@ -86,7 +87,10 @@ class Packer:
 @contextlib.contextmanager
 def packing(method: str, folder: Path) -> Iterator[Packer]:
     """Pickle what the packer gives inside the block. `folder` is on a disk with room for it."""
-    with tempfile.TemporaryDirectory(prefix=STAGING_PREFIX, dir=folder, ignore_cleanup_errors=True) as spill:
+    with (
+        tempfile.TemporaryDirectory(prefix=STAGING_PREFIX, dir=folder, ignore_cleanup_errors=True) as spill,
+        locks.holding(Path(spill, commit.LOCK)),  # or another process would take it for a killed save's, and remove it
+    ):
         yield Packer(method, Path(spill))
 
 

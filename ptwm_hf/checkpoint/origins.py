@@ -12,11 +12,12 @@ from pathlib import Path
 
 from ptwm_hf.checkpoint import disk, names
 from ptwm_hf.checkpoint.inventory import repo_around
+from ptwm_hf.checkpoint.tree import RECORDS
 from ptwm_hf.container import writer
 from ptwm_hf.container.marks import is_marked
 from ptwm_hf.container.shard import Shard
 
-RECORDS = ".ptwm-in-place"
+_WAS_PLAIN = ".was-plain"  # ends the name of a record
 
 
 class Origin(enum.Enum):
@@ -59,16 +60,16 @@ def record(path: Path) -> None:
 
 
 def has_records(folder: Path) -> bool:
-    return bool((records := _record_of(folder)) and records.is_dir())
+    return bool((records := _records_of(folder)) and records.is_dir())
 
 
 def drop_stale_records(folder: Path) -> None:
     """Remove the records of those files in a snapshot's `folder` that are not compressed."""
-    if not ((records := _record_of(folder)) and records.is_dir()):
+    if not ((records := _records_of(folder)) and records.is_dir()):
         return
-    for note in records.iterdir():
-        if note.is_file() and not is_marked(folder / note.name):
-            note.unlink()
+    for note in records.glob(f"*{_WAS_PLAIN}"):
+        if not is_marked(folder / note.stem):
+            note.unlink(missing_ok=True)
     with contextlib.suppress(OSError):
         os.removedirs(records)  # as far as they are empty
 
@@ -97,9 +98,14 @@ def _download_note(path: Path) -> Path | None:
     return next(filter(os.path.exists, notes), None)
 
 
-def _record_of(path: Path) -> Path | None:
-    """`path` is a file or folder in a snapshot, or else there is no record."""
-    place, repo = path.resolve(), repo_around(path)
+def _record_of(file: Path) -> Path | None:
+    records = _records_of(file.parent)
+    return records / f"{file.name}{_WAS_PLAIN}" if records else None
+
+
+def _records_of(folder: Path) -> Path | None:
+    """Where the records of a snapshot's `folder` are kept. None for any other folder."""
+    place, repo = folder.resolve(), repo_around(folder)
     if repo and place.is_relative_to(repo / "snapshots"):
         return repo / RECORDS / place.relative_to(repo / "snapshots")
     return None

@@ -45,8 +45,13 @@ def keeping_time(folder: Path) -> Iterator[None]:
         _set_time(folder, time)
 
 
+def is_disturbed(folder: Path) -> bool:
+    """Whether a process, killed or still running, has changed a checkpoint's time."""
+    return _noted_time(folder.resolve()) is not None
+
+
 def restore_time(folder: Path) -> None:
-    """Give a checkpoint the time that it had before a process, killed or still running, began to work in it."""
+    """Give a checkpoint the time that it had before it was disturbed."""
     if (time := _noted_time(folder := folder.resolve())) is not None:
         _set_time(folder, time)
 

@@ -8,7 +8,8 @@ from ptwm_hf.checkpoint.places import Identity, identity
 from ptwm_hf.container.source import FileSource, Source
 
 STAGING_PREFIX = ".ptwm-staging-"
-_BOOKKEEPING = (".git", ".cache")
+RECORDS = ".ptwm-in-place"  # in a cached repo; see origins.py
+_BOOKKEEPING = (".git", ".cache", RECORDS)
 
 
 class Tree:

@@ -3,11 +3,12 @@
 import os
 import sys
 import time
+from collections.abc import Iterator
 from pathlib import Path
 
 from ptwm_hf.api import checkpoints
 from ptwm_hf.api.checkpoints import Location
-from ptwm_hf.api.in_place import Conversion
+from ptwm_hf.api.in_place import Conversion, Outcome
 from ptwm_hf.checkpoint import names
 from ptwm_hf.checkpoint.ranks import launched_team
 from ptwm_hf.checkpoint.tree import STAGING_PREFIX
@@ -65,39 +66,41 @@ def run_in_place(location: Location, recipe: Recipe | None, quiet: bool) -> bool
         outcomes.append(outcome)
         if outcome.is_changed and not quiet:
             output.line(f"{outcome.name}: {output.size(outcome.size_before)} -> {output.size(outcome.size_after)}")
-        for why in (*outcome.failures, *outcome.skipped):
-            print(printable(f"{outcome.name}: left as it was: {why}"), file=sys.stderr)
-        for path in outcome.unnamed:
-            if not recipe:
-                advice = f"to expand it: {output.command('decompress', str(path), '--in-place')}"
-            elif location.base_model:
-                advice = f"to store it as a difference, give {path} as SRC"
-            else:
-                continue  # it only has another method
-            print(printable(f"{outcome.name}: left, since it was saved compressed; {advice}"), file=sys.stderr)
-        for note in outcome.notes:
-            print(printable(note), file=sys.stderr)
-    after, changed = conversion.size(), sum(outcome.is_changed for outcome in outcomes)
+        for remark in _remarks(outcome, is_undo=not recipe):
+            print(printable(remark), file=sys.stderr)
+    changed = sum(outcome.is_changed for outcome in outcomes)
     left = sum(bool(outcome.failures or outcome.skipped) for outcome in outcomes)
+    is_done = changed > 0 or left < len(outcomes)
     if not quiet:
-        effect = (
-            f"Freed {output.size(before - after)}" if before >= after else f"Took {output.size(after - before)} more"
-        )
-        done = f"{changed} of {len(outcomes)} model(s) {'compressed' if recipe else 'decompressed'}"
-        rest = (
-            f"; {left} with weights left as they were"
-            if left
-            else ""
-            if before != after
-            else "; nothing was left to do"
-        )
-        output.line(f"{effect}: {output.size(before)} -> {output.size(after)}, {done}{rest}.")
-        if recipe and (changed or left < len(outcomes)):
+        after, unnamed = conversion.size(), sum(bool(outcome.unnamed) for outcome in outcomes)
+        change = output.size(abs(before - after))
+        effect = f"Freed {change}" if before >= after else f"Took {change} more"
+        parts = [f"{changed} of {len(outcomes)} model(s) {'compressed' if recipe else 'decompressed'}"]
+        if left:
+            parts.append(f"{left} with weights left as they were")
+        if unnamed:
+            parts.append(f"{unnamed} saved compressed, and left so")
+        if not (changed or left or unnamed) and before == after:
+            parts.append("nothing was left to do")
+        output.line(f"{effect}: {output.size(before)} -> {output.size(after)}, {'; '.join(parts)}.")
+        if recipe and is_done:
             output.line(
                 "To read them, programs now need `import ptwm_hf`, or to be started by `ptwm-hf run -- COMMAND`."
             )
             output.line(f"To undo this: {output.command('decompress', location.name, '--in-place')}")
-    return not any(outcome.failures for outcome in outcomes) and (changed > 0 or left < len(outcomes))
+    return is_done and not any(outcome.failures for outcome in outcomes)
+
+
+def _remarks(outcome: Outcome, is_undo: bool) -> Iterator[str]:
+    for why in (*outcome.failures, *outcome.skipped):
+        yield f"{outcome.name}: left as it was: {why}"
+    for path in outcome.unnamed:
+        if is_undo:
+            advice = f"to expand it: {output.command('decompress', str(path), '--in-place')}"
+        else:
+            advice = f"to convert it, give {path} as SRC"
+        yield f"{outcome.name}: left, since it was saved compressed; {advice}"
+    yield from outcome.notes
 
 
 def _refuse_existing(source: Path, destination: Path) -> None:

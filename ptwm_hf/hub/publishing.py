@@ -77,10 +77,13 @@ class Push:
         self._tags = [tags] if isinstance(tags, str) else list(tags or ())
         self.card = ""  # as it was pushed
 
-    def upload(self, folder: Path, files: Sequence[str], first_card: Callable[[], str] = str) -> CommitInfo:
+    def upload(
+        self, folder: Path, files: Sequence[str], first_card: Callable[[], str] = str, replaces_card: bool = False
+    ) -> CommitInfo:
         """Upload `files`, remove the weight files that they supersede, and update the model card.
 
-        `first_card` gives the card to start from, if neither the repo nor `files` has one.
+        `first_card` gives the card to start from, if neither the repo nor `files` has one. If both have, the repo's
+        is kept, unless `replaces_card`.
         """
         watch = Watch.of_files(folder, list(files))
         discovery.open_all(Folder(folder), list(files), bases.opener())  # which refuses a broken checkpoint
@@ -95,7 +98,7 @@ class Push:
         # The repo is read only now, so that what has landed during the upload counts.
         now = self._api.model_info(self.repo, revision=self._revision, token=self.token)
         existing = [file.rfilename for file in now.siblings or []]
-        if CARD in existing:
+        if CARD in existing and not (replaces_card and CARD in files):
             text = self._read(CARD, now.sha).decode("utf-8-sig", "replace")
         else:
             text = (folder / CARD).read_bytes().decode("utf-8-sig", "replace") if CARD in files else first_card()

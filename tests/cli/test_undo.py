@@ -12,7 +12,7 @@ import ptwm_hf
 from ptwm_hf import PtwmConfig
 from ptwm_hf.api.checkpoints import Location
 from ptwm_hf.api.in_place import Conversion
-from ptwm_hf.checkpoint import guard, origins
+from ptwm_hf.checkpoint import guard, tree
 from ptwm_hf.codec.recipe import Recipe
 from tests.support.commands import command
 from tests.support.files import ROOT, contents, is_compressed
@@ -117,7 +117,7 @@ def test_a_cache_without_links(without_links, saved, tmp_path):
     assert not scan_cache_dir(cache).warnings
     assert command("decompress", cache, "--in-place").count("as it was published") == 2
     command("decompress", "me/calibrated", "--in-place")
-    assert before.items() <= state(cache).items() and not list(cache.glob(f"*/{origins.RECORDS}"))
+    assert before.items() <= state(cache).items() and not list(cache.glob(f"*/{tree.RECORDS}"))
     command("decompress", "me/by-hand", "--in-place")  # which is also what an earlier release left in such a cache
     assert contents(folders["by-hand"]) == contents(saved(compress=False))
 

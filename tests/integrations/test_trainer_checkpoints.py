@@ -11,6 +11,7 @@ from transformers import trainer as trainer_module
 
 import ptwm_hf
 from ptwm_hf import PtwmCallback, PtwmConfig
+from ptwm_hf.api import packed_state
 from ptwm_hf.api.checkpoints import Location
 from ptwm_hf.api.in_place import Conversion
 from ptwm_hf.checkpoint import commit, guard, runs
@@ -108,6 +109,12 @@ def test_rotation_keeps_a_base_for_as_long_as_it_is_needed(tmp_path):
     shutil.rmtree(tmp_path / "exports")
     train(build(), tmp_path, resume=4, max_steps=5, save_total_limit=1)
     assert checkpoints(tmp_path) == [5]
+
+
+def test_a_conversion_spares_an_optimizer_state_that_is_being_written(tmp_path):
+    with packed_state.packing("huffman", plant(tmp_path)):
+        compress(tmp_path)
+        assert len(list(tmp_path.glob(".ptwm*"))) == 1
 
 
 def difference(folder, base):

@@ -19,6 +19,7 @@ from ptwm_hf.api.kept import SETTINGS, is_compressed
 from ptwm_hf.api.settings import Settings
 from ptwm_hf.checkpoint import conversion, guard, names
 from ptwm_hf.checkpoint.tree import Folder
+from ptwm_hf.container.marks import is_marked
 from ptwm_hf.errors import printable
 from ptwm_hf.integrations import writing
 from ptwm_hf.integrations.configs import config_of
@@ -84,7 +85,10 @@ def push_to_hub(
 def upload_plain(
     original: Callable[..., object], whole: object, working_dir: str, repo_id: str, *args: Any, **kwargs: Any
 ) -> object:
-    """diffusers' own upload, unless the repo has compressed weights: they would stay, unguarded, and could win."""
+    """diffusers' own upload, unless there are compressed weights in it, as from a modular pipeline, or in the repo.
+
+    Those would stay, unguarded, and could win.
+    """
     inside, files = (kwargs.get("subfolder") or "").strip("/"), Folder(working_dir).names()
     guarded = [
         name
@@ -93,7 +97,7 @@ def upload_plain(
         and guard.OPENING.encode()
         in (config_of(repo_id, None, kwargs.get("token"), posixpath.join(inside, name)) or b"")
     ]
-    if not guarded:
+    if not guarded and not any(is_marked(Path(working_dir, name)) for name in files if names.is_safetensors(name)):
         return original(whole, working_dir, repo_id, *args, **kwargs)
     with tempfile.TemporaryDirectory() as root:
         place = Path(root, inside)
@@ -105,7 +109,8 @@ def upload_plain(
                 config.write_bytes(text)
         if not any(map(names.is_safetensors, files)):
             return original(whole, str(place), repo_id, *args, **kwargs)
-        return upload(begin_push(whole, [], kwargs | {"repo_id": repo_id}), Path(root), "model_index.json" in files)
+        push = begin_push(whole, [], kwargs | {"repo_id": repo_id})
+        return upload(push, Path(root), "model_index.json" in files, replaces_card=True)  # as diffusers' upload does
 
 
 def push_parts(
@@ -153,7 +158,7 @@ def begin_push(whole: object, settings: Iterable[Settings], given: dict[str, Any
     return Push(**usual | options)
 
 
-def upload(push: Push, folder: Path, is_pipeline: bool) -> CommitInfo:
+def upload(push: Push, folder: Path, is_pipeline: bool, replaces_card: bool = False) -> CommitInfo:
     from diffusers.utils.hub_utils import load_or_create_model_card, populate_model_card
 
     def first_card() -> str:
@@ -161,7 +166,7 @@ def upload(push: Push, folder: Path, is_pipeline: bool) -> CommitInfo:
             load_or_create_model_card(push.repo, token=push.token, is_pipeline=is_pipeline)
         ).content
 
-    return push.upload(folder, Folder(folder).names(), first_card)
+    return push.upload(folder, Folder(folder).names(), first_card, replaces_card)
 
 
 def _plain_state(model: torch.nn.Module) -> contextlib.AbstractContextManager[object]:

@@ -45,7 +45,7 @@ def load_best_model(original: Callable[..., None], trainer: Trainer, *args: Any,
 @patch(*_SORT, ROTATING, everywhere=not _HAS_METHOD)
 def sort_checkpoints(original: Callable[..., list[str]], *args: Any, **kwargs: Any) -> list[str]:
     """The checkpoints that Trainer may delete, oldest first: by their true times, and without those that are bases."""
-    for folder in map(Path, original(*args, **kwargs)):
+    for folder in filter(runs.is_disturbed, map(Path, original(*args, **kwargs))):
         with skipping_unreadable():
             staging.tidy(folder)
         runs.restore_time(folder)

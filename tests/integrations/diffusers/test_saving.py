@@ -107,6 +107,18 @@ def test_a_modular_pipeline(pipelines, tmp_path):
         assert formats(tmp_path) == {compress is None}
 
 
+def test_a_modular_pipeline_is_pushed_by_our_rules(pipelines, hub, tmp_path):
+    plain = pipelines("flux")[0]
+    pipeline = diffusers.ModularPipeline.from_pretrained(str(plain))
+    pipeline.load_components(["transformer"], **BF16)
+    options = {"push_to_hub": True, "repo_id": "me/modular"}
+    with pytest.raises(ptwm_hf.PtwmError, match="only a local folder"):
+        pipeline.save_pretrained(str(tmp_path / "a"), compress=ptwm_hf.PtwmConfig(base_model=plain), **options)
+    pipeline.save_pretrained(str(tmp_path / "b"), compress=True, **options)
+    card = hub.files("me/modular")["README.md"]
+    assert len(hub.history) == 1 and b"import ptwm_hf" in card and b"modular" in card
+
+
 def test_a_quantized_denoiser(pipelines, tmp_path):
     plain, _, expected = pipelines("flux")
     pipeline, calls = load(plain), []
