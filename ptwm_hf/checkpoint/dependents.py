@@ -29,9 +29,10 @@ class Kind(enum.Enum):
 
 
 class Use(NamedTuple):
-    """The file `user` needs the name `needed`."""
+    """The file `user` opens the path `opened`, which is the name `needed`, or leads through it."""
 
     user: Path
+    opened: Path
     needed: Path
     kind: Kind
     distance: int = 0  # 1 for a difference's own base, 2 for that one's base, and so on
@@ -87,8 +88,7 @@ class Dependents:
             path, is_folder = Path(entry.path), os.path.isdir(entry)
             is_models = not is_folder and (names.is_weights(entry.name) or (has_weights and entry.name == names.CONFIG))
             if entry.is_symlink():
-                with skipping_unreadable():
-                    self._note(path, places.route(path)[1:], Kind.LINK if is_models else Kind.OTHER_LINK)
+                self._note(path, [path], Kind.LINK if is_models else Kind.OTHER_LINK)
             if is_folder:
                 leads_up = entry.is_symlink() and places.is_within(folder, path)
                 subfolders += [] if leads_up or is_bookkeeping(path) else [path]
@@ -113,8 +113,7 @@ class Dependents:
                         noted.add((base, names.family(file.name)))
                         self.recorded_bases.add(base.path)
                         for distance, weights in opener.lineage([shard], local_only=True):
-                            steps = [step for path in weights.paths for step in places.route(path)]
-                            self._note(file, steps, Kind.BASE, distance)
+                            self._note(file, map(Path, weights.paths), Kind.BASE, distance)
             except (CorruptCheckpointError, FileNotFoundError):
                 pass  # such as a save that was cut off, which no base would make readable
             except (PtwmError, OSError) as error:
@@ -123,9 +122,12 @@ class Dependents:
                 if type(error) is not PtwmError:  # which only says that its base is gone
                     self.unread.append(file)
 
-    def _note(self, user: Path, needed: Iterable[Path], kind: Kind, distance: int = 0) -> None:
-        for path in needed:
-            self._uses[places.slot(path)].append(Use(user, path, kind, distance))
+    def _note(self, user: Path, paths: Iterable[Path], kind: Kind, distance: int = 0) -> None:
+        for opened in paths:
+            with skipping_unreadable():
+                for step in places.route(opened):
+                    if step != user:
+                        self._uses[places.slot(step)].append(Use(user, opened, step, kind, distance))
 
 
 def _entries(folder: Path) -> list[os.DirEntry[str]]:

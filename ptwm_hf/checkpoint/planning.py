@@ -185,10 +185,11 @@ class Planner:
 
     @functools.cached_property
     def _users_outside(self) -> dict[places.Slot, Path]:
-        """For each name, a link that leads there from outside the cached repos that are converted."""
+        """For each name, a file outside the cached repos that are converted which would still need it."""
         is_outside = functools.cache(lambda folder: not places.surroundings(folder) & self._repos)
-        links = (use for use in self.dependents if use.kind in (Kind.LINK, Kind.OTHER_LINK))
-        return {places.slot(use.needed): use.user for use in links if is_outside(use.user.parent)}
+        # What opens a snapshot's file follows its link when that is turned.
+        uses = (use for use in self.dependents if use.opened.parent.name == "blobs" or is_outside(use.opened.parent))
+        return {places.slot(use.needed): use.user for use in uses}
 
     def _config_obstacle(self, folder: Path, repo: Path | None, sets: list[WeightSet]) -> str | None:
         """Why the config may not change as converting `sets` would change it."""

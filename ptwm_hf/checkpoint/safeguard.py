@@ -107,10 +107,10 @@ class Safeguard:
 
     def _harm(self, use: Use, chain: int) -> str | None:
         is_same_weights = bool(self.originals)
-        if use.kind is Kind.LINK:
-            return f"a link in another model leads to it ({use.user})"
         if use.kind is Kind.BASE and not is_same_weights:
             return f"it is the base model of {use.user}, which could not be read without it"
+        if use.kind is not Kind.OTHER_LINK and use.opened != use.needed:
+            return f"a link in another model leads to it ({use.opened})"
         if use.kind is Kind.BASE and use.distance + chain > limits.BASE_CHAIN:
             return f"it is a base model of {use.user}, whose chain may be at most {limits.BASE_CHAIN} long"
         if use.kind is Kind.LISTING:

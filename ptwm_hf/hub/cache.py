@@ -19,7 +19,7 @@ from huggingface_hub.utils import WeakFileLock
 
 from ptwm_hf.checkpoint import conversion, disk, guard, in_place, locks, names, places, safeguard, staging
 from ptwm_hf.checkpoint.conversion import Target
-from ptwm_hf.checkpoint.dependents import Dependents, Kind
+from ptwm_hf.checkpoint.dependents import Dependents
 from ptwm_hf.checkpoint.safeguard import Safeguard
 from ptwm_hf.checkpoint.tree import STAGING_PREFIX
 from ptwm_hf.checkpoint.weight_sets import Opener, WeightSet
@@ -227,7 +227,7 @@ class Repo:
         dependents, own = self._caches.dependents, places.slot(blob)
         for form in (blob, *forms_of(blob)):
             for use in reversed(dependents.of(form)):  # repos are converted in order, so the last is the likeliest
-                if use.kind in (Kind.LINK, Kind.OTHER_LINK) and own in map(places.slot, places.route(use.user)):
+                if own in map(places.slot, places.route(use.opened)):
                     return True
         return False
 

@@ -15,6 +15,7 @@ from ptwm_hf import CorruptCheckpointError, PtwmConfig, PtwmError, limits
 from ptwm_hf.api.checkpoints import Location
 from ptwm_hf.api.in_place import Conversion
 from ptwm_hf.checkpoint import commit, conversion, locks
+from ptwm_hf.checkpoint.safeguard import Safeguard
 from ptwm_hf.codec.recipe import Recipe
 from ptwm_hf.container import writer
 from ptwm_hf.hub import cache
@@ -110,7 +111,7 @@ def test_a_killed_run_counts_against_its_base(tmp_path):
         assert killed_at(-1, killed_before_the_moves)
 
     with pytest.MonkeyPatch.context() as patch:
-        meanwhile(patch, conversion, "write_shards", rival_meanwhile)
+        meanwhile(patch, Safeguard, "read_back", rival_meanwhile)
         assert in_place(second, first)[0].failures
     assert holds(first, 1) and holds(second, 2)
 
@@ -148,7 +149,7 @@ def test_the_base_is_locked_while_the_difference_moves_in(tmp_path, monkeypatch)
 
     rival = threading.Thread(target=save_over_the_base)
     meanwhile(
-        monkeypatch, commit, "begin", lambda: (rival.start(), rival.join(0.5), refusals.append(locks.is_taken(base)))
+        monkeypatch, commit, "begin", lambda: (refusals.append(locks.is_taken(base)), rival.start(), rival.join(0.5))
     )
     assert in_place(model, base)[0].is_changed
     rival.join()
@@ -362,6 +363,27 @@ def test_a_model_that_links_into_a_cache(tmp_path, target):
     link = os.symlink if target == "snapshot" else lambda file, name: name.symlink_to(file.resolve())
     mine, before = linked(snapshot, tmp_path / "mine", link), state(tmp_path)
     assert str(mine) in command("compress", tmp_path, "--in-place", status=1) and state(tmp_path) == before
+
+
+@pytest.mark.parametrize("base", ["a snapshot", "a blob", "links to a blob"])
+def test_a_difference_from_a_cached_model(tmp_path, base):
+    snapshot = cached(tmp_path / "all/hub", "model")
+    bases = {
+        "a snapshot": snapshot,
+        "a blob": (snapshot / "model.safetensors").resolve(),
+        "links to a blob": linked(snapshot, tmp_path / "outside", lambda file, name: name.symlink_to(file.resolve())),
+    }
+    tuned = difference(tmp_path / "all/tuned", bases[base])
+    command("compress", tmp_path / "all", "--in-place")
+    assert holds(tuned, 1) and is_guarded(snapshot) == (base == "a snapshot")
+
+
+def test_a_difference_whose_base_outside_links_back(tmp_path):
+    model = plant(tmp_path / "all/model", sharded=True)
+    (base := linked(model, tmp_path / "base", config=False)).joinpath(index := "model.safetensors.index.json").unlink()
+    shutil.copy(model / index, base)
+    tuned = difference(tmp_path / "all/tuned", base)
+    assert str(base) in command("compress", tmp_path / "all", "--in-place") and holds(tuned, 1)
 
 
 def test_a_blob_that_a_dataset_or_a_stray_link_uses_stays(tmp_path):

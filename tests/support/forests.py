@@ -50,8 +50,9 @@ class Forest:
         self.seeds = {}  # for each model that loads, the seeds of the weights that it may have
         self.saved = set()  # compressed from the start
         self.blob_links = set()  # which the manual says break when only their cache is given
+        self.patchworks = set()  # whose files may be partly links, which cannot follow when the others change form
         self._names, self._is_settled = iter(range(1, 10**6)), True
-        self.add_plain()
+        self.add_plain(), self.add_plain()
         growers = [getattr(self, name) for name in dir(self) if name.startswith("add_")]
         for _ in range(self.random.randint(3, 9)):
             grow = self.random.choice(growers)
@@ -73,6 +74,7 @@ class Forest:
                 for file in other.iterdir():
                     self.random.choice([shutil.copy, shutil.copy, os.link, os.symlink])(file, model.folder / file.name)
                 self._note(model.folder, seed, "v")
+                self.patchworks.add(model.folder)
 
     def add_saved(self):
         folder, seed = self._place(), next(self._names)
@@ -175,8 +177,7 @@ class Forest:
         """One command, or two at once."""
         kind = self.random.choice(["alone", "alone", "killed", "killed", "two", "two", "two, killed", "mutual"])
         pick = lambda: self.save() if self._maybe(0.3) else self.in_place()  # noqa: E731
-        bases = [model.folder for model in self._local() if not model.variant and not self._holds_cache(model.folder)]
-        bases = [folder for folder in bases if folder not in self.blob_links]
+        bases = self._free_models() if kind == "mutual" and self._is_settled else []
         if kind == "mutual" and len(bases) > 1:
             first, second = self.random.sample(bases, 2)
             commands = [self.in_place(first, second), self.in_place(second, first)]
@@ -275,14 +276,16 @@ class Forest:
         for command, code in zip(commands, codes, strict=True):
             for model in (model for model in self.seeds if code != REFUSED and not self._is_in(model, command.path)):
                 is_needed = command.path in self._needed[model]
-                if is_needed if command.seed else self._may_lose_its_blob(model, command.path):
+                if is_needed if command.seed else self._has_brittle_links(model, command.path):
                     self.seeds[model].add(ANYTHING)
                 elif command.base:
                     self.seeds[model].add(TOO_DEEP)
 
-    def _may_lose_its_blob(self, model, path):
-        """Whether it leads straight to a blob of a cache that it is not in."""
+    def _has_brittle_links(self, model, path):
+        """Whether it leads under `path` by links that cannot follow: straight to a blob, or to some files of a set."""
         folders = {model.folder, *self._needed[model]}
+        if folders & self.patchworks and any(self._is_in(Model(folder), path) for folder in folders):
+            return True
         is_across_caches = any("second hub" in str(folder) for folder in folders)
         return self._holds_cache(path) and (is_across_caches or bool(folders & self.blob_links))
 
@@ -326,6 +329,16 @@ class Forest:
 
     def _holds_cache(self, path):
         return "hub" in str(path.relative_to(self.root)) or (path == self.root and (path / "hub").exists())
+
+    def _free_models(self):
+        """The folders of plain models that are not in a cache and hold no links, so that `--in-place` may take them."""
+        folders = [model.folder for model in self._local() if not model.variant and self._is_plain(model)]
+        return [
+            folder
+            for folder in folders
+            if folder != self.root
+            and all(path.lstat().st_nlink == 1 and not path.is_symlink() for path in folder.glob("*.*"))
+        ]
 
     def _local(self):
         return [model for model in self.seeds if model.folder.parent.name != "snapshots"]

@@ -11,6 +11,7 @@ from safetensors.torch import save_file
 from transformers import PreTrainedConfig, PreTrainedModel
 
 import ptwm_hf
+from ptwm_hf.api.checkpoints import Location
 from ptwm_hf.checkpoint import guard, watch
 from tests.support.tensors import all_same
 
@@ -106,6 +107,9 @@ def weight_files(folder, variant=None):
 def read(folder, variant=None):
     """Its weights, found as `from_pretrained` finds them."""
     watch.settle(folder)
+    index = Path(folder, f"model.safetensors.index{f'.{variant}' if variant else ''}.json")
+    if len(weight_files(folder, variant)) > 1:
+        Location(str(index)).open()  # which checks the shards against it
     return {name: value for file in weight_files(folder, variant) for name, value in ptwm_hf.load_file(file).items()}
 
 
