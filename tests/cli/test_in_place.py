@@ -22,8 +22,8 @@ from ptwm_hf.container import writer
 from tests.support.commands import command
 from tests.support.files import contents, damage, is_compressed
 from tests.support.kills import killed_at
-from tests.support.stores import state
 from tests.support.models import build, same_weights
+from tests.support.stores import state
 
 SHARDS = {"max_shard_size": "100KB"}
 

@@ -17,8 +17,8 @@ from ptwm_hf.codec.recipe import Recipe
 from tests.support.commands import command
 from tests.support.files import ROOT, contents, is_compressed
 from tests.support.kills import killed_at
-from tests.support.stores import cached, holds, into_cache, is_guarded, plant, state, tiny, weights
 from tests.support.models import build, same_weights
+from tests.support.stores import cached, holds, into_cache, is_guarded, plant, state, tiny, weights
 
 FILE = "model.safetensors"
 GOLDEN = ROOT / "tests/golden"

@@ -18,8 +18,8 @@ from ptwm_hf.checkpoint import commit, guard, runs
 from ptwm_hf.codec.recipe import Recipe
 from ptwm_hf.integrations.transformers.anchors import FOLDER, Anchors
 from tests.support.kills import killed_at
-from tests.support.stores import holds, linked, plant, tiny
 from tests.support.models import build, same_weights
+from tests.support.stores import holds, linked, plant, tiny
 from tests.support.training import QUIET, train
 
 
