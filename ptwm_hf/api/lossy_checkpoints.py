@@ -81,7 +81,8 @@ def calibrated_copy(
                     (folder / name).parent.mkdir(parents=True, exist_ok=True)
                     shutil.copyfile(source.path / name, folder / name)
             if (readme := folder / "README.md").exists():  # or it would pass for the plain model's
-                text = card.updated(readme.read_text("utf-8", "replace"), "path/to/this/folder", written, [], None)
+                shards = written[0].shards
+                text = card.updated(readme.read_text("utf-8", "replace"), "path/to/this/folder", shards, [], None)
                 readme.write_text(text, "utf-8")
             yield folder
 
