@@ -8,7 +8,10 @@ import sys
 import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from transformers import LlamaConfig, LlamaForCausalLM
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 SMOL_BASE = "HuggingFaceTB/SmolLM2-135M"
@@ -28,6 +31,17 @@ def random_llama(config: Any, device: str) -> Any:
     torch.manual_seed(0)
     with torch.device(device):
         return AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).eval()
+
+
+def uneven_llama(config: "LlamaConfig") -> "LlamaForCausalLM":
+    """`random_llama` on the CPU, with a spread for each row and each column, as trained matrices have."""
+    import torch
+
+    model = random_llama(config, "cpu")
+    for matrix in (weight.data for weight in model.parameters() if weight.dim() == 2):
+        matrix.mul_(2 ** (torch.randn(len(matrix), 1) / 4).bfloat16())
+        matrix.mul_(2 ** (torch.randn(matrix.shape[1]) / 5).bfloat16())
+    return model
 
 
 def race(entrants: Mapping[str, Callable[[], float]], rounds: int) -> dict[str, float]:

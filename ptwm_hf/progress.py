@@ -5,12 +5,18 @@ import functools
 import logging
 import sys
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
+from typing import Protocol
 
 from huggingface_hub.utils import are_progress_bars_disabled, tqdm
 
 logger = logging.getLogger("ptwm_hf")
 SECONDS_BETWEEN_LINES = 30
+
+
+class Advance(Protocol):
+    def __call__(self, steps: int = 1, /) -> None:
+        """Note that so many more steps are done."""
 
 
 def report(line: str) -> None:
@@ -27,33 +33,45 @@ def advise_once(line: str) -> None:
     logger.warning(line)
 
 
-def log_to_stderr() -> None:
+@contextlib.contextmanager
+def logging_to_stderr() -> Iterator[None]:
     """For the command, which turns bars off where stderr is no terminal."""
+    handler, level = logging.StreamHandler(), logger.level
+    logger.addHandler(handler)
     logger.setLevel(logging.INFO)
-    logger.handlers = [logging.StreamHandler()]
+    try:
+        yield
+    finally:
+        logger.setLevel(level)
+        logger.removeHandler(handler)
 
 
 @contextlib.contextmanager
-def stage(label: str, total: int) -> Iterator[Callable[..., None]]:
-    """Show a stage of `total` steps. It gives `advance(steps=1)`, to call as they are done."""
-    started = last_line = time.monotonic()
-    done = 0
-
+def stage(label: str, total: int) -> Iterator[Advance]:
+    """Show a stage of `total` steps. A log is told when it starts."""
     with tqdm(desc=label, total=total, leave=False, disable=None, unit_scale=total > 10_000) as bar:
-        write = report if bar.disable else logger.info
-
-        def advance(steps: int = 1) -> None:
-            nonlocal done, last_line
-            bar.update(steps)
-            done, now = done + steps, time.monotonic()
-            if now - last_line >= SECONDS_BETWEEN_LINES and 0 < done < total:
-                last_line, elapsed = now, now - started
-                left = elapsed * (total - done) / done
-                write(f"{label}: {done / total:.0%} after {_clock(elapsed)}, about {_clock(left)} to go")
-
-        write(f"{label}...")
-        yield advance
+        (report if bar.disable else logger.info)(f"{label}...")
+        yield _advancing(bar, label, total)
 
 
-def _clock(seconds: float) -> str:
-    return tqdm.format_interval(seconds)
+@contextlib.contextmanager
+def of_bytes(label: str, total: int, hidden: bool = False) -> Iterator[Advance]:
+    """Show work on `total` bytes. Most such work is short, so a log hears of it only if it lasts."""
+    with tqdm(desc=label, total=total, unit="B", unit_scale=True, leave=False, disable=hidden or None) as bar:
+        yield bar.update if hidden else _advancing(bar, label, total)
+
+
+def _advancing(bar: tqdm, label: str, total: int) -> Advance:
+    started = last_line = time.monotonic()
+    done, write = 0, report if bar.disable else logger.info
+
+    def advance(steps: int = 1, /) -> None:
+        nonlocal done, last_line
+        bar.update(steps)
+        done, now = done + steps, time.monotonic()
+        if now - last_line >= SECONDS_BETWEEN_LINES and 0 < done < total:
+            last_line, elapsed = now, now - started
+            spent, left = map(tqdm.format_interval, (elapsed, elapsed * (total - done) / done))
+            write(f"{label}: {done / total:.0%} after {spent}, about {left} to go")
+
+    return advance

@@ -8,8 +8,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
-from huggingface_hub.utils import tqdm
-
+from ptwm_hf import progress
 from ptwm_hf.checkpoint import conversion, discovery, names, places, staging
 from ptwm_hf.checkpoint.conversion import Target, Team
 from ptwm_hf.checkpoint.safeguard import Safeguard
@@ -168,14 +167,14 @@ def _convert(checkpoint: Checkpoint, destination: Path, target: Target, safeguar
 
     source, total = checkpoint.tree, sum(shard.plain_size for shard in checkpoint.shards) // team.size
     assert isinstance(source, Folder)
-    with progress("Compressing" if target.recipe else "Decompressing", total, hidden=team.rank > 0) as bar:
+    with progress.of_bytes("Compressing" if target.recipe else "Decompressing", total, team.rank > 0) as advance:
         if checkpoint.is_single_file:
-            conversion.convert_file(checkpoint.models[0], destination, target, safeguard, bar.update, team)
+            conversion.convert_file(checkpoint.models[0], destination, target, safeguard, advance, team)
             folder, files = destination.parent, [destination.name]
         else:
             folder = destination
             files = conversion.convert_folder(
-                source, checkpoint.files, checkpoint.models, destination, target, safeguard, bar.update, team
+                source, checkpoint.files, checkpoint.models, destination, target, safeguard, advance, team
             )
     return Converted(folder, files, _size_on_disk(checkpoint), places.bytes_on_disk(folder / name for name in files))
 
@@ -262,8 +261,3 @@ def _safeguard(
         bases=base.sets if base else (),
         recheck=checkpoint.watch.check,
     )
-
-
-def progress(label: str, total: int, hidden: bool = False) -> tqdm:
-    """A bar on stderr, if that is a terminal and the Hub's switch for progress bars is on."""
-    return tqdm(desc=label, total=total, unit="B", unit_scale=True, leave=False, disable=hidden or None)

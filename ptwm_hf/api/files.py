@@ -11,6 +11,7 @@ import psutil
 import torch
 from safetensors import SafetensorError
 
+from ptwm_hf import progress
 from ptwm_hf.api.kept import is_compressed
 from ptwm_hf.checkpoint.safeguard import Safeguard
 from ptwm_hf.checkpoint.staging import replacing
@@ -28,6 +29,10 @@ from ptwm_hf.hub import bases
 
 PathLike = str | os.PathLike[str]
 Device = str | int | torch.device
+_HOW_TO_KEEP = (
+    "This lossy file was decoded, so it takes the memory of the plain one. To keep it small, load it with "
+    "load_file(..., keep_compressed=True), and pass that to load_state_dict(..., assign=True)"
+)
 
 
 class SafeSlice:
@@ -170,6 +175,8 @@ def load_file(
         raise ValueError("mmap=True needs keep_compressed=True")
     with safe_open(filename, "pt", device, backend=backend, base_model=base_model) as file:
         if not keep_compressed:
+            if (record := file._opened.manifest) and record.recipe.lossy:
+                progress.advise_once(_HOW_TO_KEEP)
             return file.get_tensors()
         from ptwm_hf.api.keeping import read_kept
 

@@ -9,8 +9,9 @@ from pathlib import Path
 
 from huggingface_hub import constants
 
+from ptwm_hf import progress
 from ptwm_hf.api import packed_state
-from ptwm_hf.api.checkpoints import Location, progress
+from ptwm_hf.api.checkpoints import Location
 from ptwm_hf.checkpoint import in_place, inventory, names, origins, places, runs, staging
 from ptwm_hf.checkpoint.conversion import Target
 from ptwm_hf.checkpoint.inventory import Model
@@ -127,9 +128,9 @@ class Conversion:
         if changed := next((source for source in step.sources if not source.is_current()), None):
             raise PtwmError(f"{changed.name}: it was changed or removed meanwhile; try again")
         label = f"{'Compressing' if self._recipe else 'Decompressing'} {outcome.name!r}"
-        with progress(label, sum(shard.plain_size for shard in shards)) as bar:
+        with progress.of_bytes(label, sum(shard.plain_size for shard in shards)) as advance:
             if repo and (in_place.has_links(folder, sets) if sets else (folder / names.CONFIG).is_symlink()):
-                outcome.is_changed |= repo.convert(folder, sets, self._recipe, step.with_config, bar.update)
+                outcome.is_changed |= repo.convert(folder, sets, self._recipe, step.with_config, advance)
                 return
             base = self._open_base(folder, sets) if self._base and sets else None
             rule = Safeguard(opener, self._planner.dependents, bases=base.sets if base else (), originals=sets)
@@ -138,7 +139,7 @@ class Conversion:
                 outcome.skipped.append(why)
             else:
                 target = Target(self._recipe, base)
-                outcome.is_changed |= in_place.convert(folder, target, rule, step.with_config, bar.update)
+                outcome.is_changed |= in_place.convert(folder, target, rule, step.with_config, advance)
 
     def _open_base(self, folder: Path, sets: list[WeightSet]) -> bases.ChosenBase:
         assert self._base

@@ -128,7 +128,7 @@ def _write_weights(folder: Path, items: dict[str, Item], recipe: Recipe, paramet
     index_name, checksums = "model.safetensors.index.json" if split.is_sharded else None, {}
     # The count is the model's own, which leaves out what was carried over.
     metadata = {"format": "pt"} | ({} if index_name else {manifest.PARAMETERS: str(parameters)})
-    with progress.stage("Writing", sum(item.spec.size for item in items.values())) as advance:
+    with progress.stage("Saving", sum(item.spec.size for item in items.values())) as advance:
         for file, tensors in split.filename_to_tensors.items():
             how = Compression(recipe, Engine.default(), index=index_name)
             own = {name: items[name] for name in tensors}

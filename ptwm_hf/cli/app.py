@@ -1,5 +1,6 @@
 """The commands and their options. Each imports its work only when it runs, so that `--help` is instant."""
 
+import contextlib
 import sys
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, TypeGuard
@@ -26,6 +27,7 @@ Quiet = Annotated[bool, typer.Option("--quiet", "-q", help="Print no progress an
 Force = Annotated[bool, typer.Option("--force", "-f", help="Replace files that already exist.")]
 Json = Annotated[bool, typer.Option("--json", help="Print the report as JSON.")]
 MovedBase = Annotated[str | None, typer.Option(help="Where the checkpoint's base model is now.")]
+_until_the_end = contextlib.ExitStack()  # of a command
 
 
 def _examples(*lines: str) -> str:
@@ -251,7 +253,7 @@ def _locate(name: str, revision: str | None, base_model: str | None, threads: in
     from ptwm_hf.api.checkpoints import Location
 
     if not quiet and not sys.stderr.isatty():
-        progress.log_to_stderr()
+        _until_the_end.enter_context(progress.logging_to_stderr())
     if quiet or not sys.stderr.isatty():
         disable_progress_bars()
     return Location(name, revision, base_model, threads)
@@ -262,7 +264,8 @@ def main() -> None:
         if hasattr(stream, "reconfigure"):
             stream.reconfigure(errors="backslashreplace")  # names need not fit the terminal's encoding
     try:
-        app(prog_name="ptwm-hf")
+        with _until_the_end:
+            app(prog_name="ptwm-hf")
     except (PtwmError, OSError, ValueError, MemoryError) as error:
         print(f"Error: {describe(error)}", file=sys.stderr)
         sys.exit(1)

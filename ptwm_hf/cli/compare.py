@@ -13,7 +13,8 @@ import numpy as np
 import torch
 import zstandard
 
-from ptwm_hf.api.checkpoints import Location, progress
+from ptwm_hf import progress
+from ptwm_hf.api.checkpoints import Location
 from ptwm_hf.api.tensors import decode, encode
 from ptwm_hf.cli import output, sampling
 from ptwm_hf.cli.output import Report
@@ -35,7 +36,7 @@ def report(location: Location) -> Report:
     if not pieces:
         raise PtwmError(f"{location.name}: it has no weights to sample")
     codecs, size, results = _codecs(threads, pieces), sum(piece.nbytes for piece, _ in pieces), []
-    with progress("Comparing", size * len(codecs)) as bar:
+    with progress.of_bytes("Comparing", size * len(codecs)) as advance:
         for name, codec in codecs.items():
             blobs, encoding = _fastest(codec.encode, codec.prepare, [piece for piece, _ in pieces])
             restored, decoding = _fastest(codec.decode, lambda blob: blob, blobs)
@@ -51,7 +52,7 @@ def report(location: Location) -> Report:
                     "decode_mb_s": size / decoding / 1e6,
                 }
             )
-            bar.update(size)
+            advance(size)
     floor = sampling.weighted_ratio(pieces, [_entropy_bytes(piece) for piece, _ in pieces])
     return {
         "source": location.name,

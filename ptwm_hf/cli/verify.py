@@ -7,8 +7,9 @@ from typing import Any
 
 import numpy as np
 
+from ptwm_hf import progress
 from ptwm_hf.api import packed_state
-from ptwm_hf.api.checkpoints import Checkpoint, Location, progress
+from ptwm_hf.api.checkpoints import Checkpoint, Location
 from ptwm_hf.checkpoint import names
 from ptwm_hf.cli import output
 from ptwm_hf.cli.output import Report
@@ -32,7 +33,7 @@ def report(location: Location, against: Location | None) -> Report:
     twins = dict(_tensors(other, by_family)) if other else {}
     tensors = list(_tensors(checkpoint, by_family))
 
-    with progress("Verifying", sum(shard.plain_size for shard in checkpoint.shards)) as bar:
+    with progress.of_bytes("Verifying", sum(shard.plain_size for shard in checkpoint.shards)) as advance:
         for key, shard in tensors:
             twin = twins.pop(key, None)
             try:
@@ -41,7 +42,7 @@ def report(location: Location, against: Location | None) -> Report:
                     _compare(shard, twin, key[1], other.tree.label)
             except PtwmError as error:
                 problems.append({"file": shard.source.name, "tensor": key[1], "error": str(error)})
-            bar.update(shard.specs[key[1]].size)
+            advance(shard.specs[key[1]].size)
     for path in _optimizer_states(checkpoint):
         try:
             packed_state.verify(path)

@@ -7,6 +7,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from huggingface_hub import ModelCard
 
 from ptwm_hf.checkpoint import names
+from ptwm_hf.container.rounding import real_bits
 from ptwm_hf.container.shard import Shard
 
 TAG = "ptwm"
@@ -76,10 +77,11 @@ def _quality(shards: Mapping[str, Shard]) -> str:
             rounded.setdefault(how, set()).add(names.family(name))
     if not rounded:
         return "It is lossless: the weights load bit for bit."
+    size = f"The rounded files take {real_bits(shards.values()):.2f} bits a parameter."
     if list(rounded.values()) == [set(map(names.family, shards))]:
-        return f"**Lossy:** matrices were rounded ({next(iter(rounded))})."
+        return f"**Lossy:** matrices were rounded ({next(iter(rounded))}). {size}"
     parts = [f"in {_listed(families)} ({how})" for how, families in sorted(rounded.items())]
-    return f"**Lossy:** matrices were rounded {' and '.join(parts)}."
+    return f"**Lossy:** matrices were rounded {' and '.join(parts)}. {size}"
 
 
 def _listed(texts: Iterable[str]) -> str:

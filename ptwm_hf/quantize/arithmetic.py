@@ -94,8 +94,10 @@ def _is_emulated(tensor: torch.Tensor) -> bool:
 def _emulated_dtypes() -> set[torch.dtype]:
     if not torch.backends.mkldnn.is_available():
         return {torch.bfloat16, torch.float16}
-    checks = {
-        torch.bfloat16: torch.ops.mkldnn._is_mkldnn_bf16_supported,
-        torch.float16: torch.ops.mkldnn._is_mkldnn_fp16_supported,
+    # oneDNN says that it has bfloat16 with any AVX-512, but emulates it without the instructions for it.
+    lacks_bfloat16 = torch.cpu._is_avx512_supported() and not torch.cpu._is_avx512_bf16_supported()
+    is_native = {
+        torch.bfloat16: torch.ops.mkldnn._is_mkldnn_bf16_supported() and not lacks_bfloat16,
+        torch.float16: torch.ops.mkldnn._is_mkldnn_fp16_supported(),
     }
-    return {dtype for dtype, is_supported in checks.items() if not is_supported()}
+    return {dtype for dtype in is_native if not is_native[dtype]}

@@ -6,23 +6,25 @@ import numbers
 import os
 from collections.abc import Iterable, Mapping, Sequence, Sized
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
+from typing import TYPE_CHECKING, NamedTuple, TypeAlias, TypeGuard
 
 import numpy as np
 import torch
 from torch.utils._pytree import tree_leaves
 
-from ptwm_hf.quantize import running, texts
+from ptwm_hf.quantize import decoders, running, texts
 from ptwm_hf.quantize.running import Batch
 from ptwm_hf.quantize.texts import Conversation, Tokens
 
 if TYPE_CHECKING:
-    from transformers import PreTrainedTokenizerBase, ProcessorMixin
+    from sentence_transformers import SentenceTransformer
+    from transformers import BatchEncoding, BatchFeature, PreTrainedTokenizerBase, ProcessorMixin
 
     Tokenizer: TypeAlias = PreTrainedTokenizerBase | ProcessorMixin | None
 
 Data: TypeAlias = str | os.PathLike[str] | Mapping[str, object] | torch.Tensor | Iterable[object] | None
-_MOST_STREAMED = 65_536  # items of an iterator, which may be endless
+Sentence: TypeAlias = str | Sequence[str]  # a text, or a cross-encoder's pair of texts
+_MOST_ITEMS = 65_536  # of a large data set, or of an iterator, which may be endless
 _MOST_HELD_OUT = 4  # batches
 _SENTENCES = 8  # in a batch of sentence-transformers
 _TEXT_FIELDS = ("messages", "text")
@@ -51,8 +53,10 @@ def batches_of(model: torch.nn.Module, data: Data, tokenizer: "Tokenizer", rows:
     items = _items_of(data, model)
     if not items or all(torch.is_tensor(leaf) and not leaf.numel() for item in items for leaf in tree_leaves(item)):
         raise ValueError("data is empty")
-    if _is_sentence_transformer(model) and all(map(_is_sentence, sentences := [_text_of(x, model) for x in items])):
-        return _of_sentences(model, sentences)
+    if _is_sentence_transformer(model):
+        sentences = [text for item in items if _is_sentence(text := _text_of(item, model))]
+        if len(sentences) == len(items):
+            return _of_sentences(model, sentences)
     is_for_text = texts.takes_tokens(model) or tokenizer is not None
     plain_texts: list[str] = []
     conversations: list[Conversation] = []
@@ -66,7 +70,7 @@ def batches_of(model: torch.nn.Module, data: Data, tokenizer: "Tokenizer", rows:
         elif _is_conversation(text):
             conversations.append(text)
         else:
-            batches += _batches_in(item, model)
+            batches += [decoders.completed(model, batch) for batch in _batches_in(item, model)]
     if plain_texts or conversations:
         tokenizer = texts.tokenizer_of(model) if tokenizer is None else tokenizer
         inner = getattr(tokenizer, "tokenizer", tokenizer)  # of a processor
@@ -78,28 +82,40 @@ def batches_of(model: torch.nn.Module, data: Data, tokenizer: "Tokenizer", rows:
     return Batches(of_text, counts, "text")
 
 
-def _items_of(data: Data, model: torch.nn.Module) -> list[Any]:
+def _items_of(data: Data, model: torch.nn.Module) -> list[object]:
     """`data` as a list, with each text file read."""
-    items: list[Any]
+    items: Sequence[object]
     if isinstance(data, Mapping):
         items = _rows_of_columns(data)
-    elif isinstance(data, str | os.PathLike | torch.Tensor) or _is_conversation(data) or _is_call(data, model):
+    elif isinstance(data, torch.Tensor):
+        are_rows = texts.takes_tokens(model) and data.dim() == 2 and not data.is_floating_point()
+        items = list(data) if are_rows else [data]
+    elif (
+        isinstance(data, str | os.PathLike)
+        or _is_conversation(data)
+        or _is_call(data, model)
+        or (texts.takes_tokens(model) and _tokens_of(data))
+    ):
         items = [data]
+    elif isinstance(data, Sized) and len(data) > _MOST_ITEMS and hasattr(data, "__getitem__"):
+        items = [data[number] for number in texts.spread(range(len(data)), _MOST_ITEMS)]
     elif isinstance(data, Iterable) and not isinstance(data, bytes):
-        items = list(data if isinstance(data, Sized) else itertools.islice(data, _MOST_STREAMED))
+        items = list(itertools.islice(data, _MOST_ITEMS))
     else:
         raise TypeError(f"data must hold texts or batches, which a {type(data).__name__} does not")
     return [texts.read_text(Path(item)) if isinstance(item, os.PathLike) else item for item in items]
 
 
-def _rows_of_columns(columns: Mapping[str, Any]) -> list[object]:
+def _rows_of_columns(columns: Mapping[str, object]) -> list[object]:
     """A slice of a data set, or a tokenizer's output without tensors, as its rows. Anything else is one batch."""
     for name in ("input_ids", *_TEXT_FIELDS):
         column = columns.get(name)
         if isinstance(column, list) and column and isinstance(column[0], str | list):
-            names = [name, *(["attention_mask"] if "attention_mask" in columns else [])]
-            if name in _TEXT_FIELDS or not any("pixel" in key or "features" in key for key in columns):
-                return [{key: columns[key][number] for key in names} for number in range(len(column))]
+            if name in _TEXT_FIELDS:
+                return [{name: text} for text in column]
+            if not any("pixel" in key or "features" in key for key in columns):
+                masks = given if isinstance(given := columns.get("attention_mask"), list) else [None] * len(column)
+                return [{name: row, "attention_mask": mask} for row, mask in zip(column, masks, strict=True)]
     return [columns]
 
 
@@ -113,7 +129,7 @@ def _tokens_of(item: object) -> Tokens | None:
     return [int(token) for token in (row if mask is None else itertools.compress(row, mask))]
 
 
-def _text_of(item: object, model: torch.nn.Module) -> Any:
+def _text_of(item: object, model: torch.nn.Module) -> object:
     """A row's text or conversation; or else the item, which may be one itself."""
     if isinstance(item, Mapping):
         for name in _TEXT_FIELDS:
@@ -123,11 +139,11 @@ def _text_of(item: object, model: torch.nn.Module) -> Any:
     return item
 
 
-def _is_conversation(item: object) -> bool:
+def _is_conversation(item: object) -> TypeGuard[Conversation]:
     return isinstance(item, list | tuple) and bool(item) and all(isinstance(x, Mapping) and "role" in x for x in item)
 
 
-def _is_call(item: object, model: torch.nn.Module) -> bool:
+def _is_call(item: object, model: torch.nn.Module) -> TypeGuard[Batch]:
     """Whether it is `(args, kwargs)` as a hook records them, and not two arguments."""
     if not (isinstance(item, tuple | list) and len(item) == 2):
         return False
@@ -141,11 +157,11 @@ def _is_call(item: object, model: torch.nn.Module) -> bool:
     return True
 
 
-def _batches_in(item: Any, model: torch.nn.Module) -> list[Batch]:
+def _batches_in(item: object, model: torch.nn.Module) -> list[Batch]:
     if _is_call(item, model):
         return [Batch(item[0], dict(item[1]))]
     if isinstance(item, Mapping):
-        parts = _samples_of(item) if hasattr(item, "convert_to_tensors") else [dict(item)]
+        parts = _samples_of(item) if _is_processed(item) else [dict(item)]
         return [Batch((part,), {}) if _is_sentence_transformer(model) else Batch((), part) for part in parts]
     if isinstance(item, tuple | list):
         return [Batch(tuple(item), {})]
@@ -154,7 +170,11 @@ def _batches_in(item: Any, model: torch.nn.Module) -> list[Batch]:
     raise TypeError(f"data must hold texts, conversations, token ids or batches; not {type(item).__name__}")
 
 
-def _samples_of(processed: Any) -> list[dict[str, object]]:
+def _is_processed(item: object) -> "TypeGuard[BatchEncoding | BatchFeature]":
+    return hasattr(item, "convert_to_tensors")
+
+
+def _samples_of(processed: "BatchEncoding | BatchFeature") -> list[dict[str, object]]:
     """The output of a processor or a tokenizer, which may be a whole data set, in batches of a few samples.
 
     It stays whole unless each of its tensors has one entry for each sample.
@@ -167,20 +187,19 @@ def _samples_of(processed: Any) -> list[dict[str, object]]:
     return [{name: value[at : at + size] for name, value in features.items()} for at in range(0, count, size)]
 
 
-def _is_sentence_transformer(model: torch.nn.Module) -> bool:
+def _is_sentence_transformer(model: torch.nn.Module) -> "TypeGuard[SentenceTransformer]":
     """Such a model tokenizes for itself, and takes one dictionary of features."""
     is_theirs = any(kind.__module__.startswith("sentence_transformers.") for kind in type(model).__mro__)
     return is_theirs and isinstance(model, torch.nn.Sequential)
 
 
-def _is_sentence(item: object) -> bool:
-    """Whether it is a text, or a cross-encoder's pair of texts."""
+def _is_sentence(item: object) -> TypeGuard[Sentence]:
     return isinstance(item, str) or (isinstance(item, list | tuple) and all(isinstance(text, str) for text in item))
 
 
-def _of_sentences(model: Any, sentences: Sequence[Any]) -> Batches:
-    if all(isinstance(sentence, str) for sentence in sentences):
-        sentences = texts.pieces_of(sentences, 4 * texts.ROW)
+def _of_sentences(model: "SentenceTransformer", sentences: Sequence[Sentence]) -> Batches:
+    if len(single := [sentence for sentence in sentences if isinstance(sentence, str)]) == len(sentences):
+        sentences = texts.pieces_of(single, 4 * texts.ROW)
     characters = sum(len("".join(sentence)) for sentence in sentences)
     chosen = texts.spread(sentences, len(sentences) * 4 * texts.MOST_TOKENS // max(characters, 1))
     size = min(max(len(chosen) // 2, 1), _SENTENCES)

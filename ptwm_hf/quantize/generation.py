@@ -3,7 +3,7 @@
 import contextlib
 import functools
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, cast
 
 import torch
 
@@ -31,13 +31,10 @@ def write_text(model: torch.nn.Module, count: int, seed: int, scratch: Scratch) 
     """
     from transformers import GenerationConfig, LogitsProcessorList
 
-    owner: Any = running.runnable(model)
-    owner = owner.get_base_model() if hasattr(owner, "get_base_model") else owner
-    config, generator, length = (
-        owner.config.get_text_config(),
-        torch.Generator().manual_seed(seed),
-        texts.row_length(owner),
-    )
+    owner = cast("PreTrainedModel", running.runnable(model))
+    owner = owner.get_base_model() if hasattr(owner, "get_base_model") else owner  # of a PEFT model
+    generator, length = torch.Generator().manual_seed(seed), texts.row_length(owner)
+    config = owner.config.get_text_config()
     starts = _trained_tokens(owner, max(count // length, 1), generator)
     prompts, first = starts.clone(), getattr(config, "bos_token_id", None)
     if isinstance(first, int) and 0 <= first < config.vocab_size:
@@ -86,7 +83,7 @@ def _cache_in(scratch: Scratch, model: torch.nn.Module, length: int) -> Iterator
     """Move the ordinary attention layers of the cache that `generate` makes to `scratch`, for rows of `length`."""
     from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer
 
-    def is_ordinary(layer: Any) -> bool:
+    def is_ordinary(layer: DynamicLayer) -> bool:
         is_whole = type(layer) is DynamicSlidingWindowLayer and layer.sliding_window >= length
         return (type(layer) is DynamicLayer or is_whole) and not layer.is_initialized
 

@@ -3,7 +3,7 @@
 1. `data` becomes batches, or the model writes its own (`data`, `generation`). A few are held out.
 2. The model runs forwards and backwards on stand-ins for its weights (`running`, `calibration`).
 3. Each weight is rounded by its importance, at the base step that meets the size (`task`, `search`).
-4. The rounded model is compared with the plain one on the held-out batches (`comparison`).
+4. The rounded model is compared with the plain one on the held-out batches (`checks`).
 
 A weight is read from where it lies whenever it is needed, and all else that grows with the model goes to scratch
 space. So neither the process nor the device ever holds the model.
@@ -13,8 +13,6 @@ import contextlib
 import dataclasses
 import functools
 import math
-import statistics
-import warnings
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -32,8 +30,7 @@ from ptwm_hf.errors import printable
 from ptwm_hf.layouts.base import Layout
 from ptwm_hf.layouts.joined import Run, join
 from ptwm_hf.layouts.source import Source
-from ptwm_hf.quantize import calibration, comparison, generation, running, texts
-from ptwm_hf.quantize.arithmetic import QuickProducts
+from ptwm_hf.quantize import calibration, checks, generation, resident, running, texts
 from ptwm_hf.quantize.calibration import Findings
 from ptwm_hf.quantize.data import Batches, Data, batches_of
 from ptwm_hf.quantize.ledger import Ledger, shifted
@@ -42,16 +39,14 @@ from ptwm_hf.quantize.scratch import Scratch, ScratchBlob
 from ptwm_hf.quantize.search import OutOfReach, Search
 from ptwm_hf.quantize.statistics import Importance, Statistics
 from ptwm_hf.quantize.task import Task
-from ptwm_hf.quantize.weights import Weight, streamed, weights_of
+from ptwm_hf.quantize.weights import Weight, weights_of
 
 if TYPE_CHECKING:
     from ptwm_hf.quantize.data import Tokenizer
 
 OWN_TOKENS = 16_384  # that a model writes to be calibrated on. It writes a sixteenth more, to be checked on
-_ENOUGH_TOKENS = 1000
 # Rows of text in a batch. A device takes more, since each batch sends it all the weights twice.
 _CPU_ROWS, _DEVICE_ROWS = 2, 4
-_DEVICE_RESERVE = 3 << 30  # bytes of a GPU that are left for the work while the model writes its text
 # The smallest matrices, up to this share of all, get finer steps for next to nothing. Routers are among them, whose
 # choices of experts no gradient sees.
 _SMALL_SHARE, _SMALL_BITS = 0.003, 3
@@ -109,12 +104,14 @@ def round_model(model: torch.nn.Module, request: Request, scratch: Scratch) -> R
         recipe = dataclasses.replace(request.recipe, calibration=record)
         with Scratch(scratch.folder) as for_moments:
             findings = calibration.calibrate(model, weights, for_calibration.batches, request.device, for_moments)
-            _judge_data(findings, for_calibration, request.data)
+            checks.judge_data(findings, for_calibration, request.data)
             heap.trim()
             tasks = _round(weights, findings, recipe.lossy_bits, Ledger(model, recipe, request.carried), scratch)
         rounded = _results(tasks, recipe)
         heap.trim()
-        _check(model, weights, rounded, for_calibration, held_out, request.device)
+        checks.judge_result(
+            model, weights, rounded.values(), recipe.lossy_bits, for_calibration, held_out, request.device
+        )
     return rounded
 
 
@@ -135,7 +132,7 @@ def _plain_torch(model: torch.nn.Module, device: torch.device | None) -> Iterato
 def _weights(model: torch.nn.Module, request: Request) -> list[Weight]:
     names = [slot.name for slot in nn.slots(model)]
     if unknown := [part for part in request.excluded or () if not any(nn.is_named(name, [part]) for name in names)]:
-        _warn(f"modules_to_not_convert has {unknown[0]!r}, which names no weight")
+        checks.warn(f"modules_to_not_convert has {unknown[0]!r}, which names no weight")
     weights = weights_of(model, request.excluded, request.device)
     if request.device and any(hasattr(module, "_hf_hook") for module in model.modules()):
         raise ValueError("device= cannot move the work of a model that a device_map spreads over devices; leave it out")
@@ -154,51 +151,10 @@ def _batches(model: torch.nn.Module, weights: list[Weight], request: Request, fo
             f"{type(model).__name__} is not a causal language model, so it cannot write its own calibration "
             "data; call quantize_model(model, bits, data=...) with texts or batches of its inputs"
         )
-    with running.standing_in(model, _partly_resident(weights), request.device), Scratch(folder) as for_cache:
+    with running.standing_in(model, resident.values_for_writing(weights), request.device), Scratch(folder) as for_cache:
         tokens = generation.write_text(model, OWN_TOKENS * 17 // 16, generation.CALIBRATION_SEED, for_cache)
     parts = tokens.split(rows)
     return Batches([Batch((), {"input_ids": part}) for part in parts], [part.numel() for part in parts], "generated")
-
-
-def _partly_resident(weights: list[Weight]) -> dict[Weight, torch.Tensor]:
-    """Each token of the text reads every weight. So up to half of them stay on a GPU meanwhile, if it has room."""
-    device = weights[0].values.device
-    room = min(sum(weight.values.nbytes for weight in weights) // 2, free_memory(device) - _DEVICE_RESERVE)
-    values: dict[Weight, torch.Tensor] = {}
-    for weight in sorted(weights, key=lambda weight: weight.values.nbytes):
-        room -= weight.values.nbytes
-        is_resident = room >= 0 and weight.slots[0].tensor.is_cpu
-        values[weight] = weight.values.decoded() if is_resident else weight.values
-    return values
-
-
-def free_memory(device: torch.device) -> int:
-    return torch.cuda.mem_get_info(device)[0] if device.type == "cuda" else 0
-
-
-def _judge_data(findings: Findings, used: Batches, data: Data) -> None:
-    """Warn of what went wrong in calibration, or refuse if it has found nothing for that reason."""
-    informed = {weight: found for weight, found in findings.statistics.items() if found.is_informed}
-    if findings.overflows:
-        where = f"The model's values are not finite in {findings.overflows} of {len(used.batches)} batches"
-        if 2 * len(informed) < len(findings.statistics):
-            raise ValueError(f"{where}, which leaves nothing to calibrate on. Check data=; float16 may need bfloat16")
-        _warn(f"{where}. Calibration left those tokens out")
-    if findings.changed:
-        _warn(
-            f"The model's forward pass changes {_listed(findings.changed)}. They are rounded as they were before it, "
-            "without calibration. Save the model before you run it"
-        )
-    if not informed:
-        _warn("No output of the model was seen to depend on a weight, so the weights are rounded without calibration")
-        return
-    seen = statistics.median_low(found.tokens for found in informed.values())
-    count, unit = (seen, "inputs a layer") if used.source == "batches" else (sum(used.counts), "tokens")
-    enough = min(_ENOUGH_TOKENS, 4 * max(weight.shape.inputs for weight in informed))
-    if count < enough:
-        is_file = isinstance(data, str) and len(data) < 1000 and Path(data).is_file()
-        advice = "A string is taken for the text itself: pass a file as a Path" if is_file else "Pass more data"
-        _warn(f"Calibration had only {count:,} {unit}, where it needs {enough:,} and does better with more. {advice}")
 
 
 def _round(weights: list[Weight], findings: Findings, bits: float, ledger: Ledger, scratch: Scratch) -> list[Task]:
@@ -207,7 +163,7 @@ def _round(weights: list[Weight], findings: Findings, bits: float, ledger: Ledge
     chosen = [weight for weight in weights if weight.is_wanted and weight.shape.is_roundable and weight not in biases]
     broken = [weight for weight in chosen if not weight.is_in_range]
     tasks = [_task(weight, informed.get(weight), ledger) for weight in chosen if weight.is_in_range]
-    cause = f"values that are not finite, or far out of range, keep {_listed(broken)} exact" if broken else ""
+    cause = f"values that are not finite, or far out of range, keep {checks.listed(broken)} exact" if broken else ""
     if not tasks:
         raise ValueError(printable(f"there is no matrix to round: {cause or 'all are too narrow'}"))
     _boost(tasks, {task for task in tasks if task.weight not in informed})
@@ -223,7 +179,7 @@ def _round(weights: list[Weight], findings: Findings, bits: float, ledger: Ledge
         )
         raise ValueError(printable(f"{message}; {cause}" if cause else message)) from None
     if broken:
-        _warn(f"The other weights have fewer bits, as {cause}")
+        checks.warn(f"The other weights have fewer bits, as {cause}")
     return tasks
 
 
@@ -275,56 +231,3 @@ def _results(tasks: list[Task], recipe: Recipe) -> Rounded:
     matrices = {task.weight: task.blobs for task in tasks if task.blobs}
     biases = {bias: shifted(bias, shift) for bias, shift in shifts.items()}
     return Rounded(dataclasses.replace(recipe, steps=steps), matrices, biases)
-
-
-def _check(
-    model: torch.nn.Module,
-    weights: list[Weight],
-    rounded: Rounded,
-    for_calibration: Batches,
-    held_out: Batches,
-    device: torch.device | None,
-) -> None:
-    """Report what the rounded model has lost, and warn if that is far more than its size should cost."""
-
-    def run(values: Mapping[Weight, torch.Tensor], batch: Batch) -> object:
-        with running.standing_in(model, values, device), running.configured(model, "use_cache", False), QuickProducts():
-            return running.call(model, batch)
-
-    plain = {weight: weight.values for weight in weights}
-    new = plain | {weight: streamed(values, weight.values.device) for weight, values in rounded.values().items()}
-    batches = held_out.batches or for_calibration.batches
-    loss = comparison.compare(functools.partial(run, new), functools.partial(run, plain), batches, is_causal=False)
-    if loss is None:
-        _warn("The rounded model was not checked: the plain one has no finite floating-point output to compare with")
-        return
-    bits = rounded.recipe.lossy_bits
-    data = f"{sum(held_out.counts):,} held-out {'batch(es)' if held_out.source == 'batches' else 'tokens'}"
-    if not held_out.batches:
-        data = "the only batch, which it was calibrated on"
-    progress.report(f"Loss at {bits:g} bits, on {data}: {loss}")
-    figure, limit = (loss.relative_error, error_limit(bits)) if loss.kl is None else (loss.kl, divergence_limit(bits))
-    if not figure <= limit:
-        _warn(
-            f"The rounded model is far worse than {bits:g} bits should give. On {data}: {loss}. Check that data= is "
-            "like the model's real inputs, or ask for more bits"
-        )
-
-
-def divergence_limit(bits: float) -> float:
-    """About ten times the KL divergence of a small language model of that size, which larger ones stay below."""
-    return min(max(100 * 4**-bits, 0.02), 3)
-
-
-def error_limit(bits: float) -> float:
-    """About six times the relative error of a single matrix of that size."""
-    return min(max(8 * 2**-bits, 0.08), 0.9)
-
-
-def _listed(weights: Sequence[Weight]) -> str:
-    names = ", ".join(repr(weight.name) for weight in weights[:3])
-    return f"{names} and {len(weights) - 3} more" if len(weights) > 3 else names
-
-
-def _warn(message: str) -> None:
-    warnings.warn(printable(message), stacklevel=1)

@@ -123,15 +123,25 @@ def _stand_in(weight: Weight, values: torch.Tensor) -> torch.Tensor:
 
 
 @contextlib.contextmanager
-def configured(model: torch.nn.Module, setting: str, value: object) -> Iterator[None]:
+def configured(model: torch.nn.Module, name: str, value: object) -> Iterator[None]:
     """Change a setting in each of the model's transformers configs that has it turned on."""
     configs = {id(config): config for module in model.modules() if (config := getattr(module, "config", None))}
     candidates = [config for config in configs.values() if hasattr(config, "get_text_config")]
-    changed = [(config, old) for config in candidates if (old := vars(config).get(setting))]
+    changed = [(config, old) for config in candidates if (old := vars(config).get(name))]
     try:
         for config, _ in changed:
-            setattr(config, setting, value)
+            setattr(config, name, value)
         yield
     finally:
         for config, old in changed:
-            setattr(config, setting, old)
+            setattr(config, name, old)
+
+
+def setting(model: torch.nn.Module, name: str) -> int | None:
+    """That number or flag of a transformers model's text config, or else of its whole config."""
+    config = getattr(runnable(model), "config", None)
+    if config is None or not hasattr(config, "get_text_config"):
+        return None
+    own = getattr(config.get_text_config(), name, None)
+    found = getattr(config, name, None) if own is None or own is False else own
+    return found if isinstance(found, int) else None

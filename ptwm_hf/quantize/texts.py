@@ -4,12 +4,12 @@ import inspect
 import itertools
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, TypeVar
 
 import torch
 
 from ptwm_hf.errors import PtwmError
-from ptwm_hf.quantize import running
+from ptwm_hf.quantize import decoders, running
 from ptwm_hf.quantize.running import Batch
 
 if TYPE_CHECKING:
@@ -31,12 +31,14 @@ def takes_tokens(model: torch.nn.Module) -> bool:
 def writes_text(model: torch.nn.Module) -> bool:
     """Whether it is a causal language model."""
     can_generate = getattr(running.runnable(model), "can_generate", None)
-    return bool(can_generate and can_generate() and takes_tokens(model) and not _setting(model, "is_encoder_decoder"))
+    return bool(
+        can_generate and can_generate() and takes_tokens(model) and not running.setting(model, "is_encoder_decoder")
+    )
 
 
 def row_length(model: torch.nn.Module) -> int:
-    positions = _setting(model, "max_position_embeddings")
-    return min(positions, ROW) if isinstance(positions, int) and positions > 1 else ROW
+    positions = running.setting(model, "max_position_embeddings")
+    return min(positions, ROW) if positions is not None and positions > 1 else ROW
 
 
 def read_text(path: Path, most: int = -1) -> str:
@@ -116,7 +118,7 @@ def rows_of(model: torch.nn.Module, sequences: Sequence[Tokens]) -> list[Tokens]
     if not writes_text(model):
         return [tokens[at : at + length] for tokens in sequences for at in range(0, len(tokens), length)]
     tokens = list(itertools.chain.from_iterable(sequences))
-    prefix = tokens[:1] if tokens[:1] == [_setting(model, "bos_token_id")] else []
+    prefix = tokens[:1] if tokens[:1] == [running.setting(model, "bos_token_id")] else []
     step = length - len(prefix)
     return [prefix + tokens[at : at + step] for at in range(len(prefix), len(tokens), step)]
 
@@ -133,11 +135,11 @@ def batches_of(model: torch.nn.Module, sequences: Sequence[Tokens], rows: int) -
 
 def batch_of(model: torch.nn.Module, rows: Sequence[Tokens]) -> Batch:
     """The rows, padded, as the arguments that the model takes."""
-    vocabulary, padding = _setting(model, "vocab_size"), _setting(model, "pad_token_id")
+    vocabulary, padding = running.setting(model, "vocab_size") or 0, running.setting(model, "pad_token_id")
     lowest, highest = min(map(min, rows)), max(map(max, rows))
-    if lowest < 0 or (isinstance(vocabulary, int) and highest >= vocabulary):
+    if lowest < 0 or 0 < vocabulary <= highest:
         raise ValueError(f"data has the token {lowest if lowest < 0 else highest}, which the model does not know")
-    padding = padding if isinstance(padding, int) and 0 <= padding < (vocabulary or 0) else 0
+    padding = padding if padding is not None and 0 <= padding < vocabulary else 0
     width = max(map(len, rows))
     tokens = torch.tensor([row + [padding] * (width - len(row)) for row in rows], device="cpu")
     mask = torch.tensor([[1] * len(row) + [0] * (width - len(row)) for row in rows], device="cpu")
@@ -147,22 +149,10 @@ def batch_of(model: torch.nn.Module, rows: Sequence[Tokens]) -> Batch:
     arguments: dict[str, object] = {"input_ids": tokens}
     if not (writes_text(model) and mask.all()):
         arguments["attention_mask"] = mask
-    if _setting(model, "is_encoder_decoder"):  # it is to repeat the text
-        start = _setting(model, "decoder_start_token_id")
-        arguments["decoder_input_ids"] = torch.nn.functional.pad(tokens[:, :-1], (1, 0), value=start or padding)
-    return Batch((), arguments)
+    return decoders.completed(model, Batch((), arguments))
 
 
 def spread(items: Sequence[Item], most: int) -> list[Item]:
     """At most so many of the items, and at least one, evenly from all over them."""
     count = min(len(items), max(most, 1))
     return [items[number * len(items) // count] for number in range(count)]
-
-
-def _setting(model: torch.nn.Module, name: str) -> Any:
-    """That setting of a transformers model's text config, or else of its whole config, or None."""
-    config: Any = getattr(running.runnable(model), "config", None)
-    if not hasattr(config, "get_text_config"):
-        return None
-    own = getattr(config.get_text_config(), name, None)
-    return getattr(config, name, None) if own is None or own is False else own

@@ -17,6 +17,7 @@ from ptwm_hf.layouts import choice
 from ptwm_hf.layouts.base import Matrix, Table
 from ptwm_hf.layouts.levels import packing
 from ptwm_hf.layouts.levels.layout import LevelsLayout, PackedLayout
+from ptwm_hf.layouts.tiered.layout import LANES
 from tests.codec.test_malformed import guarded, guarded_scratch  # noqa: F401
 from tests.codec.test_neon import needs_emulator, neon  # noqa: F401
 from tests.support import layouts
@@ -173,6 +174,43 @@ def test_memory_is_close_to_the_file(bits, columns):
     assert np.array_equal(layout.blob(), blob)
 
 
+def sum_in_lanes(x, values):
+    """As torch's own kernel does: 64 sums in float32, a fused step at a time, which are then added by halves."""
+    products = (x.double()[:, None] * values.double()).unflatten(-1, (-1, 64))
+    sums = torch.zeros_like(products[:, :, 0]).float()
+    for step in products.unbind(2):
+        sums = (sums + step).float()
+    while sums.shape[-1] > 1:
+        sums = sum(sums.chunk(2, -1))
+    return sums[..., 0]
+
+
+@pytest.mark.parametrize("centred", [False, True])
+def test_an_exact_product_has_the_bits_of_the_decoded_weights(centred, dtype):
+    for rows, columns, spread, batch in [(5, 64, 0.3, 1), (150, 192, 4, 3), (70, 2112, 60, 8)]:
+        levels = t.levels(rows, columns, dtype, -(-rows // 2), spread, centred)
+        for band in levels.bands():
+            band.integers.clamp_(-(2**15), 2**15 - 1)
+        values, x = t.values_of(levels)[2:], t.weights(batch, columns, dtype=dtype) / 64
+        result = layouts.product(LevelsLayout(levels), Matrix(2 * columns, columns, rows - 2, True), x, None, LANES)
+        if isa.default() == "scalar" or dtype == torch.float32:
+            assert result is None
+        elif values.isfinite().all():
+            assert t.same(result, sum_in_lanes(x, values).to(dtype))
+
+
+def test_an_exact_product_rounds_ties_to_even_and_declines_wide_levels():
+    integers, ones = torch.arange(-2048, 2048, dtype=torch.int32).view(64, 64), torch.eye(64).bfloat16()
+    matrix = Matrix(0, 64, 64, True)
+    results = [
+        layouts.product(LevelsLayout(one_band(integers, x.dtype)), matrix, x, None, LANES) for x in ones.split(8)
+    ]
+    if results[0] is None:
+        pytest.skip("no vector instructions")
+    assert t.same(torch.cat(results).t(), integers.bfloat16())
+    assert layouts.product(LevelsLayout(one_band(integers * 17, ones.dtype)), matrix, ones[:1], None, LANES) is None
+
+
 def test_products_do_not_depend_on_threads(monkeypatch):
     layout, results = LevelsLayout(t.levels(700, 700, torch.float32, centred=True)), []
     for threads in (1, 2, 5):
@@ -224,7 +262,7 @@ def test_neon_packs_decodes_and_multiplies_alike(neon, monkeypatch):  # noqa: F8
 
 def test_no_kernel_leaves_its_buffers(guarded_scratch, monkeypatch):  # noqa: F811
     monkeypatch.setattr(heap, "lasting_copy", lambda data: guarded(len(data)))
-    for rows, columns in [(1, 1), (67, 17), (130, 1000), (5, 2100)]:
+    for rows, columns in [(1, 1), (67, 17), (130, 1000), (5, 2100), (67, 64), (5, 2112)]:
         levels = t.levels(rows, columns, spread=30, centred=True)
         layout, out = LevelsLayout(levels), torch.from_numpy(guarded(2 * rows * columns)).view(torch.bfloat16)
         layout.decode(0, layout.numel, out)
@@ -236,3 +274,4 @@ def test_no_kernel_leaves_its_buffers(guarded_scratch, monkeypatch):  # noqa: F8
             assert result is None or not result.any()
             x[-inputs:] = t.weights(inputs)
             assert result is None or layouts.product(layout, matrix, x[None, -inputs:], bias).any()
+            layouts.product(layout, matrix, x.view(8, inputs), bias, LANES)

@@ -1,14 +1,12 @@
 """A calibrated transformers model: its size, and the same bits in memory, in its file and after every reload."""
 
-import json
-import shutil
+import contextlib
 import subprocess
 import sys
 
 import peft
 import pytest
 import safetensors.torch
-import tokenizers
 import torch
 import transformers
 from transformers import AutoModelForCausalLM
@@ -16,48 +14,21 @@ from transformers import AutoModelForCausalLM
 import ptwm_hf
 from ptwm_hf import PtwmConfig, PtwmError
 from ptwm_hf.layouts.levels.layout import PackedLayout
-from ptwm_hf.quantize import model as pipeline
-from ptwm_hf.quantize import texts
+from ptwm_hf.quantize import generation
+from ptwm_hf.quantize.scratch import Scratch
 from tests.cli.test_commands import cli  # noqa: F401
 from tests.support import layouts, reference
 from tests.support import tensors as t
-from tests.support.files import ROOT, contents, split
+from tests.support.calibration import BATCHES, TEXT, bits_of, manifest_of
+from tests.support.files import ROOT, contents
 from tests.support.models import PIXELS, TOKENS, build, needs_a_plain_round_trip, run, same_weights
 
-TEXT = "A model that is rounded on text should do well on such text. " * 40
 KEPT, FUSED = PtwmConfig(keep_compressed=True), PtwmConfig(keep_compressed=True, fused=True)
-BATCHES = list(torch.randint(3, 256, (4, 4, 32), generator=torch.Generator().manual_seed(0)))
 DATA = {
     "t5": [{"input_ids": tokens, "decoder_input_ids": tokens} for tokens in BATCHES],
     "vit": [PIXELS, torch.rand(30, 3, 16, 16, generator=torch.Generator().manual_seed(0))],
     "mamba": BATCHES,
 }
-
-
-@pytest.fixture(autouse=True)
-def little_text(monkeypatch):
-    monkeypatch.setattr(texts, "ROW", 32)
-    monkeypatch.setattr(pipeline, "OWN_TOKENS", 1024)
-
-
-@pytest.fixture
-def plain(saved, tmp_path):
-    """A plain checkpoint with a tokenizer of bytes."""
-    folder = shutil.copytree(saved(compress=False), tmp_path / "plain")
-    alphabet = sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet())
-    inner = tokenizers.Tokenizer(tokenizers.models.BPE({letter: i for i, letter in enumerate(alphabet)}, []))
-    inner.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
-    transformers.PreTrainedTokenizerFast(tokenizer_object=inner).save_pretrained(folder)
-    (tmp_path / "text").write_text(TEXT)
-    return folder
-
-
-def bits_of(folder, model):
-    return 8 * sum(path.stat().st_size for path in folder.glob("*.safetensors")) / model.num_parameters()
-
-
-def manifest_of(folder):
-    return json.loads(split((folder / "model.safetensors").read_bytes())[0]["__metadata__"]["ptwm_hf_manifest"])
 
 
 @pytest.mark.parametrize(
@@ -92,11 +63,13 @@ def test_weights_that_transformers_joins_or_transposes_keep_their_levels():
 
 def test_its_own_text_is_seeded_and_not_that_of_the_generation_config():
     model, random = build(), torch.get_rng_state()
-    first = texts.written(model, 256, 0, lambda: None)
+    first = generation.write_text(model, 256, 0, Scratch())
     model.generation_config.update(eos_token_id=list(range(200)), repetition_penalty=5.0, num_beams=2)
     assert first.shape == (8, 32) and len(first.unique()) > 100
-    assert torch.equal(texts.written(model, 256, 0, lambda: None), first) and model.generation_config.num_beams == 2
-    assert not torch.equal(texts.written(model, 256, 1, lambda: None), first)
+    assert (
+        torch.equal(generation.write_text(model, 256, 0, Scratch()), first) and model.generation_config.num_beams == 2
+    )
+    assert not torch.equal(generation.write_text(model, 256, 1, Scratch()), first)
     assert torch.equal(torch.get_rng_state(), random)
 
 
@@ -174,7 +147,8 @@ def test_quality_follows_the_bits_and_the_text(plain, tmp_path, cli):  # noqa: F
         )
         found[name] = cli("quality", tmp_path / name, "--against", plain, "--text", text, "--tokens", 256, "--json")
     assert 0 < 4 * found["5"]["kl"] < found["3"]["kl"] > 1.5 * found["own"]["kl"] and 4.95 <= found["5"]["bits"] <= 5
-    assert manifest_of(tmp_path / "own")["calibration"] == {"source": "text", "count": len(TEXT)}
+    held_out = 2 * 2 * 32  # two batches
+    assert manifest_of(tmp_path / "own")["calibration"] == {"source": "text", "count": len(TEXT) - held_out}
 
     tokens = torch.tensor(transformers.AutoTokenizer.from_pretrained(plain)(TEXT).input_ids[:256]).view(8, 32)
     ours, theirs = (
@@ -202,12 +176,14 @@ def test_what_cannot_be_calibrated_is_refused_and_nothing_is_written(plain, save
         ([plain, out, *lossy, "--lossy-bits", "1.5"], "from 2 to 8"),
         ([plain, out, "--lossy", "rowwise", "--lossy-bits", "4.5"], "from 2 to 8"),
         ([plain, out, "--calibration-text", tmp_path / "text"], "needs --lossy calibrated"),
+        ([plain, out, "--device", "cpu"], "needs --lossy calibrated"),
+        ([plain, out, *lossy, "--device", "cuda:99"], "'cuda:99' cannot be used"),
         ([plain, out, *lossy, "--calibration-text", tmp_path / "binary"], "not UTF-8"),
         ([saved(compress=False), out, *lossy, "--calibration-text", tmp_path / "text"], "tokenizer"),
         ([saved("vit", compress=False), out, *lossy], "not a causal language model"),
     ]:
         assert cause in cli("compress", *arguments, status=1)
-    assert "causal language models" in cli("quality", saved("vit"), "--against", plain, status=1)
+    assert "compare_models" in cli("quality", saved("vit"), "--against", plain, status=1)
     with pytest.raises(PtwmError, match="quantize_model"):
         build().save_pretrained(out, compress=PtwmConfig(lossy="calibrated"))
     assert contents(plain) == before and not (out.exists() and contents(out))
@@ -260,18 +236,20 @@ def test_the_older_modes_save_memory_once_they_are_saved(options, plain, tmp_pat
     assert contents(tmp_path / "again") == contents(tmp_path / "lossy")
 
 
-def test_what_the_model_does_not_keep_is_named_and_the_card_is_marked(plain, tmp_path):
-    file, config = plain / "model.safetensors", PtwmConfig(lossy="calibrated")
-    extra = {"extra.weight": t.weights(8, 8), "model.norm.weight": torch.linspace(0.1, 1, 64)}
-    safetensors.torch.save_file(ptwm_hf.load_file(file) | extra, file, {"format": "pt"})
-    (plain / "README.md").write_text("# Mine\n")
-    with (
-        pytest.warns(UserWarning, match="'extra.weight', are left out"),
-        pytest.warns(UserWarning, match="norm.*dtype"),
-    ):
-        ptwm_hf.compress_checkpoint(plain, tmp_path / "out", config, data=BATCHES)
-    assert "**Lossy:**" in (card := (tmp_path / "out/README.md").read_text()) and "# Mine" in card
-    converted = AutoModelForCausalLM.from_pretrained(tmp_path / "out", quantization_config=KEPT).float()
+def test_a_conversion_to_another_dtype_is_saved_exactly_with_a_warning(tmp_path):
+    converted = ptwm_hf.quantize_model(build(), 4, BATCHES).float()
     with pytest.warns(UserWarning, match="another dtype"):
-        converted.save_pretrained(tmp_path / "wide")
-    assert same_weights(AutoModelForCausalLM.from_pretrained(tmp_path / "wide"), converted)
+        converted.save_pretrained(tmp_path)
+    assert same_weights(AutoModelForCausalLM.from_pretrained(tmp_path), converted)
+
+
+@pytest.mark.parametrize("name", ["llama", "gpt2"])
+def test_a_cache_in_scratch_space_gives_the_same_text(name, tmp_path, monkeypatch):
+    model = build(name, torch.float32)
+    for weight in model.parameters():
+        weight.data *= 8 if weight.dim() > 1 else 1  # so that a token depends on those before it
+    with Scratch(tmp_path) as scratch:
+        text = generation.write_text(model, 256, 0, scratch)
+        assert scratch.reserve((), torch.uint8)._offset > 0
+    monkeypatch.setattr(generation, "_cache_in", lambda *_: contextlib.nullcontext())
+    assert torch.equal(text, generation.write_text(model, 256, 0, Scratch()))

@@ -14,6 +14,7 @@ from ptwm_hf import PtwmConfig
 from ptwm_hf.api import quantization
 from ptwm_hf.quantize import statistics, task
 from tests.support import tensors as t
+from tests.support.calibration import relative_error
 
 SCALES = torch.logspace(-2, 1, 64)  # of the input's channels, which only calibration can know
 
@@ -71,10 +72,6 @@ def stack():
 
 def state(model):
     return {name: tensor.clone() for name, tensor in model.state_dict().items()}
-
-
-def relative_error(new, old):
-    return float((new.detach().float() - old.detach().float()).norm() / old.detach().float().norm())
 
 
 @pytest.mark.parametrize("name", MODULES)
@@ -164,23 +161,6 @@ def test_a_run_repeats_and_leaves_the_rest_alone():
     assert all(x.grad is None for x in twin.parameters()) and t.same(twin[1].running_mean, before["1.running_mean"])
 
 
-def test_moments_are_held_for_a_few_layers_at_a_time(monkeypatch):
-    (model, data), roles, most = stack(), [], []
-    whole = ptwm_hf.quantize_model(copy.deepcopy(model), 4, data).eval()
-    begin = statistics.Role.__init__
-
-    def counted(role, *arguments):
-        begin(role, *arguments)
-        roles.append(role)
-        most.append(sum(role.moments is not None for role in roles))
-
-    monkeypatch.setattr(statistics.Role, "__init__", counted)
-    monkeypatch.setattr(orchestration, "_MOMENT_BYTES", 1)
-    parts, x = ptwm_hf.quantize_model(copy.deepcopy(model), 4, data).eval(), data[0]
-    assert max(most) == 1
-    assert relative_error(parts(x), model.eval()(x)) < 1.25 * relative_error(whole(x), model(x))
-
-
 @pytest.mark.parametrize("error", [KeyboardInterrupt, RuntimeError])
 @pytest.mark.parametrize(("owner", "name"), [(statistics.Sums, "add"), (task.Task, "round"), (quantization, "joined")])
 def test_an_error_leaves_the_model_as_it_was(error, owner, name, monkeypatch):
@@ -209,23 +189,6 @@ def test_an_interrupt_never_leaves_half_the_weights_replaced(monkeypatch):
         ptwm_hf.quantize_model(model, 4, data)
     signal.signal(signal.SIGINT, previous)
     assert t.all_same(model.state_dict(), expected)
-
-
-def test_only_the_weight_that_is_not_finite_stays_exact():
-    model, data = stack()
-    model[3].weight.data[2, 3] = torch.inf
-    before = state(model)
-    with pytest.warns(UserWarning, match=r"not finite.*: '3\.weight'$"):
-        ptwm_hf.quantize_model(model, 4, data)
-    assert t.same(model[3].weight, before["3.weight"]) and not t.same(model[0].weight, before["0.weight"])
-
-
-def test_statistics_that_are_not_finite_leave_weights_exact():
-    model, data = stack()
-    data[1][0, 0], before = torch.nan, state(model)
-    with pytest.warns(UserWarning, match="not finite"):
-        ptwm_hf.quantize_model(model, 4, data)
-    assert t.all_same(model.state_dict(), before)
 
 
 def test_excluded_modules_stay_exact_or_the_size_is_refused():

@@ -2,9 +2,11 @@
 
 architectures.py [--calibrated] [MODEL_TYPE...]
 
-With --calibrated, the model is rounded instead: it must meet its size, and keep its bits and its size through files.
+With --calibrated, the model is rounded instead: it must meet its size, stay close to the plain one, and keep its bits
+and its size through files.
 """
 
+import copy
 import multiprocessing
 import sys
 import tempfile
@@ -16,6 +18,9 @@ import transformers
 from transformers.models.auto import modeling_auto
 
 import ptwm_hf
+from ptwm_hf.quantize import model as pipeline
+from ptwm_hf.quantize import texts
+from tests.support.models import same_weights
 from tests.support.tensors import same
 
 SIZES = {
@@ -34,13 +39,15 @@ FAMILIES = [
     (modeling_auto.MODEL_FOR_IMAGE_CLASSIFICATION_MAPPING_NAMES, transformers.AutoModelForImageClassification),
 ]
 MOST_PARAMETERS, SKIPPED = 40e6, 77
-IS_CALIBRATED, BITS = sys.argv[1:2] == ["--calibrated"], 6
+IS_CALIBRATED, BITS = sys.argv[1:2] == ["--calibrated"], 8
+CLOSE = 0.1  # a relative error of the logits. Random weights in bfloat16 pass on errors that trained ones would not
+texts.ROW, pipeline.OWN_TOKENS = 8, 32
 
 
-def batch(model, tokens):
-    torch.manual_seed(0)
+def batch(model, tokens, seed=0):
+    torch.manual_seed(seed)
     is_vision = model.main_input_name == "pixel_values"
-    return torch.randn(1, 3, 224, 224).bfloat16() if is_vision else torch.arange(3, 3 + tokens)[None]
+    return torch.randn(1, 3, 224, 224).bfloat16() if is_vision else torch.arange(3, 3 + tokens)[None] + 50 * seed
 
 
 def logits(model):
@@ -57,21 +64,41 @@ def tiny(model_type, auto, folder):
     return auto.from_pretrained(folder)
 
 
-def check_calibrated(plain, auto, folder):
-    def saved_bits(model):
-        model.save_pretrained(folder)
-        return 8 * Path(folder, "model.safetensors").stat().st_size / model.num_parameters()
+def check_calibrated(plain, auto, folder, expected):
+    """Once from its files, on its own text if it writes one; and once in memory, on batches."""
 
-    data = {plain.main_input_name: batch(plain, 100)} | ({"use_cache": False} if plain.can_generate() else {})
-    expected = logits(rounded := ptwm_hf.quantize_model(plain, BITS, data))
-    least = BITS - 0.05 - 8 * 512 / rounded.num_parameters()
-    assert least <= (bits := saved_bits(rounded)) <= BITS, f"saved in {bits:.3f} bits"
+    def check_result(model, place):
+        bits = 8 * Path(place, "model.safetensors").stat().st_size / model.num_parameters()
+        assert BITS - 0.05 - 8 * 512 / model.num_parameters() <= bits <= BITS, f"saved in {bits:.3f} bits"
+        error = (logits(model).float() - expected.float()).norm() / expected.float().norm().clamp(min=1e-30)
+        assert error < CLOSE, f"a relative error of {error:.3f}"
+
+    name, options = plain.main_input_name, {"use_cache": False} if plain.can_generate() else {}
+    data = [{name: batch(plain, 40, seed)} | options for seed in (1, 2)]
+    config = ptwm_hf.PtwmConfig(lossy="calibrated", lossy_bits=BITS)
+    with tempfile.TemporaryDirectory() as small:
+        try:
+            ptwm_hf.compress_checkpoint(folder, small, config, data=None if texts.writes_text(plain) else data)
+        except ptwm_hf.PtwmError as error:
+            if "cannot write its own text" not in str(error):
+                raise
+            print(f"{error} ({error.__cause__!r:.200})", flush=True)
+            ptwm_hf.compress_checkpoint(folder, small, config, data=data)
+        check_result(auto.from_pretrained(small), small)
+
+    rounded = ptwm_hf.quantize_model(auto.from_pretrained(folder), BITS, data)
+    rounded.save_pretrained(folder)
+    size, results = Path(folder, "model.safetensors").stat().st_size, logits(copy.deepcopy(rounded))
     for keep in (False, True):
         model = auto.from_pretrained(folder, quantization_config=ptwm_hf.PtwmConfig(keep_compressed=keep))
-        assert same(logits(model), expected), "other results after a reload"
-        assert abs((again := saved_bits(model)) - bits) < 0.02, f"saved again in {again:.3f} bits, {keep=}"
-    growth = ptwm_hf.memory_footprint(model) / ptwm_hf.memory_footprint(rounded)
-    assert growth < 1.05, f"{growth:.2f} times the memory after a reload"
+        assert same_weights(model, rounded), "other weights after a reload"
+        model.save_pretrained(folder)
+        growth = 8 * (Path(folder, "model.safetensors").stat().st_size - size) / model.num_parameters()
+        assert abs(growth) < 0.02, f"saved again in {growth:.3f} bits more, {keep=}"
+        held = ptwm_hf.memory_footprint(model) / ptwm_hf.memory_footprint(rounded)
+        assert same(logits(model), results), "other results after a reload"
+    assert held < 1.05, f"{held:.2f} times the memory after a reload"
+    check_result(model, folder)
 
 
 def check(model_type, auto):
@@ -82,7 +109,7 @@ def check(model_type, auto):
         except Exception:
             sys.exit(SKIPPED)  # the plain model fails, or does not repeat itself
         if IS_CALIBRATED:
-            return check_calibrated(plain, auto, folder)
+            return check_calibrated(plain, auto, folder, expected)
         config = ptwm_hf.PtwmConfig(keep_compressed=True, mmap=True)
         for model in (auto.from_pretrained(folder, quantization_config=config), ptwm_hf.compress_model(plain)):
             assert same(logits(model), expected)

@@ -27,6 +27,9 @@ from ptwm_hf.layouts.device import backends, launch, upload
 from ptwm_hf.layouts.float_rows.layout import FloatRowLayout
 from ptwm_hf.layouts.level_rows.layout import LevelRowLayout
 from ptwm_hf.layouts.tiles.layout import TileLayout
+from ptwm_hf.quantize import generation, resident, texts
+from ptwm_hf.quantize import model as pipeline
+from ptwm_hf.quantize.weights import Weight, streamed
 from ptwm_hf.tensor.view import is_kept
 from tests.support import devices, pretend_device
 from tests.support import tensors as t
@@ -163,6 +166,39 @@ def test_levels_stay_levels_on_a_device_and_in_its_saves(tmp_path, lossy):
     assert isinstance(layout_of(model.model.layers[0].mlp.experts.gate_up_proj), LevelRowLayout)
     assert ptwm_hf.memory_footprint(model) < 0.4 * ptwm_hf.memory_footprint(plain)
     assert same(model(TOKENS.to(DEVICE)).logits, plain(TOKENS.to(DEVICE)).logits)
+
+
+@pytest.mark.parametrize(("name", "room"), [("llama", 0), ("llama", 1 << 32), ("moe", 1 << 32), ("vit", 0)])
+def test_a_device_calibrates_a_model_that_stays_on_the_host(saved, tmp_path, monkeypatch, name, room):
+    monkeypatch.setattr(texts, "ROW", 16)
+    monkeypatch.setattr(pipeline, "OWN_TOKENS", 256)
+    monkeypatch.setattr(resident, "free_memory", lambda device: room)
+    plain, sent, write = build(name), [], generation.write_text
+    data = list(torch.rand(2, 16, 3, 16, 16, generator=torch.Generator().manual_seed(0))) if name == "vit" else None
+
+    def counted(*arguments):
+        bus.clear()
+        text = write(*arguments)
+        sent.append(sum(copy.size for copy in bus if copy.to_device and copy.size == 2 * 64 * 128))
+        return text
+
+    monkeypatch.setattr(generation, "write_text", counted)
+    model = ptwm_hf.quantize_model(build(name), 6, data, device=DEVICE)
+    assert any(copy.to_device for copy in bus) and all(x.is_cpu for x in model.state_dict().values())
+    assert name != "llama" or (sent[0] == 0) == (room > 0)  # with room, no token sends the matrices again
+    config = PtwmConfig(lossy="calibrated", lossy_bits=6)
+    ptwm_hf.compress_checkpoint(saved(name, compress=False), tmp_path, config, data=data, device=DEVICE)
+    assert same_weights(type(plain).from_pretrained(tmp_path), model)
+    on_the_host, unseen = ptwm_hf.quantize_model(build(name), 6, data), data or [TOKENS]
+    ours, theirs = (ptwm_hf.compare_models(each, plain, unseen).relative_error for each in (model, on_the_host))
+    assert 0 < ours < 1.5 * theirs
+
+
+def test_an_eight_bit_copy_is_close_to_its_weight():
+    values = weights(2, 70, 90) * (torch.arange(70) > 0)[:, None]
+    held = resident.EightBitLayout(Weight("", streamed(values, DEVICE)))
+    assert held.nbytes < 0.52 * values.nbytes
+    assert (held.decode(50, 9000).cpu() - values.view(-1)[50:9000]).abs().max() < values.abs().max() / 100
 
 
 @pytest.mark.parametrize("experts", ["grouped_mm", "batched_mm"])

@@ -1,0 +1,22 @@
+import shutil
+
+import pytest
+
+from ptwm_hf.quantize import model as pipeline
+from ptwm_hf.quantize import texts
+from tests.support.calibration import TEXT, byte_tokenizer
+
+
+@pytest.fixture(autouse=True)
+def little_text(monkeypatch):
+    monkeypatch.setattr(texts, "ROW", 32)
+    monkeypatch.setattr(pipeline, "OWN_TOKENS", 1024)
+
+
+@pytest.fixture
+def plain(saved, tmp_path):
+    """A plain checkpoint with a tokenizer of bytes, beside a file "text"."""
+    folder = shutil.copytree(saved(compress=False), tmp_path / "plain")
+    byte_tokenizer().save_pretrained(folder)
+    (tmp_path / "text").write_text(TEXT)
+    return folder
