@@ -10,7 +10,7 @@ BIN := $(VENV)/bin
 TORCH := $(shell grep '^torch==' constraints.txt)
 PYTEST := -m pytest -q -n 2 --dist loadgroup
 INTEGRATION := tests/integrations tests/hub tests/checkpoint tests/container tests/tensor/test_kept_models.py tests/test_compatibility.py
-BENCHMARKS := speed sizes disk loading memory in_memory diffusion lossy lossy_speed
+BENCHMARKS := speed sizes disk loading memory in_memory diffusion lossy lossy_speed calibration
 export HF_HUB_DISABLE_TELEMETRY = 1
 
 # $(call new_venv,PYTHON,FOLDER,TORCH): a virtual environment with torch, the CPU build where it is to be had.

@@ -1,39 +1,43 @@
-"""A Llama of 1B at 4 bits beside the plain bf16 model, on two threads; and the memory to calibrate it. Needs Linux.
+"""A Llama of 1B at 4 bits beside the plain bf16 model, on two threads. Needs Linux.
 
-The weights are random, with a spread for each row and column as trained ones have. The model writes all its
-calibration text, but is calibrated on a few rows of it: one batch is held at a time, so those reach the peak.
+The weights are random, with a spread for each row and column as trained ones have, and so are the few tokens that
+it is calibrated on. With --threads 1 it counts the process's CPU time, which other programs disturb less.
 """
 
+import argparse
 import json
 import sys
 import tempfile
+import time
+from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
 import torch
-from common import held_to, in_child, instruction_sets, memory, race, random_llama, seconds, table
+from common import held_to, in_child, instruction_sets, memory, race, random_llama, seconds, table, uneven_llama
 from in_memory import LLAMA_1B
 from transformers import AutoModelForCausalLM, LlamaConfig
 
 import ptwm_hf
 from ptwm_hf import PtwmConfig
-from ptwm_hf.api import texts
 
-TOKENS = 12
+TOKENS, ROUNDS = 12, 5
 FUSED = PtwmConfig(keep_compressed=True, fused=True)
 
 
-def calibrate(folder: Path) -> list[float]:
-    """The plain weights' bytes, and the process's peak."""
-    model = random_llama(LLAMA_1B, "cpu")
-    for matrix in (weight.data for weight in model.parameters() if weight.dim() == 2):
-        matrix.mul_(2 ** (torch.randn(len(matrix), 1) / 4).bfloat16()).mul_(
-            2 ** (torch.randn(matrix.shape[1]) / 5).bfloat16()
-        )
-    model.save_pretrained(folder / "plain")
-    size, tokens = ptwm_hf.memory_footprint(model), texts.written(model, texts.OWN_TOKENS, 0, lambda: None)[:4]
-    ptwm_hf.quantize_model(model, 4.0, texts.in_batches(tokens, 1)).save_pretrained(folder / "small")
-    return [size, memory("VmHWM")]
+def calibrate(folder: Path) -> int:
+    """The plain weights' bytes. The folder may have the models already, from `calibration.py --folder`."""
+    if not (folder / "small").exists():
+        uneven_llama(LLAMA_1B).save_pretrained(folder / "plain")
+        data = list(torch.randint(1000, (2, 2, 256)))
+        ptwm_hf.compress_checkpoint(folder / "plain", folder / "small", PtwmConfig(lossy="calibrated"), data=data)
+    return (folder / "plain/model.safetensors").stat().st_size
+
+
+def cpu_seconds(work: Callable[[], object]) -> float:
+    start = time.process_time()
+    work()
+    return time.process_time() - start
 
 
 @torch.no_grad()
@@ -63,21 +67,21 @@ def run(folder: Path, rounds: int, with_prefill: bool) -> dict[str, dict[str, fl
     steps = {way: partial(model.generate, torch.tensor([[100]]), **options) for way, model in models.items()}
     fills = {way: partial(models[way], torch.arange(512)[None], logits_to_keep=1) for way in ("plain", "fused")}
     work = {"steps": steps} | ({"fills": fills} if with_prefill else {})
-    return {name: race({way: partial(seconds, each[way]) for way in each}, rounds) for name, each in work.items()}
+    timed = cpu_seconds if torch.get_num_threads() == 1 else seconds
+    return {name: race({way: partial(timed, each[way]) for way in each}, rounds) for name, each in work.items()}
 
 
 def row(label: str, plain: float, ours: float) -> tuple[str, ...]:
     return label, f"{plain:.1f}", f"{ours:.1f}", f"{ours / plain:.2f}"
 
 
-def main(folder: Path) -> None:
-    size, peak = in_child(__file__, "calibrate", folder)
-    rows = [row("Peak process MB while calibrating", size / 1e6, peak / 1e6)]
-    held = 16 * in_child(__file__, "resident", folder) / size
-    rows.append(("Bits a weight of process memory", "16", f"{held:.2f}", f"{held / 16:.2f}"))
+def main(folder: Path, threads: int) -> None:
+    size = in_child(__file__, "calibrate", folder, threads)
+    held = 16 * in_child(__file__, "resident", folder, threads) / size
+    rows = [("Bits a weight of process memory", "16", f"{held:.2f}", f"{held / 16:.2f}")]
     for number, name in enumerate(instruction_sets()):
         is_held = number > 0  # torch has no quick bfloat16 product of matrices then, so prefill would take minutes
-        found = in_child(__file__, "held" if is_held else "run", folder, env=held_to(name))
+        found = in_child(__file__, "held" if is_held else "run", folder, threads, env=held_to(name))
         plain, exact, fused = (TOKENS / found["steps"][way] for way in ("plain", "exact", "fused"))
         rows += [row(f"Tokens/s, fused, {name}", plain, fused), row(f"Tokens/s, exact, {name}", plain, exact)]
         if not is_held:
@@ -87,11 +91,15 @@ def main(folder: Path) -> None:
 
 
 if __name__ == "__main__":
-    torch.set_num_threads(2)
     if sys.argv[1:2] == ["--child"]:
         task, place = sys.argv[2], Path(sys.argv[3])
+        torch.set_num_threads(int(sys.argv[4]))
         tasks = {"calibrate": calibrate, "resident": resident}
-        print(json.dumps(tasks.get(task, partial(run, rounds=9, with_prefill=task == "run"))(place)))
-    else:
-        with tempfile.TemporaryDirectory() as scratch:
-            main(Path(scratch))
+        print(json.dumps(tasks.get(task, partial(run, rounds=ROUNDS, with_prefill=task == "run"))(place)))
+        sys.exit()
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--threads", type=int, default=2)
+    parser.add_argument("--folder", type=Path, help="Keep the models here")
+    options = parser.parse_args()
+    with tempfile.TemporaryDirectory() as scratch:
+        main(options.folder or Path(scratch), options.threads)
