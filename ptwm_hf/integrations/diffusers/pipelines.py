@@ -76,7 +76,7 @@ def saving_components(pipeline: object, destination: Path, compress: Compress, g
     safeguards, going = [], []
     for name, held in vars(pipeline).items():
         model = getattr(held, "_orig_mod", held) if isinstance(held, torch.nn.Module) else None
-        if not hasattr(model, "config") or (compress is None and not hasattr(model, SETTINGS)):
+        if not hasattr(model, "config") or (compress is None and not saves_compressed(model)):
             continue
         settings, place, base = Settings.of(model, compress), destination / name, None
         if settings.recipe and settings.base_model:

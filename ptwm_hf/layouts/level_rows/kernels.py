@@ -140,7 +140,7 @@ def batch_kernel(
         else:
             operands = ()
             for PLANE in tl.static_range(NARROWEST + WIDTHS - 1):
-                operands += (tl.load(words + PLANE * length + across, across < tl.where(width > PLANE, length, 0), 0),)
+                operands += (tl.load(words + PLANE * length + across, across < tl.where(PLANE < width, length, 0), 0),)
             operands += (widths,)
             # Each width has its branch inside the PTX. From branches out here, levels would pass through shared memory.
             fields = tl.inline_asm_elementwise(PTX, CONSTRAINTS, operands, (tl.bfloat16,) * 16, True, 2)
