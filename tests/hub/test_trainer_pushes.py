@@ -12,6 +12,8 @@ import ptwm_hf
 from ptwm_hf import PtwmCallback, PtwmConfig, PtwmError
 from tests.support.files import contents
 from tests.support.models import build, same_weights
+from tests.support.stores import is_guarded, plant, weights
+from tests.support.tensors import all_same
 from tests.support.training import train
 
 PUSH = {"push_to_hub": True, "hub_model_id": "me/run", "hub_always_push": True, "max_steps": 2}
@@ -113,3 +115,26 @@ def test_a_plain_run_pushes_what_it_would_without_the_plugin(hub, tmp_path):
         "model.safetensors",
         "training_args.bin",
     }
+
+
+def test_a_push_changes_only_the_files_that_trainer_copies(hub, tmp_path):
+    class WithAverage(Trainer):
+        def _save(self, output_dir=None, state_dict=None):
+            super()._save(output_dir, state_dict)
+            ptwm_hf.save_file(weights(1), os.path.join(output_dir, "average.safetensors"))
+
+    other = plant(tmp_path / "other")
+    (run := tmp_path / "run").mkdir()
+    (run / "config.json").symlink_to(other / "config.json")
+    ptwm_hf.save_file(weights(2), run / "average.safetensors")
+    train(build(), run, PtwmCallback(), trainer=WithAverage, **PUSH)
+    assert all_same(ptwm_hf.load_file(run / "average.safetensors"), weights(2))
+    assert is_guarded(run) and not is_guarded(other)
+
+
+def test_the_card_speaks_for_a_lossy_model_in_a_subfolder(hub, tmp_path):
+    ptwm_hf.compress_checkpoint(plant(tmp_path / "plain"), tmp_path / "run/export", PtwmConfig(lossy="rowwise"))
+    trainer = train(build(), tmp_path / "run", PtwmCallback(), **PUSH)
+    assert "rounded in `export/model`" in card_of(hub).text
+    trainer.push_to_hub()
+    assert "rounded in `export/model`" in card_of(hub).text

@@ -21,6 +21,7 @@ from ptwm_hf.checkpoint import guard, inventory, names, staging
 from ptwm_hf.checkpoint.safeguard import Safeguard
 from ptwm_hf.checkpoint.tree import STAGING_PREFIX, Folder
 from ptwm_hf.container.marks import is_marked
+from ptwm_hf.container.shard import Shard
 from ptwm_hf.errors import PtwmError, printable
 from ptwm_hf.hub import bases, card, publishing
 from ptwm_hf.hub.publishing import CARD
@@ -72,8 +73,9 @@ def before_last_upload(original: Callable[..., None], trainer: Trainer) -> None:
     original(trainer)
     if _PUSHER.get():
         run = Path(trainer.args.output_dir)
-        _refuse_local_bases(run, _pushed_files(run))
-        _update_card(trainer, run)
+        shards = _shards(run, _pushed_files(run))
+        publishing.refuse_local_bases(shards)
+        _update_card(trainer, shards, run)
 
 
 @patch(*_UPLOAD, TRAINER_PUSHES, uses=("folder_path", "ignore_patterns", "delete_patterns"))
@@ -88,7 +90,7 @@ def upload_folder(original: Callable[..., object], *args: Any, **kwargs: Any) ->
         remote = _from_repo(kwargs["repo_id"], kwargs.get("revision"), kwargs.get("token"), config)
         is_ours = guard.OPENING.encode() in remote
         if is_ours and not kwargs.get("path_in_repo"):
-            _update_card(trainer, folder, was_compressed=True)
+            _update_card(trainer, _shards(folder, _pushed_files(folder)), folder, was_compressed=True)
     if is_ours:
         kwargs["delete_patterns"] = names.patterns_of(map(names.family, weights))
     return original(*args, **kwargs | {"ignore_patterns": [*ignored, f"*{STAGING_PREFIX}*"]})
@@ -97,32 +99,41 @@ def upload_folder(original: Callable[..., object], *args: Any, **kwargs: Any) ->
 def _prepare_for_checkpoint(trainer: Trainer, checkpoint: Path) -> None:
     run = Path(trainer.args.output_dir)
     staging.tidy(run)
-    going = staging.displaced(run, filter(names.is_safetensors, inventory.weight_files(checkpoint)))
-    _refuse_local_bases(checkpoint, Folder(checkpoint).names())
-    _refuse_local_bases(run, [name for name in _pushed_files(run) if run / name not in going])
-    if not inventory.holds_compressed(checkpoint) and not writing.needs_staging(run):
+    copied = [name for name in inventory.weight_files(checkpoint) if _is_copied(name)]
+    going = staging.displaced(run, copied)
+    staying = _shards(run, [name for name in _pushed_files(run) if run / name not in going])
+    publishing.refuse_local_bases(_shards(checkpoint, Folder(checkpoint).names()))
+    publishing.refuse_local_bases(staying)
+    if not staying and not inventory.holds_compressed(checkpoint) and not writing.needs_staging(run):
         return
     # Trainer would write into the old files, under whatever maps them or links to them, and leave older shards there.
+    config = run / names.CONFIG
+    if (checkpoint / names.CONFIG).is_file() and config.is_file():
+        going += [] if config.read_bytes() == (checkpoint / names.CONFIG).read_bytes() else [config]
     Safeguard(bases.opener(), run).check(going)
     if trainer.push_in_progress:  # with hub_always_push, an upload may still be reading them
         futures.wait(trainer.push_in_progress.jobs)
-    _update_card(trainer, checkpoint)
+    _update_card(trainer, staying | _shards(checkpoint, copied), checkpoint)
     for path in going:
         path.unlink()
 
 
-def _refuse_local_bases(folder: Path, files: list[str]) -> None:
-    publishing.refuse_local_bases(publishing.compressed_shards(Folder(folder), files))
+def _is_copied(name: str) -> bool:
+    """Whether Trainer copies this weight file of a checkpoint to the run's folder. It leaves those of other names."""
+    return name == "adapter_model.safetensors" or (names.is_safetensors(name) and names.family(name) == "model")
+
+
+def _shards(folder: Path, files: list[str]) -> dict[str, Shard]:
+    return publishing.compressed_shards(Folder(folder), files)
 
 
 def _pushed_files(run: Path) -> list[str]:
     return list(filter_repo_objects(Folder(run).names(), ignore_patterns=_NOT_PUSHED))
 
 
-def _update_card(trainer: Trainer, model_folder: Path, was_compressed: bool = False) -> None:
-    """Have the card in the run's folder describe the weights in `model_folder`, unless it has nothing to say."""
+def _update_card(trainer: Trainer, shards: dict[str, Shard], model_folder: Path, was_compressed: bool = False) -> None:
+    """Have the card in the run's folder describe `shards`, all the compressed files that will be pushed."""
     path, repo = Path(trainer.args.output_dir, CARD), trainer.hub_model_id
-    shards = publishing.compressed_shards(Folder(model_folder), inventory.weight_files(model_folder))
     if path.exists():
         text = path.read_bytes()
     elif shards or was_compressed:  # the upload replaces the repo's card, so that is where this one starts from
