@@ -6,7 +6,7 @@ import shutil
 
 import pytest
 from transformers import AutoModelForCausalLM as Auto
-from transformers import Trainer, TrainingArguments
+from transformers import Trainer, TrainerCallback, TrainingArguments
 from transformers import trainer as trainer_module
 
 import ptwm_hf
@@ -109,6 +109,21 @@ def test_rotation_keeps_a_base_for_as_long_as_it_is_needed(tmp_path):
     shutil.rmtree(tmp_path / "exports")
     train(build(), tmp_path, resume=4, max_steps=5, save_total_limit=1)
     assert checkpoints(tmp_path) == [5]
+
+
+def test_the_last_checkpoint_stays_if_it_is_a_base(tmp_path):
+    """With one checkpoint to keep, Trainer ends by deleting all but the best."""
+
+    class Export(TrainerCallback):
+        def on_save(self, args, state, control, model, **others):
+            state.best_model_checkpoint = str(tmp_path / "checkpoint-1")
+            if state.global_step == 2:
+                config = PtwmConfig(base_model=tmp_path / "checkpoint-2")
+                ptwm_hf.compress_checkpoint(tmp_path / "checkpoint-2", tmp_path / "export", config)
+
+    with pytest.warns(UserWarning, match="cannot be read without|Keeping .*checkpoint-2"):
+        trainer = train(build(), tmp_path, Export(), max_steps=2, save_total_limit=1)
+    assert same_weights(Auto.from_pretrained(tmp_path / "export"), trainer.model)
 
 
 def test_a_conversion_spares_an_optimizer_state_that_is_being_written(tmp_path):

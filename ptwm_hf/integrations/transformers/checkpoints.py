@@ -52,16 +52,16 @@ def sort_checkpoints(original: Callable[..., list[str]], *args: Any, **kwargs: A
     ordered = original(*args, **kwargs)
     if len(ordered) < 2:
         return ordered
-    *older, newest = ordered
-    uses = Dependents([Path(newest).parent], bases.opener(), GLANCE).of_folders(map(Path, older))
-    deletable = []
-    for name in older:
+    # Rotation spares the newest. The last clean-up, which names the best checkpoint, spares only that one.
+    at_risk = ordered if kwargs.get("best_model_checkpoint") else ordered[:-1]
+    uses = Dependents([Path(ordered[-1]).parent], bases.opener(), GLANCE).of_folders(map(Path, at_risk))
+    kept = set()
+    for name in at_risk:
         if user := next((use.user for use in uses[Path(name)] if use.kind is Kind.BASE), None):
             message = f"Keeping {name} beyond save_total_limit: {user} stores its difference from it"
             warnings.warn(printable(message), stacklevel=1)
-        else:
-            deletable.append(name)
-    return [*deletable, newest]
+            kept.add(name)
+    return [name for name in ordered if name not in kept]
 
 
 @patch("transformers.trainer_pt_utils", "remove_dummy_checkpoint", GUARDING, everywhere=True)
