@@ -139,10 +139,11 @@ def run(
         raise ValueError("calibration data is only for the lossy mode 'calibrated'")
     if recipe and recipe.needs_calibration:  # the model has that size already, and other files stay as they are
         recipe = Recipe(recipe.method)
+    given = destination
     if checkpoint.is_single_file and (destination.is_dir() or os.fspath(dst).endswith(("/", os.sep))):
         destination /= names.as_safetensors(checkpoint.files[0])
     base = _open_base(location, checkpoint, destination) if recipe else None
-    safeguard = _safeguard(location, checkpoint, destination, base)
+    safeguard = _safeguard(location, checkpoint, given, base)
     return _convert(checkpoint, destination, Target(recipe, base), safeguard, team)
 
 
@@ -240,10 +241,11 @@ def _safeguard(
 ) -> Safeguard:
     return Safeguard(
         location.opener,
-        others=None if checkpoint.is_single_file else destination,
+        others=destination,
         sources=_paths(checkpoint),
         base_files=[path for model in checkpoint.models for ancestor in model.ancestors() for path in ancestor.paths],
         bases=base.sets if base else (),
+        is_single_file=checkpoint.is_single_file,
         recheck=checkpoint.watch.check,
     )
 

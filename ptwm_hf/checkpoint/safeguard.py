@@ -41,6 +41,7 @@ class Safeguard:
     bases: Sequence[WeightSet] = ()  # that the new differences are taken from
     originals: Sequence[WeightSet] = ()  # in place: the same weights, in the form that goes
     entries: Sequence[str] | None = None  # of the new weights, if their names do not tell
+    is_single_file: bool = False  # the user named one file, which may be a shard of the index beside it
     recheck: Callable[[], None] | None = None  # raises if anything else that the work has read is out of date
     _found_bases: list[WeightSet] = field(default_factory=list, init=False)
 
@@ -116,7 +117,7 @@ class Safeguard:
         if use.kind is Kind.LISTING:
             is_beside = places.is_same(use.user.parent, use.needed.parent)
             # A config has its say in the guard, and an index beside it still finds the same weights.
-            if not (is_beside and (is_same_weights or use.user.name == names.CONFIG)):
+            if not (is_beside and (is_same_weights or self.is_single_file or use.user.name == names.CONFIG)):
                 return f"it is part of another model ({use.user})"
         return None
 

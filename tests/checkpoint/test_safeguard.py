@@ -221,6 +221,21 @@ def test_a_save_spares_what_a_model_below_needs(tmp_path, other):
     assert holds(model, 5)
 
 
+def test_a_file_that_is_converted_into_a_folder_spares_a_base_there(tmp_path):
+    model, source = plant(tmp_path / "model"), plant(tmp_path / "source", 5)
+    below = difference(model / "tuned", model)
+    with pytest.raises(PtwmError, match=r"it is the base model of .*tuned"):
+        ptwm_hf.compress_checkpoint(source / "model.safetensors", model)
+    assert holds(below, 1)
+
+
+def test_shards_may_be_converted_into_a_folder_one_by_one(tmp_path):
+    model, source = plant(tmp_path / "model", sharded=True), plant(tmp_path / "source", 5, sharded=True)
+    for shard in source.glob("*.safetensors"):
+        ptwm_hf.compress_checkpoint(shard, model)
+    assert holds(model, 5)
+
+
 def test_a_folder_of_links_that_is_saved_whole_again_is_no_obstacle(tmp_path):
     for root, seed in (("live", 0), ("source", 1)):
         plant(tmp_path / root / "one", seed)
