@@ -221,7 +221,9 @@ class Planner:
             shards = (shard for weights in sets if weights.files & described for shard in weights.shards.values())
             is_ours = any(origins.origin_of(shard) is Origin.IN_PLACE for shard in shards)
         else:
-            is_ours = not repo or names.is_twin(folder / names.CONFIG) or origins.has_records(folder)
+            config = folder / names.CONFIG
+            is_edited = bool(sets) and in_place.has_links(folder, sets) and not config.is_symlink()
+            is_ours = not repo or names.is_twin(config) or origins.has_records(folder) or is_edited
         with skipping_unreadable():
             return is_ours and os.path.isfile(folder / names.CONFIG) and not self._config_obstacle(folder, repo, [])
         return False

@@ -162,6 +162,16 @@ def test_a_guard_that_was_published_stays(tmp_path, links):
     assert state(tmp_path) == before
 
 
+def test_a_config_that_was_edited_in_a_cache_loses_its_guard(tmp_path):
+    """Many editors put a file in the place of the link."""
+    config = cached(tmp_path, "model") / "config.json"
+    command("compress", tmp_path, "--in-place")
+    edited = config.read_bytes().replace(b'"tiny"', b'"tiny", "note": 1')
+    config.unlink(), config.write_bytes(edited)
+    command("decompress", tmp_path, "--in-place")
+    assert config.read_bytes() == b'{"model_type": "tiny", "note": 1}' and holds(config.parent)
+
+
 def test_a_guard_goes_with_the_last_compressed_weights(tmp_path):
     plain = plant(tmp_path / "plain")
     for name in ("copied over", "converted over", "a pointer"):
