@@ -15,13 +15,16 @@ _USUAL_NAMES = ("model", "diffusion_pytorch_model")
 
 
 @contextlib.contextmanager
-def guarding(config: str | os.PathLike[str]) -> Iterator[None]:
-    """The block writes `config`, which then gets the guard if the weights beside it are compressed."""
+def guarding(config: str | os.PathLike[str]) -> Iterator[str | os.PathLike[str]]:
+    """The path to write `config` to. If the weights beside it are compressed, it moves in later, with the guard.
+
+    So neither a kill nor a link to the old config leaves compressed weights unguarded.
+    """
     path = Path(config)
     beside = path.parent.glob(f"*{names.SUFFIX}") if path.name == names.CONFIG else ()
     compressed = [file.name for file in beside if is_marked(file)]
     if not compressed:
-        yield
+        yield config
         return
     from ptwm_hf.checkpoint import guard, staging
 
@@ -29,10 +32,12 @@ def guarding(config: str | os.PathLike[str]) -> Iterator[None]:
     is_needed = any(name.startswith(_USUAL_NAMES) for name in compressed) or (
         path.is_file() and guard.OPENING.encode() in path.read_bytes()
     )
-    yield
-    if is_needed:
-        with staging.replacing(path) as draft:
-            draft.write_bytes(guard.add(path.read_bytes()))
+    if not is_needed:
+        yield config
+        return
+    with staging.replacing(path) as draft:
+        yield draft
+        draft.write_bytes(guard.add(draft.read_bytes()))
 
 
 def config_of(repo: str, revision: str | None, token: str | bool | None, name: str = names.CONFIG) -> bytes | None:

@@ -1,10 +1,12 @@
 """Nobody without the plugin gets random weights: the guard is there, and stays there."""
 
 import json
+import os
 import shutil
 
 import pytest
 import torch
+from huggingface_hub import HfApi
 from transformers import AutoConfig, AutoModel
 
 import ptwm_hf
@@ -78,6 +80,35 @@ def test_a_config_saved_alone(saved, tmp_path, stock, write):
     assert guard.COMPRESSED in stock(AutoModel.from_pretrained, small)
     assert AutoModel.from_pretrained(small).config.note == "edited"
     assert guard.KEY not in (plain / "config.json").read_text()
+
+
+@pytest.mark.parametrize("link", [os.symlink, os.link])
+def test_a_config_saved_alone_leaves_a_shared_one_its_guard(saved, tmp_path, link):
+    first = shutil.copytree(saved(), tmp_path / "first")
+    second = shutil.copytree(first, tmp_path / "second", copy_function=link)
+    AutoConfig.from_pretrained(second, rms_norm_eps=0.25).save_pretrained(second)
+    assert contents(first) == contents(saved())
+    assert json.loads((second / "config.json").read_text()).items() >= {
+        ("rms_norm_eps", 0.25),
+        (guard.KEY, guard.COMPRESSED),
+    }
+
+
+def test_a_local_config_keeps_its_guard_while_it_is_pushed_without(saved, hub, tmp_path, monkeypatch):
+    folder, seen = shutil.copytree(saved(), tmp_path / "small"), []
+    hub.commit("me/plain", contents(saved(compress=False)))
+    commit = HfApi.create_commit
+
+    def create_commit(*arguments, **options):
+        seen.append(guard.KEY in (folder / "config.json").read_text())
+        return commit(*arguments, **options)
+
+    monkeypatch.setattr(HfApi, "create_commit", create_commit)
+    config = AutoConfig.from_pretrained(folder, rms_norm_eps=0.25)
+    config.save_pretrained(str(folder), push_to_hub=True, repo_id="me/plain")
+    pushed = json.loads(hub.files("me/plain")["config.json"])
+    assert seen == [True] and guard.KEY not in pushed and pushed["rms_norm_eps"] == 0.25
+    assert hub.files("me/plain")["model.safetensors"] == contents(saved(compress=False))["model.safetensors"]
 
 
 @pytest.mark.parametrize("revision", [None, "new"])

@@ -50,5 +50,5 @@ def to_json_file(
     *args: Any,
     **kwargs: Any,
 ) -> None:
-    with guarding(json_file_path):
-        original(config, json_file_path, *args, **kwargs)
+    with guarding(json_file_path) as path:
+        original(config, path, *args, **kwargs)

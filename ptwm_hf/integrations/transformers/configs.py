@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import os
+import shutil
+import tempfile
 from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -24,29 +26,31 @@ def to_json_file(
     *args: Any,
     **kwargs: Any,
 ) -> None:
-    with guarding(json_file_path):
-        original(config, json_file_path, *args, **kwargs)
+    with guarding(json_file_path) as path:
+        original(config, path, *args, **kwargs)
 
 
-@patch(CONFIGURATION, "PreTrainedConfig._upload_modified_files", GUARDING)
+@patch(CONFIGURATION, "PreTrainedConfig._upload_modified_files", GUARDING, uses=("files_timestamps",))
 def upload(
     original: Callable[..., object],
     config: PreTrainedConfig,
     working_dir: str | os.PathLike[str],
     repo_id: str,
+    files_timestamps: dict[str, float],
     *args: Any,
     **kwargs: Any,
 ) -> object:
     """The repo's weights stay, so the pushed config has the guard if the repo's own has."""
     from ptwm_hf.checkpoint import guard
 
-    path = Path(working_dir, names.CONFIG)
-    local = path.read_bytes()
-    remote = config_of(repo_id, kwargs.get("revision"), kwargs.get("token"))
-    if remote is None:
-        return original(config, working_dir, repo_id, *args, **kwargs)
-    try:
-        path.write_bytes(guard.add(local) if guard.OPENING.encode() in remote else guard.remove(local))
-        return original(config, working_dir, repo_id, *args, **kwargs)
-    finally:
-        path.write_bytes(local)
+    local = text = Path(working_dir, names.CONFIG).read_bytes()
+    if (remote := config_of(repo_id, kwargs.get("revision"), kwargs.get("token"))) is not None:
+        text = guard.add(local) if guard.OPENING.encode() in remote else guard.remove(local)
+    if text == local:
+        return original(config, working_dir, repo_id, files_timestamps, *args, **kwargs)
+    with tempfile.TemporaryDirectory() as folder:  # the local config must stay true to the local weights
+        for file in Path(working_dir).iterdir():
+            if file.is_file() and file.stat().st_mtime > files_timestamps.get(file.name, 0):
+                shutil.copyfile(file, Path(folder, file.name))
+        Path(folder, names.CONFIG).write_bytes(text)
+        return original(config, folder, repo_id, {}, *args, **kwargs)
