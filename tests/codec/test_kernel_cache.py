@@ -63,3 +63,8 @@ def test_no_writable_cache(compilations, monkeypatch, tmp_path):
     monkeypatch.setenv("PTWM_HF_CACHE", str(tmp_path / "file/cache"))
     with pytest.warns(UserWarning, match="PTWM_HF_CACHE"):
         assert cache.object_code(COMMON, "0", "scalar")
+
+
+def test_libraries_of_one_name_in_two_layouts_are_kept_apart(compilations):
+    libraries = [f"ptwm_hf.layouts.{layout}.kernels.products" for layout in ("tiered", "levels")]
+    assert len({cache.object_code(library, "bfloat16", "avx2") for library in libraries}) == 2

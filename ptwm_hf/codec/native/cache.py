@@ -86,7 +86,7 @@ def _source_hash(package: str) -> str:
     siblings = _CODEC.parents[1].joinpath(*package.split(".")).parent  # a layout's kernels may use another's
     own = [*siblings.glob("*/jobs.py"), *siblings.glob("*/kernels/*.py")]
     with forks.LOCK:
-        digest = xxhash.xxh3_64(f"{llvmlite.__version__} {llvmlite.binding.get_process_triple()}".encode())
+        digest = xxhash.xxh3_64(f"{package} {llvmlite.__version__} {llvmlite.binding.get_process_triple()}".encode())
     for path in sorted({*own, *_CODEC.glob("kernels/*.py"), *_CODEC.glob("language/*.py"), *_COMPILER}):
         digest.update(path.read_bytes())
     return digest.hexdigest()
