@@ -40,6 +40,7 @@ sweep: $(VENV)/with-dev
 	PYTHONPATH=. $(BIN)/python tests/scripts/operators.py
 	PYTHONPATH=. $(BIN)/python tests/scripts/architectures.py
 	PYTHONPATH=. $(BIN)/python tests/scripts/architectures.py --calibrated
+	PYTHONPATH=. $(BIN)/python tests/scripts/architectures.py --calibrated --in-memory
 	PYTHONPATH=. $(BIN)/python tests/scripts/triton_kernels.py compile --all
 
 forests: $(VENV)/with-dev

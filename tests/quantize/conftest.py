@@ -1,4 +1,5 @@
 import shutil
+import warnings
 
 import pytest
 
@@ -11,6 +12,11 @@ from tests.support.calibration import TEXT, byte_tokenizer
 def little_text(monkeypatch):
     monkeypatch.setattr(texts, "ROW", 32)
     monkeypatch.setattr(pipeline, "OWN_TOKENS", 1024)
+
+
+@pytest.fixture(autouse=True)
+def little_data_is_usual():
+    warnings.filterwarnings("ignore", "Calibration had only")
 
 
 @pytest.fixture

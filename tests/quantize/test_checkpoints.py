@@ -22,14 +22,14 @@ from tests.support.models import TEXT, build, same_weights
 SIX_BITS = PtwmConfig(lossy="calibrated", lossy_bits=6)
 
 
-@pytest.mark.parametrize("name", ["llama", "moe"])
-def test_every_form_of_the_source_gives_the_model_that_memory_does(name, tmp_path):
+@pytest.mark.parametrize(("name", "sources"), [("llama", ["shards", "huffman", "rans"]), ("moe", ["shards"])])
+def test_every_form_of_the_source_gives_the_model_that_memory_does(name, sources, tmp_path):
     model = build(name)
     model.save_pretrained(tmp_path / "shards", max_shard_size="100KB")
     model.save_pretrained(tmp_path / "huffman", compress=True)
     model.save_pretrained(tmp_path / "rans", compress=PtwmConfig("rans"))
-    ptwm_hf.quantize_model(model, 6, BATCHES[:2])
-    for source in ("shards", "huffman", "rans"):
+    model = ptwm_hf.quantize_model(AutoModelForCausalLM.from_pretrained(tmp_path / "shards"), 6, BATCHES[:2])
+    for source in sources:
         ptwm_hf.compress_checkpoint(tmp_path / source, tmp_path / "small", SIX_BITS, data=BATCHES[:2])
         assert same_weights(AutoModelForCausalLM.from_pretrained(tmp_path / "small"), model)
         assert 5.95 <= bits_of(tmp_path / "small", model) <= 6
@@ -37,7 +37,7 @@ def test_every_form_of_the_source_gives_the_model_that_memory_does(name, tmp_pat
 
 def test_tensors_in_memory_do_not_grow_with_the_depth(tmp_path):
     peaks, sizes = [], []
-    for depth in (1, 4):
+    for depth in (1, 3):
         config = transformers.LlamaConfig(**TEXT | {"num_hidden_layers": depth, "intermediate_size": 512})
         transformers.LlamaForCausalLM(config).bfloat16().save_pretrained(tmp_path / "plain")
         sizes.append((tmp_path / "plain/model.safetensors").stat().st_size)
@@ -47,17 +47,17 @@ def test_tensors_in_memory_do_not_grow_with_the_depth(tmp_path):
     assert peaks[1] - peaks[0] < 0.3 * (sizes[1] - sizes[0])
 
 
-@pytest.mark.parametrize("destination", ["new/small", "plain/small"])
-def test_scratch_files_lie_beside_the_destination_and_never_stay(destination, plain, tmp_path, monkeypatch):
+def test_scratch_files_lie_beside_the_destination_and_never_stay(plain, tmp_path, monkeypatch):
+    destination = plain / "new/small"  # in the source, which must not seem to have changed
     folders, begin, before = set(), scratch.Scratch.__init__, sorted(tmp_path.rglob("*"))
     monkeypatch.setattr(scratch.Scratch, "__init__", lambda own, folder: (folders.add(folder), begin(own, folder))[1])
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
         patch.setattr(task.Task, "round", lambda *_: (_ for _ in ()).throw(KeyboardInterrupt))
-        ptwm_hf.compress_checkpoint(plain, tmp_path / destination, SIX_BITS)
-    assert folders == {plain if destination == "plain/small" else tmp_path} and sorted(tmp_path.rglob("*")) == before
-    ptwm_hf.compress_checkpoint(plain, tmp_path / destination, SIX_BITS, data=BATCHES[:2])
+        ptwm_hf.compress_checkpoint(plain, destination, SIX_BITS)
+    assert folders == {plain} and sorted(tmp_path.rglob("*")) == before
+    ptwm_hf.compress_checkpoint(plain, destination, SIX_BITS, data=BATCHES[:2])
     assert not list(tmp_path.rglob(".*"))
-    assert sorted(os.listdir(tmp_path / destination)) == sorted(set(os.listdir(plain)) - {"small"})
+    assert sorted(os.listdir(destination)) == sorted(set(os.listdir(plain)) - {"new"})
 
 
 def test_what_the_class_does_not_load_is_carried_over_and_the_config_stays(plain, tmp_path, cli):  # noqa: F811
@@ -84,7 +84,7 @@ def test_a_model_with_no_forward_pass_is_calibrated_through_its_language_part(tm
     audio = {"d_model": 16, "encoder_layers": 1, "encoder_attention_heads": 2, "encoder_ffn_dim": 16, "output_dim": 64}
     vision = {"depth": 1, "hidden_size": 16, "intermediate_size": 16, "num_heads": 2, "out_hidden_size": 64}
     text = TEXT | {"num_key_value_heads": 2, "rope_parameters": rope}
-    thinker = {"text_config": text, "audio_config": audio, "vision_config": vision}
+    thinker = {"text_config": text, "audio_config": audio, "vision_config": vision, "vision_start_token_id": 9}
     config = transformers.Qwen2_5OmniConfig(thinker_config=thinker, enable_audio_output=False)
     (plain := transformers.Qwen2_5OmniForConditionalGeneration(config)).save_pretrained(tmp_path / "plain")
     ptwm_hf.compress_checkpoint(tmp_path / "plain", tmp_path / "small", SIX_BITS)

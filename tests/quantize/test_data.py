@@ -59,8 +59,9 @@ def test_conversations_go_through_the_chat_template(data, count):
 
 def test_a_path_is_read_and_a_file_name_is_warned_of(plain, tmp_path):
     load = transformers.AutoModelForCausalLM.from_pretrained
+    (tmp_path / "text").write_text(TEXT[:600])
     from_file = ptwm_hf.quantize_model(load(plain), 4, tmp_path / "text")
-    assert same_weights(from_file, ptwm_hf.quantize_model(build(), 4, [TEXT], tokenizer=byte_tokenizer()))
+    assert same_weights(from_file, ptwm_hf.quantize_model(load(plain), 4, [TEXT[:600]], tokenizer=byte_tokenizer()))
     with pytest.warns(UserWarning, match=r"only \d\d tokens.*pass a file as a Path"):
         ptwm_hf.quantize_model(load(plain), 4, str(tmp_path / "text"))
     with pytest.warns(UserWarning, match="only 268 tokens.*Pass more data"):

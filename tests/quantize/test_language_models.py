@@ -56,7 +56,7 @@ def test_weights_that_transformers_joins_or_transposes_keep_their_levels():
     names = ["lara_mini", "ergo"]
     if not all(name in transformers.CONFIG_MAPPING for name in names):
         pytest.skip("this transformers lacks the architectures")
-    command = [sys.executable, "-m", "tests.scripts.architectures", "--calibrated", *names]
+    command = [sys.executable, "-m", "tests.scripts.architectures", "--calibrated", "--in-memory", *names]
     done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
     assert "2 passed, 0 failed" in done.stdout, done.stderr
 

@@ -1,12 +1,12 @@
 """A tiny model of each transformers architecture that shrinks without help, kept and mapped, beside the plain one.
 
-architectures.py [--calibrated] [MODEL_TYPE...]
+architectures.py [--calibrated [--in-memory]] [MODEL_TYPE...]
 
 With --calibrated, the model is rounded instead: it must meet its size, stay close to the plain one, and keep its bits
-and its size through files.
+and its size through files. That is by `compress_checkpoint`, or with --in-memory by `quantize_model`.
 """
 
-import copy
+import argparse
 import multiprocessing
 import sys
 import tempfile
@@ -15,6 +15,7 @@ from pathlib import Path
 
 import torch
 import transformers
+from huggingface_hub.utils import disable_progress_bars
 from transformers.models.auto import modeling_auto
 
 import ptwm_hf
@@ -39,7 +40,7 @@ FAMILIES = [
     (modeling_auto.MODEL_FOR_IMAGE_CLASSIFICATION_MAPPING_NAMES, transformers.AutoModelForImageClassification),
 ]
 MOST_PARAMETERS, SKIPPED = 40e6, 77
-IS_CALIBRATED, BITS = sys.argv[1:2] == ["--calibrated"], 8
+BITS = 8
 CLOSE = 0.1  # a relative error of the logits. Random weights in bfloat16 pass on errors that trained ones would not
 texts.ROW, pipeline.OWN_TOKENS = 8, 32
 
@@ -64,41 +65,44 @@ def tiny(model_type, auto, folder):
     return auto.from_pretrained(folder)
 
 
-def check_calibrated(plain, auto, folder, expected):
-    """Once from its files, on its own text if it writes one; and once in memory, on batches."""
-
-    def check_result(model, place):
-        bits = 8 * Path(place, "model.safetensors").stat().st_size / model.num_parameters()
-        assert BITS - 0.05 - 8 * 512 / model.num_parameters() <= bits <= BITS, f"saved in {bits:.3f} bits"
-        error = (logits(model).float() - expected.float()).norm() / expected.float().norm().clamp(min=1e-30)
-        assert error < CLOSE, f"a relative error of {error:.3f}"
-
-    name, options = plain.main_input_name, {"use_cache": False} if plain.can_generate() else {}
-    data = [{name: batch(plain, 40, seed)} | options for seed in (1, 2)]
+def calibrate(plain, auto, source, folder):
+    """Save the rounded model in `folder`, and return it. From files, a model that can writes its own text."""
+    options = {"use_cache": False} if plain.can_generate() else {}
+    data = [{plain.main_input_name: batch(plain, 40, seed)} | options for seed in (1, 2)]
+    if OPTIONS.in_memory:
+        (rounded := ptwm_hf.quantize_model(auto.from_pretrained(source), BITS, data)).save_pretrained(folder)
+        return rounded
     config = ptwm_hf.PtwmConfig(lossy="calibrated", lossy_bits=BITS)
-    with tempfile.TemporaryDirectory() as small:
-        try:
-            ptwm_hf.compress_checkpoint(folder, small, config, data=None if texts.writes_text(plain) else data)
-        except ptwm_hf.PtwmError as error:
-            if "cannot write its own text" not in str(error):
-                raise
-            print(f"{error} ({error.__cause__!r:.200})", flush=True)
-            ptwm_hf.compress_checkpoint(folder, small, config, data=data)
-        check_result(auto.from_pretrained(small), small)
+    try:
+        ptwm_hf.compress_checkpoint(source, folder, config, data=None if texts.writes_text(plain) else data)
+    except ptwm_hf.PtwmError as error:
+        if "cannot write its own text" not in str(error):
+            raise
+        print(f"{type(plain).__name__} needs data: {error.__cause__!r:.200}", flush=True)
+        ptwm_hf.compress_checkpoint(source, folder, config, data=data)
+    return auto.from_pretrained(folder)
 
-    rounded = ptwm_hf.quantize_model(auto.from_pretrained(folder), BITS, data)
-    rounded.save_pretrained(folder)
-    size, results = Path(folder, "model.safetensors").stat().st_size, logits(copy.deepcopy(rounded))
-    for keep in (False, True):
-        model = auto.from_pretrained(folder, quantization_config=ptwm_hf.PtwmConfig(keep_compressed=keep))
+
+def check_calibrated(plain, auto, source, expected):
+    def saved_bits():
+        return 8 * Path(folder, "model.safetensors").stat().st_size / plain.num_parameters()
+
+    folder = Path(source, "small")
+    rounded = calibrate(plain, auto, source, folder)
+    assert BITS - 0.05 - 8 * 512 / plain.num_parameters() <= (bits := saved_bits()) <= BITS, f"{bits:.3f} bits"
+    models = [auto.from_pretrained(folder, quantization_config=ptwm_hf.PtwmConfig(keep_compressed=True))]
+    models += [auto.from_pretrained(folder)] if OPTIONS.in_memory else []
+    if OPTIONS.in_memory:
+        held = ptwm_hf.memory_footprint(models[0]) / ptwm_hf.memory_footprint(rounded)
+        assert held < 1.05, f"{held:.2f} times the memory after a reload"
+    for model in models:
         assert same_weights(model, rounded), "other weights after a reload"
         model.save_pretrained(folder)
-        growth = 8 * (Path(folder, "model.safetensors").stat().st_size - size) / model.num_parameters()
-        assert abs(growth) < 0.02, f"saved again in {growth:.3f} bits more, {keep=}"
-        held = ptwm_hf.memory_footprint(model) / ptwm_hf.memory_footprint(rounded)
-        assert same(logits(model), results), "other results after a reload"
-    assert held < 1.05, f"{held:.2f} times the memory after a reload"
-    check_result(model, folder)
+        assert abs((again := saved_bits()) - bits) < 0.02, f"saved again in {again:.3f} bits"
+    results = logits(rounded)
+    assert all(same(logits(model), results) for model in models), "other results after a reload"
+    error = (results.float() - expected.float()).norm() / expected.float().norm().clamp(min=1e-30)
+    assert error < CLOSE, f"a relative error of {error:.3f}"
 
 
 def check(model_type, auto):
@@ -108,7 +112,7 @@ def check(model_type, auto):
             assert same(logits(auto.from_pretrained(folder)), expected)
         except Exception:
             sys.exit(SKIPPED)  # the plain model fails, or does not repeat itself
-        if IS_CALIBRATED:
+        if OPTIONS.calibrated:
             return check_calibrated(plain, auto, folder, expected)
         config = ptwm_hf.PtwmConfig(keep_compressed=True, mmap=True)
         for model in (auto.from_pretrained(folder, quantization_config=config), ptwm_hf.compress_model(plain)):
@@ -119,13 +123,19 @@ def check(model_type, auto):
             assert same(logits(auto.from_pretrained(folder)), expected)
 
 
+parser = argparse.ArgumentParser()
+parser.add_argument("--calibrated", action="store_true")
+parser.add_argument("--in-memory", action="store_true")
+parser.add_argument("names", nargs="*")
+OPTIONS = parser.parse_args()
 warnings.simplefilter("ignore")
+disable_progress_bars()
 transformers.logging.set_verbosity(transformers.logging.CRITICAL)
 transformers.logging.disable_progress_bar()
 torch.set_num_threads(1)
 check("llama", transformers.AutoModelForCausalLM)  # imports, once for all children
 cases, statuses = {name: auto for names, auto in FAMILIES for name in names}, {}
-for name in sys.argv[1 + IS_CALIBRATED :] or cases:
+for name in OPTIONS.names or cases:
     (child := multiprocessing.get_context("fork").Process(target=check, args=(name, cases[name]))).start()
     child.join()
     statuses[name] = child.exitcode
