@@ -88,7 +88,7 @@ def test_each_kind_of_use_is_found(name, tmp_path):
 @pytest.mark.parametrize("name", ["linear", "conv1d", "convolution", "grouped convolution", "added bias"])
 def test_a_bias_takes_out_the_mean_error(name):
     plain, data = example(name, mean=1.0)
-    model, x = ptwm_hf.quantize_model(copy.deepcopy(plain), 4, data), torch.cat(data)
+    model, x = ptwm_hf.quantize_model(copy.deepcopy(plain), 4, data), torch.cat(data[:4] + data[5:])  # one is held out
 
     def mean_error():
         return (model(x) - plain(x)).movedim(MODULES[name][2], 0).flatten(1).mean(1).norm()
@@ -207,7 +207,7 @@ def test_excluded_modules_stay_exact_or_the_size_is_refused():
         ({"data": []}, ValueError, "empty"),
         ({"data": [torch.empty(0, 64)]}, ValueError, "empty"),
         ({"data": 3}, TypeError, "data must"),
-        ({"data": [{"text": "a"}]}, TypeError, "data="),
+        ({"data": [{"words": "a"}]}, TypeError, "data="),
         ({"data": [1, 2]}, TypeError, "not int"),
         ({"data": ["some text"]}, ptwm_hf.PtwmError, "takes no text"),
         ({"bits": 9}, ValueError, "from 2 to 8"),
