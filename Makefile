@@ -4,12 +4,13 @@ VENV ?= .venv
 # Where CPU builds of torch are published. Leave it empty to take pip's default build.
 TORCH_INDEX ?= https://download.pytorch.org/whl/cpu
 FUZZ_MINUTES ?= 20
+FORESTS ?= 500
 
 BIN := $(VENV)/bin
 TORCH := $(shell grep '^torch==' constraints.txt)
 PYTEST := -m pytest -q -n 2 --dist loadgroup
 INTEGRATION := tests/integrations tests/hub tests/checkpoint tests/container tests/tensor/test_kept_models.py tests/test_compatibility.py
-BENCHMARKS := speed sizes disk loading memory in_memory diffusion lossy lossy_speed
+BENCHMARKS := speed sizes disk loading memory in_memory diffusion lossy lossy_speed calibration
 export HF_HUB_DISABLE_TELEMETRY = 1
 
 # $(call new_venv,PYTHON,FOLDER,TORCH): a virtual environment with torch, the CPU build where it is to be had.
@@ -20,7 +21,7 @@ define new_venv
 	  || $(2)/bin/pip install -q '$(3)'
 endef
 
-.PHONY: demo test sweep lint notebooks bench fuzz compat clean
+.PHONY: demo test sweep forests lint notebooks bench fuzz compat clean
 .PRECIOUS: $(VENV)/with-% .venv-compat/%/ready
 
 demo: $(VENV)/with-plot
@@ -39,7 +40,11 @@ sweep: $(VENV)/with-dev
 	PYTHONPATH=. $(BIN)/python tests/scripts/operators.py
 	PYTHONPATH=. $(BIN)/python tests/scripts/architectures.py
 	PYTHONPATH=. $(BIN)/python tests/scripts/architectures.py --calibrated
+	PYTHONPATH=. $(BIN)/python tests/scripts/architectures.py --calibrated --in-memory
 	PYTHONPATH=. $(BIN)/python tests/scripts/triton_kernels.py compile --all
+
+forests: $(VENV)/with-dev
+	PYTHONPATH=. $(BIN)/python tests/scripts/forests.py $(FORESTS)
 
 notebooks: $(VENV)/with-dev
 	PATH="$(abspath $(BIN)):$$PATH" $(BIN)/jupyter execute notebooks/*.ipynb

@@ -8,10 +8,10 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
-from huggingface_hub.utils import tqdm
-
-from ptwm_hf.checkpoint import conversion, discovery, names, places
+from ptwm_hf import progress
+from ptwm_hf.checkpoint import conversion, discovery, names, places, staging
 from ptwm_hf.checkpoint.conversion import Target, Team
+from ptwm_hf.checkpoint.safeguard import Safeguard
 from ptwm_hf.checkpoint.tree import Folder, Tree
 from ptwm_hf.checkpoint.watch import Watch
 from ptwm_hf.checkpoint.weight_sets import Opener, WeightSet
@@ -22,8 +22,10 @@ from ptwm_hf.errors import PtwmError
 from ptwm_hf.hub import bases, repos
 
 if TYPE_CHECKING:
-    from ptwm_hf.api.quantization import Data
+    import torch
+
     from ptwm_hf.config import PtwmConfig
+    from ptwm_hf.quantize.data import Data, Tokenizer
 
 PathLike = str | os.PathLike[str]
 
@@ -79,6 +81,15 @@ class Checkpoint(NamedTuple):
         return [shard for model in self.models for shard in model.shards.values()]
 
 
+class Calibration(NamedTuple):
+    """The options that only the lossy mode "calibrated" has."""
+
+    data: "Data" = None
+    tokenizer: "Tokenizer" = None
+    excluded: list[str] | None = None
+    device: "str | int | torch.device | None" = None
+
+
 class Converted(NamedTuple):
     folder: Path
     files: list[str]
@@ -94,16 +105,20 @@ def compress_checkpoint(
     revision: str | None = None,
     threads: int | None = None,
     data: "Data" = None,
+    tokenizer: "Tokenizer" = None,
+    device: "str | int | torch.device | None" = None,
 ) -> None:
     """Compress a file to a file, or a folder or Hub repo to a folder, one tensor at a time.
 
     `config` gives the method, and any base model or lossy mode. Files that are not weights are copied.
     A checkpoint already at `dst` is replaced once the new one is whole; other files there are kept.
-    With `lossy="calibrated"` the whole model is loaded, and `data` is as for `quantize_model`.
+    With `lossy="calibrated"` the model runs from its files, with scratch files beside `dst`; `data`, `tokenizer` and
+    `device` are as for `quantize_model`.
     """
     recipe = Recipe(config.method, config.lossy, config.lossy_bits) if config else Recipe()
     location = Location(os.fspath(src), revision, config.base_model if config else None, threads)
-    run(location, dst, recipe, data=data, excluded=config and config.modules_to_not_convert)
+    excluded = config.modules_to_not_convert if config else None
+    run(location, dst, recipe, calibration=Calibration(data, tokenizer, excluded, device))
 
 
 def decompress_checkpoint(
@@ -126,43 +141,54 @@ def run(
     dst: PathLike,
     recipe: Recipe | None,
     team: Team | None = None,
-    data: "Data" = None,
-    excluded: list[str] | None = None,
+    calibration: Calibration | None = None,
 ) -> Converted:
-    """Convert to `recipe`, or with none to plain files. `data` and `excluded` are for calibration."""
+    """Convert to `recipe`, or with none to plain files."""
     team, destination = team or Team(), Path(dst).expanduser()
+    calibration = calibration or Calibration()
     checkpoint = _open_source(location, destination, recipe)
     if recipe and needs_calibration(recipe, checkpoint.shards):
-        return _calibrate(location, checkpoint, destination, recipe, team, data, excluded)
-    if data is not None and not (recipe and recipe.needs_calibration):
-        raise ValueError("calibration data is only for the lossy mode 'calibrated'")
+        return _calibrate(location, checkpoint, destination, recipe, team, calibration)
+    is_given = any(option is not None for option in (calibration.data, calibration.tokenizer, calibration.device))
+    if is_given and not (recipe and recipe.needs_calibration):
+        raise ValueError("calibration data, a tokenizer and a device are only for the lossy mode 'calibrated'")
     if recipe and recipe.needs_calibration:  # the model has that size already, and other files stay as they are
         recipe = Recipe(recipe.method)
+    given = destination
     if checkpoint.is_single_file and (destination.is_dir() or os.fspath(dst).endswith(("/", os.sep))):
         destination /= names.as_safetensors(checkpoint.files[0])
-    target = _target(location, checkpoint, destination, recipe)
+    base = _open_base(location, checkpoint, destination) if recipe else None
+    safeguard = _safeguard(location, checkpoint, given, base)
+    return _convert(checkpoint, destination, Target(recipe, base), safeguard, team)
+
+
+def _convert(checkpoint: Checkpoint, destination: Path, target: Target, safeguard: Safeguard, team: Team) -> Converted:
     for error in checkpoint.unreadable.values() if team.rank == 0 else ():
-        warnings.warn(f"Not converted, as the model loads without it: {error}", stacklevel=3)
+        warnings.warn(f"Not converted, as the model loads without it: {error}", stacklevel=4)
 
     source, total = checkpoint.tree, sum(shard.plain_size for shard in checkpoint.shards) // team.size
     assert isinstance(source, Folder)
-    with progress("Compressing" if recipe else "Decompressing", total, hidden=team.rank > 0) as bar:
+    with progress.of_bytes("Compressing" if target.recipe else "Decompressing", total, team.rank > 0) as advance:
         if checkpoint.is_single_file:
-            conversion.convert_file(checkpoint.models[0], destination, target, bar.update, team)
+            conversion.convert_file(checkpoint.models[0], destination, target, safeguard, advance, team)
             folder, files = destination.parent, [destination.name]
         else:
-            folder, check = destination, checkpoint.watch.check
+            folder = destination
             files = conversion.convert_folder(
-                source, checkpoint.files, checkpoint.models, destination, target, bar.update, team, check
+                source, checkpoint.files, checkpoint.models, destination, target, safeguard, advance, team
             )
     return Converted(folder, files, _size_on_disk(checkpoint), places.bytes_on_disk(folder / name for name in files))
 
 
 def _size_on_disk(checkpoint: Checkpoint) -> int:
+    return places.bytes_on_disk(filter(os.path.isfile, _paths(checkpoint)))
+
+
+def _paths(checkpoint: Checkpoint) -> list[Path]:
     source = checkpoint.tree
     assert isinstance(source, Folder)
     read = {*checkpoint.files, *(name for model in checkpoint.models for name in model.files)}
-    return places.bytes_on_disk(source.path / name for name in read if os.path.isfile(source.path / name))
+    return [source.path / name for name in sorted(read)]
 
 
 def _calibrate(
@@ -171,11 +197,11 @@ def _calibrate(
     destination: Path,
     recipe: Recipe,
     team: Team,
-    data: "Data",
-    excluded: list[str] | None,
+    calibration: Calibration,
 ) -> Converted:
     """All that can be refused is refused first, since calibration takes minutes."""
     from ptwm_hf.api.lossy_checkpoints import calibrated_copy
+    from ptwm_hf.quantize.model import Request, work_device
 
     source = checkpoint.tree
     assert isinstance(source, Folder)
@@ -185,12 +211,13 @@ def _calibrate(
         raise ValueError("calibrated weights cannot be stored as differences from a base model")
     if destination.is_file() or places.is_same(source.path, destination):
         raise PtwmError(f"{destination}: it is the source, or not a folder; choose another destination")
-    _target(location, checkpoint, destination, None)
-    with calibrated_copy(
-        source.path, checkpoint.files, checkpoint.models, location.name, recipe, location.base_model, data, excluded
-    ) as copy:
-        checkpoint.watch.check()
-        done = run(Location(str(copy), threads=location.threads), destination, Recipe(recipe.method))
+    safeguard = _safeguard(location, checkpoint, destination, None)
+    safeguard.check(staging.displaced(destination, [*map(names.as_safetensors, checkpoint.files), "model.safetensors"]))
+    data, tokenizer, excluded, device = calibration
+    request = Request(replace(recipe, already_rounded=True), data, tokenizer, excluded, work_device(device))
+    with calibrated_copy(source, checkpoint.files, checkpoint.models, location.name, request, destination) as copy:
+        rounded = Location(str(copy), threads=location.threads).open()
+        done = _convert(rounded, destination, Target(Recipe(recipe.method)), safeguard, team)
     return done._replace(size_before=_size_on_disk(checkpoint))
 
 
@@ -215,19 +242,24 @@ def _tensors(checkpoint: Checkpoint) -> set[tuple[str, str]]:
     return {(names.family(model.entry), name) for model in checkpoint.models for name in model.homes}
 
 
-def _target(location: Location, checkpoint: Checkpoint, destination: Path, recipe: Recipe | None) -> Target:
-    base, base_files = None, []
-    if recipe and location.base_model:
-        base = bases.ChosenBase(location.base_model, location.opener, destination)
-        base.require_any(names.family(model.entry) for model in checkpoint.models)
-        base.warn_of_rotation()
-        base_files += base.files
-    for ancestor in (ancestor for model in checkpoint.models for ancestor in model.ancestors()):
-        bases.refuse_overwrite(ancestor.paths, destination, ancestor.folder)
-        base_files += ancestor.paths
-    return Target(recipe, base, base_files)
+def _open_base(location: Location, checkpoint: Checkpoint, destination: Path) -> bases.ChosenBase | None:
+    if not location.base_model:
+        return None
+    base = bases.ChosenBase(location.base_model, location.opener, destination)
+    base.require_any(names.family(model.entry) for model in checkpoint.models)
+    base.warn_of_rotation()
+    return base
 
 
-def progress(label: str, total: int, hidden: bool = False) -> tqdm:
-    """A bar on stderr, if that is a terminal and the Hub's switch for progress bars is on."""
-    return tqdm(desc=label, total=total, unit="B", unit_scale=True, leave=False, disable=hidden or None)
+def _safeguard(
+    location: Location, checkpoint: Checkpoint, destination: Path, base: bases.ChosenBase | None
+) -> Safeguard:
+    return Safeguard(
+        location.opener,
+        others=destination,
+        sources=_paths(checkpoint),
+        base_files=[path for model in checkpoint.models for ancestor in model.ancestors() for path in ancestor.paths],
+        bases=base.sets if base else (),
+        is_single_file=checkpoint.is_single_file,
+        recheck=checkpoint.watch.check,
+    )

@@ -9,6 +9,7 @@ from ptwm_hf.api.checkpoints import Location
 from ptwm_hf.cli import inventory, output, sampling
 from ptwm_hf.cli.output import Report
 from ptwm_hf.container.header import Spec
+from ptwm_hf.container.rounding import real_bits
 from ptwm_hf.container.shard import Shard
 
 
@@ -16,26 +17,28 @@ def report(location: Location) -> Report:
     if not (models := inventory.models_to_list(location.name)):
         shards = location.open("headers").shards
         return _describe(location.name, shards, lambda: sampling.estimate(shards, location.threads))
-    rows, shards = inventory.rows(models, location.threads)
+    rows, shards = inventory.rows(location.name, models, location.threads)
     totals = {"total_bytes": sum(row["bytes"] for row in rows), "would_save": sum(row["would_save"] for row in rows)}
     ratio = 1 - totals["would_save"] / max(sum(shard.plain_size for shard in shards), 1)
     return _describe(location.name, shards, lambda: ratio) | {"models": rows} | totals
 
 
 def _describe(source: str, shards: list[Shard], estimate: Callable[[], float]) -> Report:
-    record = next((shard.manifest for shard in shards if shard.manifest), None)
+    methods = sorted({shard.manifest.recipe.method for shard in shards if shard.manifest})
     plain, stored = sum(shard.plain_size for shard in shards), sum(shard.source.size for shard in shards)
     formats = sorted({shard.format for shard in shards})
     compressed = not set(formats) <= {"safetensors", "pytorch"}
     lossy = next((s.manifest.recipe for s in shards if s.manifest and s.manifest.recipe.lossy), None)
+    base_models = sorted({str(shard.manifest.base) for shard in shards if shard.manifest and shard.manifest.base})
     return {
         "source": source,
         "format": ", ".join(formats),
         "compressed": compressed,
-        "method": record.recipe.method if record else None,
-        "base_model": str(record.base) if record and record.base else None,
+        "method": ", ".join(methods) or None,
+        "base_model": ", ".join(base_models) or None,
         "lossy": lossy.lossy if lossy else None,
         "lossy_bits": lossy.lossy_bits if lossy else None,
+        "bits": real_bits(shards),
         "rounding": lossy.rounding if lossy else None,
         "calibration": dict(zip(("source", "count"), lossy.calibration, strict=True))
         if lossy and lossy.calibration
@@ -62,7 +65,8 @@ def render(found: Report) -> None:
     )
     if found["compressed"]:
         output.line(f"Format      {found['format']}" + (f", method {found['method']}" if found["method"] else ""))
-        output.line("Lossy       " + (f"yes: {found['rounding']}" if found["lossy"] else "no"))
+        lossy = found["lossy"] and f"yes: {found['bits']:.2f} bits a parameter; asked for: {found['rounding']}"
+        output.line(f"Lossy       {lossy or 'no'}")
         output.line(f"Base model  {found['base_model'] or 'none'}")
         output.line(
             f"Size        {output.size(found['stored_bytes'])}, {_ratio(found)} of {output.size(found['plain_bytes'])}"

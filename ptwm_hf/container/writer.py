@@ -1,7 +1,7 @@
 """Writes safetensors files one tensor at a time, compressed or plain."""
 
 import math
-import warnings
+import zlib
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -10,10 +10,9 @@ from typing import NamedTuple
 import numpy as np
 
 from ptwm_hf import limits
-from ptwm_hf.codec.blob import MAGIC, encode_bytes, encode_levels, largest_size
+from ptwm_hf.codec.blob import encode_bytes, encode_levels, largest_size
 from ptwm_hf.codec.levels import Levels
 from ptwm_hf.codec.native.engine import Engine
-from ptwm_hf.codec.nodes.calibrated import Calibrated
 from ptwm_hf.codec.nodes.node import windows
 from ptwm_hf.codec.pages import WINDOW
 from ptwm_hf.codec.recipe import CALIBRATED, Recipe
@@ -27,6 +26,7 @@ from ptwm_hf.errors import CorruptCheckpointError, PtwmError, UnsupportedFormatE
 Advance = Callable[[int], object]  # told of each tensor's plain size once it is done
 
 _LISTING_COST = 48  # bytes that listing a blob adds to the header, besides its name
+_PACKED_AT_HIGHEST_LEVEL = "eN"  # the bytes 78 DA, in base64
 
 
 class Item(NamedTuple):
@@ -48,6 +48,7 @@ class Compression:
     index: str | None = None
     parameters: int | None = None
     original_header: bytes | None = None
+    is_copy: bool = False  # the file with that header stays; see `is_copy`
 
 
 def write_compressed(
@@ -63,14 +64,16 @@ def write_compressed(
         how = replace(how, recipe=unannounced(how.recipe))
     metadata = dict(sorted((metadata or {}).items()))
     record = Manifest(how.recipe, how.base and how.base[0], how.index)
-    record.original_header = bounded_json.pack(how.original_header) if how.original_header else None
+    if how.original_header:
+        level = zlib.Z_BEST_COMPRESSION if how.is_copy else zlib.Z_DEFAULT_COMPRESSION
+        record.original_header = bounded_json.pack(how.original_header, level)
     if how.parameters is not None and not how.index and manifest.PARAMETERS not in metadata:
         metadata[manifest.PARAMETERS], record.added_parameters = str(how.parameters), True
     specs = {name: item.spec for name, item in items.items()}
     order, room = _aligned_order(specs), header_room(specs, record, metadata)
     limits.check("the size of the header", room, limits.HEADER_BYTES)
 
-    written, in_levels = [], 0
+    written = []
     with open(path, "wb") as file:
         file.seek(8 + room)
         for name in order:
@@ -78,7 +81,6 @@ def write_compressed(
             data, is_blob = _encode(name, items[name], how)
             if is_blob:
                 record.blobs[name] = spec
-                in_levels += spec.size * int(data[len(MAGIC)] == Calibrated.VERSION)
             record.checksums[name] = manifest.blob_checksum(data) if is_blob else manifest.plain_checksums(data)
             file.write(data.data)
             written.append((name, Spec.of(BYTE, (len(data),)) if is_blob else spec, len(data)))
@@ -93,11 +95,6 @@ def write_compressed(
         assert len(raw) == room and parsed.metadata
         file.seek(0)
         file.write(room.to_bytes(8, "little") + raw)
-    if how.recipe.steps and not how.index and 2 * in_levels < sum(spec.size for spec in specs.values()):
-        cause = "Most calibrated weights were converted to another dtype or changed"
-        warnings.warn(
-            f"{cause}, so they are stored exactly, in far more than {how.recipe.lossy_bits:g} bits", stacklevel=2
-        )
     return parsed.metadata[manifest.CHECKSUM]
 
 
@@ -143,6 +140,15 @@ def original_header(shard: Shard) -> bytes | None:
     return header.read_raw(shard.source) if type(shard) is PlainShard else None
 
 
+def is_copy(record: Manifest) -> bool:
+    """Whether a file was converted to a copy, and so did not take the place of its original.
+
+    The format has no field for that. A copy's original header is packed at zlib's highest level, which the first two
+    bytes of a zlib stream state, and which no reader minds.
+    """
+    return bool(record.original_header and record.original_header.startswith(_PACKED_AT_HIGHEST_LEVEL))
+
+
 def _check_input(items: Mapping[str, Item], metadata: dict[str, str] | None) -> None:
     if not all(isinstance(text, str) for pair in (metadata or {}).items() for text in pair):
         raise TypeError("metadata must map strings to strings")
@@ -178,7 +184,7 @@ def _encode(name: str, item: Item, how: Compression) -> tuple[np.ndarray, bool]:
     base = how.base[1](name) if how.base else None
     base = base if base and base.spec[:2] == spec[:2] else None
     if how.recipe.lossy == CALIBRATED and (levels := _own_levels(item)):
-        blob = encode_levels(levels, how.engine)
+        blob = item.blob() if item.blob else encode_levels(levels, how.engine)
     elif item.blob and not base and how.recipe.method == "huffman" and not how.recipe.lossy:
         blob = item.blob()
     else:

@@ -23,23 +23,13 @@ from tests.support.commands import command
 from tests.support.files import contents, damage, is_compressed
 from tests.support.kills import killed_at
 from tests.support.models import build, same_weights
+from tests.support.stores import state
 
 SHARDS = {"max_shard_size": "100KB"}
 
 
 def on_disk(folder):
     return places.bytes_on_disk(path for path in folder.rglob("*") if path.is_file())
-
-
-def state(folder):
-    """Every file's bytes, mode and time, and where each link leads."""
-    paths = (path for path in folder.rglob("*") if ".locks" not in path.parts and not path.is_dir())
-    return {
-        path.relative_to(folder): os.readlink(path)
-        if path.is_symlink()
-        else (path.read_bytes(), path.stat().st_mode, path.stat().st_mtime_ns)
-        for path in paths
-    }
 
 
 @pytest.fixture

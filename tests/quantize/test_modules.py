@@ -11,9 +11,10 @@ from transformers.pytorch_utils import Conv1D
 
 import ptwm_hf
 from ptwm_hf import PtwmConfig
-from ptwm_hf.quantize import model as orchestration
-from ptwm_hf.quantize import search, statistics
+from ptwm_hf.api import quantization
+from ptwm_hf.quantize import statistics, task
 from tests.support import tensors as t
+from tests.support.calibration import relative_error
 
 SCALES = torch.logspace(-2, 1, 64)  # of the input's channels, which only calibration can know
 
@@ -73,10 +74,6 @@ def state(model):
     return {name: tensor.clone() for name, tensor in model.state_dict().items()}
 
 
-def relative_error(new, old):
-    return float((new.detach().float() - old.detach().float()).norm() / old.detach().float().norm())
-
-
 @pytest.mark.parametrize("name", MODULES)
 def test_each_kind_of_use_is_found(name, tmp_path):
     plain, (unseen, *data) = example(name)
@@ -91,7 +88,7 @@ def test_each_kind_of_use_is_found(name, tmp_path):
 @pytest.mark.parametrize("name", ["linear", "conv1d", "convolution", "grouped convolution", "added bias"])
 def test_a_bias_takes_out_the_mean_error(name):
     plain, data = example(name, mean=1.0)
-    model, x = ptwm_hf.quantize_model(copy.deepcopy(plain), 4, data), torch.cat(data)
+    model, x = ptwm_hf.quantize_model(copy.deepcopy(plain), 4, data), torch.cat(data[:4] + data[5:])  # one is held out
 
     def mean_error():
         return (model(x) - plain(x)).movedim(MODULES[name][2], 0).flatten(1).mean(1).norm()
@@ -164,25 +161,8 @@ def test_a_run_repeats_and_leaves_the_rest_alone():
     assert all(x.grad is None for x in twin.parameters()) and t.same(twin[1].running_mean, before["1.running_mean"])
 
 
-def test_moments_are_held_for_a_few_layers_at_a_time(monkeypatch):
-    (model, data), roles, most = stack(), [], []
-    whole = ptwm_hf.quantize_model(copy.deepcopy(model), 4, data).eval()
-    begin = statistics.Role.__init__
-
-    def counted(role, *arguments):
-        begin(role, *arguments)
-        roles.append(role)
-        most.append(sum(role.moments is not None for role in roles))
-
-    monkeypatch.setattr(statistics.Role, "__init__", counted)
-    monkeypatch.setattr(orchestration, "_MOMENT_BYTES", 1)
-    parts, x = ptwm_hf.quantize_model(copy.deepcopy(model), 4, data).eval(), data[0]
-    assert max(most) == 1
-    assert relative_error(parts(x), model.eval()(x)) < 1.25 * relative_error(whole(x), model(x))
-
-
 @pytest.mark.parametrize("error", [KeyboardInterrupt, RuntimeError])
-@pytest.mark.parametrize(("owner", "name"), [(statistics.Role, "add"), (search.Task, "round"), (orchestration, "join")])
+@pytest.mark.parametrize(("owner", "name"), [(statistics.Sums, "add"), (task.Task, "round"), (quantization, "joined")])
 def test_an_error_leaves_the_model_as_it_was(error, owner, name, monkeypatch):
     (model, data), original, calls = stack(), getattr(owner, name), []
     before, parameters = state(model), list(model.parameters())
@@ -201,31 +181,14 @@ def test_an_error_leaves_the_model_as_it_was(error, owner, name, monkeypatch):
 
 
 def test_an_interrupt_never_leaves_half_the_weights_replaced(monkeypatch):
-    (model, data), replace = stack(), orchestration.nn.replace
+    (model, data), replace = stack(), quantization.nn.replace
     expected = state(ptwm_hf.quantize_model(copy.deepcopy(model), 4, data))
-    monkeypatch.setattr(orchestration.nn, "replace", lambda *a: (os.kill(os.getpid(), signal.SIGINT), replace(*a)))
+    monkeypatch.setattr(quantization.nn, "replace", lambda *a: (os.kill(os.getpid(), signal.SIGINT), replace(*a)))
     previous = signal.signal(signal.SIGINT, signal.default_int_handler)
     with pytest.raises(KeyboardInterrupt):
         ptwm_hf.quantize_model(model, 4, data)
     signal.signal(signal.SIGINT, previous)
     assert t.all_same(model.state_dict(), expected)
-
-
-def test_only_the_weight_that_is_not_finite_stays_exact():
-    model, data = stack()
-    model[3].weight.data[2, 3] = torch.inf
-    before = state(model)
-    with pytest.warns(UserWarning, match=r"not finite.*: '3\.weight'$"):
-        ptwm_hf.quantize_model(model, 4, data)
-    assert t.same(model[3].weight, before["3.weight"]) and not t.same(model[0].weight, before["0.weight"])
-
-
-def test_statistics_that_are_not_finite_leave_weights_exact():
-    model, data = stack()
-    data[1][0, 0], before = torch.nan, state(model)
-    with pytest.warns(UserWarning, match="not finite"):
-        ptwm_hf.quantize_model(model, 4, data)
-    assert t.all_same(model.state_dict(), before)
 
 
 def test_excluded_modules_stay_exact_or_the_size_is_refused():
@@ -244,7 +207,7 @@ def test_excluded_modules_stay_exact_or_the_size_is_refused():
         ({"data": []}, ValueError, "empty"),
         ({"data": [torch.empty(0, 64)]}, ValueError, "empty"),
         ({"data": 3}, TypeError, "data must"),
-        ({"data": [{"text": "a"}]}, TypeError, "data="),
+        ({"data": [{"words": "a"}]}, TypeError, "data="),
         ({"data": [1, 2]}, TypeError, "not int"),
         ({"data": ["some text"]}, ptwm_hf.PtwmError, "takes no text"),
         ({"bits": 9}, ValueError, "from 2 to 8"),

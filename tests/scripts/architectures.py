@@ -1,10 +1,12 @@
 """A tiny model of each transformers architecture that shrinks without help, kept and mapped, beside the plain one.
 
-architectures.py [--calibrated] [MODEL_TYPE...]
+architectures.py [--calibrated [--in-memory]] [MODEL_TYPE...]
 
-With --calibrated, the model is rounded instead: it must meet its size, and keep its bits and its size through files.
+With --calibrated, the model is rounded instead: it must meet its size, stay close to the plain one, and keep its bits
+and its size through files. That is by `compress_checkpoint`, or with --in-memory by `quantize_model`.
 """
 
+import argparse
 import multiprocessing
 import sys
 import tempfile
@@ -13,9 +15,13 @@ from pathlib import Path
 
 import torch
 import transformers
+from huggingface_hub.utils import disable_progress_bars
 from transformers.models.auto import modeling_auto
 
 import ptwm_hf
+from ptwm_hf.quantize import model as pipeline
+from ptwm_hf.quantize import texts
+from tests.support.models import same_weights
 from tests.support.tensors import same
 
 SIZES = {
@@ -34,13 +40,15 @@ FAMILIES = [
     (modeling_auto.MODEL_FOR_IMAGE_CLASSIFICATION_MAPPING_NAMES, transformers.AutoModelForImageClassification),
 ]
 MOST_PARAMETERS, SKIPPED = 40e6, 77
-IS_CALIBRATED, BITS = sys.argv[1:2] == ["--calibrated"], 6
+BITS = 8
+CLOSE = 0.1  # a relative error of the logits. Random weights in bfloat16 pass on errors that trained ones would not
+texts.ROW, pipeline.OWN_TOKENS = 8, 32
 
 
-def batch(model, tokens):
-    torch.manual_seed(0)
+def batch(model, tokens, seed=0):
+    torch.manual_seed(seed)
     is_vision = model.main_input_name == "pixel_values"
-    return torch.randn(1, 3, 224, 224).bfloat16() if is_vision else torch.arange(3, 3 + tokens)[None]
+    return torch.randn(1, 3, 224, 224).bfloat16() if is_vision else torch.arange(3, 3 + tokens)[None] + 50 * seed
 
 
 def logits(model):
@@ -57,21 +65,44 @@ def tiny(model_type, auto, folder):
     return auto.from_pretrained(folder)
 
 
-def check_calibrated(plain, auto, folder):
-    def saved_bits(model):
-        model.save_pretrained(folder)
-        return 8 * Path(folder, "model.safetensors").stat().st_size / model.num_parameters()
+def calibrate(plain, auto, source, folder):
+    """Save the rounded model in `folder`, and return it. From files, a model that can writes its own text."""
+    options = {"use_cache": False} if plain.can_generate() else {}
+    data = [{plain.main_input_name: batch(plain, 40, seed)} | options for seed in (1, 2)]
+    if OPTIONS.in_memory:
+        (rounded := ptwm_hf.quantize_model(auto.from_pretrained(source), BITS, data)).save_pretrained(folder)
+        return rounded
+    config = ptwm_hf.PtwmConfig(lossy="calibrated", lossy_bits=BITS)
+    try:
+        ptwm_hf.compress_checkpoint(source, folder, config, data=None if texts.writes_text(plain) else data)
+    except ptwm_hf.PtwmError as error:
+        if "cannot write its own text" not in str(error):
+            raise
+        print(f"{type(plain).__name__} needs data: {error.__cause__!r:.200}", flush=True)
+        ptwm_hf.compress_checkpoint(source, folder, config, data=data)
+    return auto.from_pretrained(folder)
 
-    data = {plain.main_input_name: batch(plain, 100)} | ({"use_cache": False} if plain.can_generate() else {})
-    expected = logits(rounded := ptwm_hf.quantize_model(plain, BITS, data))
-    least = BITS - 0.05 - 8 * 512 / rounded.num_parameters()
-    assert least <= (bits := saved_bits(rounded)) <= BITS, f"saved in {bits:.3f} bits"
-    for keep in (False, True):
-        model = auto.from_pretrained(folder, quantization_config=ptwm_hf.PtwmConfig(keep_compressed=keep))
-        assert same(logits(model), expected), "other results after a reload"
-        assert abs((again := saved_bits(model)) - bits) < 0.02, f"saved again in {again:.3f} bits, {keep=}"
-    growth = ptwm_hf.memory_footprint(model) / ptwm_hf.memory_footprint(rounded)
-    assert growth < 1.05, f"{growth:.2f} times the memory after a reload"
+
+def check_calibrated(plain, auto, source, expected):
+    def saved_bits():
+        return 8 * Path(folder, "model.safetensors").stat().st_size / plain.num_parameters()
+
+    folder = Path(source, "small")
+    rounded = calibrate(plain, auto, source, folder)
+    assert BITS - 0.05 - 8 * 512 / plain.num_parameters() <= (bits := saved_bits()) <= BITS, f"{bits:.3f} bits"
+    models = [auto.from_pretrained(folder, quantization_config=ptwm_hf.PtwmConfig(keep_compressed=True))]
+    models += [auto.from_pretrained(folder)] if OPTIONS.in_memory else []
+    if OPTIONS.in_memory:
+        held = ptwm_hf.memory_footprint(models[0]) / ptwm_hf.memory_footprint(rounded)
+        assert held < 1.05, f"{held:.2f} times the memory after a reload"
+    for model in models:
+        assert same_weights(model, rounded), "other weights after a reload"
+        model.save_pretrained(folder)
+        assert abs((again := saved_bits()) - bits) < 0.02, f"saved again in {again:.3f} bits"
+    results = logits(rounded)
+    assert all(same(logits(model), results) for model in models), "other results after a reload"
+    error = (results.float() - expected.float()).norm() / expected.float().norm().clamp(min=1e-30)
+    assert error < CLOSE, f"a relative error of {error:.3f}"
 
 
 def check(model_type, auto):
@@ -81,8 +112,8 @@ def check(model_type, auto):
             assert same(logits(auto.from_pretrained(folder)), expected)
         except Exception:
             sys.exit(SKIPPED)  # the plain model fails, or does not repeat itself
-        if IS_CALIBRATED:
-            return check_calibrated(plain, auto, folder)
+        if OPTIONS.calibrated:
+            return check_calibrated(plain, auto, folder, expected)
         config = ptwm_hf.PtwmConfig(keep_compressed=True, mmap=True)
         for model in (auto.from_pretrained(folder, quantization_config=config), ptwm_hf.compress_model(plain)):
             assert same(logits(model), expected)
@@ -92,13 +123,19 @@ def check(model_type, auto):
             assert same(logits(auto.from_pretrained(folder)), expected)
 
 
+parser = argparse.ArgumentParser()
+parser.add_argument("--calibrated", action="store_true")
+parser.add_argument("--in-memory", action="store_true")
+parser.add_argument("names", nargs="*")
+OPTIONS = parser.parse_args()
 warnings.simplefilter("ignore")
+disable_progress_bars()
 transformers.logging.set_verbosity(transformers.logging.CRITICAL)
 transformers.logging.disable_progress_bar()
 torch.set_num_threads(1)
 check("llama", transformers.AutoModelForCausalLM)  # imports, once for all children
 cases, statuses = {name: auto for names, auto in FAMILIES for name in names}, {}
-for name in sys.argv[1 + IS_CALIBRATED :] or cases:
+for name in OPTIONS.names or cases:
     (child := multiprocessing.get_context("fork").Process(target=check, args=(name, cases[name]))).start()
     child.join()
     statuses[name] = child.exitcode
