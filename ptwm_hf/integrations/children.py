@@ -1,49 +1,74 @@
-"""The functions that every child process has to run, and the object that carries them there."""
+"""Runs initializers, such as `ptwm_hf.install`, in every child process.
+
+A forked child inherits their effect. Under spawn and forkserver, a Process is pickled. It is given an attribute whose
+unpickling runs them, which works whatever its class does in `run`.
+"""
+
+from __future__ import annotations
 
 import pickle
 import warnings
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
+
+if TYPE_CHECKING:
+    from multiprocessing.process import BaseProcess
 
 Function = Callable[[], object]
+Runner = Callable[[Function], object]
+
+_ATTRIBUTE = "_ptwm_hf_patches"
 
 
-class Errand(NamedTuple):
+class Initializer(NamedTuple):
     function: Function
-    runner: Callable[[Function], object] | None  # runs it in the child, unless it is simply called
+    runner: Runner | None  # the child calls `runner(function)`, or without one, `function()`
 
 
-ERRANDS: list[Errand] = []
+INITIALIZERS: list[Initializer] = []
 
 
-def remember(function: Function, runner: Callable[[Function], object] | None) -> bool:
-    """Whether the function is new."""
-    is_new = all(function != errand.function for errand in ERRANDS)
-    if is_new:
-        ERRANDS.append(Errand(function, runner))
-    return is_new
+def add_initializer(function: Function, runner: Runner | None = None) -> bool:
+    """Have each later child run `function`. Returns False if it was added before."""
+    if any(function == known.function for known in INITIALIZERS):
+        return False
+    INITIALIZERS.append(Initializer(function, runner))
+    return True
 
 
-def forget(function: Function) -> None:
-    ERRANDS[:] = [errand for errand in ERRANDS if errand.function != function]
+def remove_initializer(function: Function) -> None:
+    INITIALIZERS[:] = [known for known in INITIALIZERS if known.function != function]
 
 
-class Carrier:
-    """Unpickling it runs the errands."""
+def has_initializers() -> bool:
+    return bool(INITIALIZERS)
 
+
+def start(original: Callable[[BaseProcess], None], process: BaseProcess) -> None:
+    """Start a process with the initializers attached. They come first, so they run before its arguments are loaded."""
+    attributes = {_ATTRIBUTE: _InitializeOnUnpickling(), **vars(process)}
+    vars(process).clear()
+    vars(process).update(attributes)
+    try:
+        return original(process)
+    finally:
+        vars(process).pop(_ATTRIBUTE, None)
+
+
+class _InitializeOnUnpickling:
     def __reduce__(self) -> tuple[Callable[[list[bytes]], None], tuple[list[bytes]]]:
-        portable = []
-        for errand in ERRANDS:
+        pickles = []
+        for initializer in INITIALIZERS:
             try:
-                portable.append(pickle.dumps(errand))
+                pickles.append(pickle.dumps(initializer))
             except (pickle.PicklingError, AttributeError, TypeError):
-                message = f"{errand.function!r} cannot be pickled, so it will not run in the child process"
+                message = f"{initializer.function!r} cannot be pickled, so it will not run in the child process"
                 warnings.warn(message, stacklevel=1)
-        return _arrive, (portable,)
+        return _initialize, (pickles,)
 
 
-def _arrive(portable: list[bytes]) -> None:
-    for function, runner in map(pickle.loads, portable):  # from our own parent, like the rest of the Process
+def _initialize(pickles: list[bytes]) -> None:
+    for function, runner in map(pickle.loads, pickles):  # from our own parent, like the rest of the Process
         if runner:
             runner(function)
         else:
