@@ -63,15 +63,15 @@ def list_turns(starts: torch.Tensor, rows: int, at_once: int) -> float:
 
 def product_instructions(layout: Layout) -> float:
     code, rows, step = vector_launch(layout)
-    trips = {code.loop(3 * rows): SIZE / (8 * step), code.loop(0): list_turns(layout.held.starts, rows, 8)}
+    trips = {code.loop(3 * rows): SIZE / (8 * step), code.loop(0): list_turns(layout.sections.starts, rows, 8)}
     return code.threads * code.executed(trips) / layout.numel
 
 
 def levels_product_instructions(layout: Layout) -> float:
     code, rows, step = vector_launch(layout)
     widths, listed = (
-        Block(*layout.held.blocks.unbind(1)).width,
-        {code.loop(0): list_turns(layout.held.starts, rows, 32)},
+        Block(*layout.sections.blocks.unbind(1)).width,
+        {code.loop(0): list_turns(layout.sections.starts, rows, 32)},
     )
     each = {
         width: code.executed({code.loop(width * rows): SIZE / (32 * step)} | listed) for width in set(widths.tolist())

@@ -10,10 +10,10 @@ from ptwm_hf.codec.step_book import StepBook
 from ptwm_hf.codec.views import extent
 from ptwm_hf.errors import PtwmError
 from ptwm_hf.layouts.base import EXACT, Layout, Role
-from ptwm_hf.layouts.joined import join, parts_of, runs_of
+from ptwm_hf.layouts.joined import join, parts_of, segments_of
 from ptwm_hf.layouts.source import Source
 from ptwm_hf.tensor.conversions import storage_of
-from ptwm_hf.tensor.storage import ALIGNMENT, Storage, settle_all
+from ptwm_hf.tensor.storage import ALIGNMENT, Storage, recompress_all
 from ptwm_hf.tensor.subclass import CompressedTensor
 from ptwm_hf.tensor.view import is_dense, is_kept
 
@@ -46,19 +46,19 @@ def own_layout(tensor: torch.Tensor) -> Layout | None:
     if not is_kept(tensor) or not tensor.is_contiguous() or not tensor.numel():
         return None
     store = tensor.store
-    store.settle()
+    store.recompress()
     source, casts = store.source, store.casts
     if store.is_lent or casts or source.dtype != tensor.dtype:
         return None
     start = int(tensor.storage_offset())
-    return join(runs_of(source, start, start + tensor.numel()), tuple(tensor.shape)).values()
+    return join(segments_of(source, start, start + tensor.numel()), tuple(tensor.shape)).values()
 
 
 def compressed(tensor: torch.Tensor, role: Role = EXACT, steps: StepBook | None = None) -> torch.Tensor:
     """`tensor`, contiguous and with a storage of its own: compressed, or plain if that is no larger."""
     if is_kept(tensor) and tensor.is_contiguous() and tensor.dtype == tensor.store.dtype and tensor.is_cpu:
         (source, casts), start = tensor.store.snapshot(), int(tensor.storage_offset())
-        part = join(runs_of(source, start, start + tensor.numel()), tuple(tensor.shape))
+        part = join(segments_of(source, start, start + tensor.numel()), tuple(tensor.shape))
         return CompressedTensor.over(Storage(part, casts, role), tensor.shape)
     if is_kept(tensor) and tensor.is_whole() and tensor.is_contiguous():
         tensor.store.set_role(role)
@@ -195,7 +195,7 @@ def _by_storage(places: Iterable[Slot]) -> dict[Storage, list[Slot]]:
 
 def held_bytes(tensors: Iterable[torch.Tensor]) -> int:
     """The memory of `tensors`, with what they share counted once."""
-    settle_all()
+    recompress_all()
     places = [Slot("", {"": tensor}, "", None) for tensor in tensors]
     parts = {part for slot in places if is_kept(slot.tensor) for part in parts_of(slot.tensor.store.source)}
     spans = (_span(tied) for tied in _by_memory(places))
@@ -246,7 +246,7 @@ def _keep(tied: list[Slot], role: Role, steps: StepBook | None) -> None:
             return
         first = first.as_strided((count,), (1,))
     store = storage_of(first, role, steps)
-    store.skew = start % ALIGNMENT // first.itemsize
+    store.first_align_offset = start % ALIGNMENT // first.itemsize
     if store.source.held.nbytes < stop - start:
         replace(
             tied,

@@ -21,7 +21,7 @@ from ptwm_hf.errors import printable
 from ptwm_hf.layouts import choice
 from ptwm_hf.layouts.base import EXACT, Role
 from ptwm_hf.layouts.joined import parts_of
-from ptwm_hf.layouts.source import Source, Unparsed
+from ptwm_hf.layouts.source import Source, UnparsedBlob
 from ptwm_hf.tensor.view import is_kept
 
 _NOTABLE_SHARE = 0.01  # of the kept bytes: a file holds its smallest matrices plain, and those are not worth a warning
@@ -61,7 +61,9 @@ class KeptReader:
     def _adopted(self, stored: CodedTensor, dtype: torch.dtype) -> Source | None:
         if stored.located.file in self._mappable:
             parse = stored.mapped().parse
-            return Source(Unparsed(dtype, stored.spec.shape, stored.stored_size, parse, stored.located, is_mapped=True))
+            return Source(
+                UnparsedBlob(dtype, stored.spec.shape, stored.stored_size, parse, stored.located, is_mapped=True)
+            )
         if not choice.is_quick(blob := stored.load_blob()):
             return None
         with stored.located:

@@ -34,7 +34,7 @@ def create_script_module(
     """`torch.jit.save` copies memory without asking the tensor, and would write zeros."""
     for module in nn_module.modules():
         if any(map(is_compressed, (*module._parameters.values(), *module._buffers.values(), *vars(module).values()))):
-            from ptwm_hf.tensor.refusals import needs_plain
+            from ptwm_hf.tensor.storage import needs_plain
 
             raise needs_plain("TorchScript")
     return original(nn_module, *args, **kwargs)

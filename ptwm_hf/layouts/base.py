@@ -143,9 +143,9 @@ class Layout(ABC):
                 found[low:high] = self.decode(*span).view(-1, width)[torch.from_numpy(rows[low:high] - first)]
         return found if len(indices) == 1 else found[torch.from_numpy(inverse)]
 
-    def decode_reached(self, experts: Table, ends: torch.Tensor, out: torch.Tensor, tokens: int) -> None:
+    def decode_used_experts(self, experts: Table, ends: torch.Tensor, out: torch.Tensor, tokens: int) -> None:
         """Each expert that has tokens, to its place in the flat `out`. Of the `tokens`, expert e's end at `ends[e]`."""
-        for expert, _, _ in reached(ends):
+        for expert, _, _ in experts_with_tokens(ends):
             first = experts.start + expert * experts.width
             self.decode(first, first + experts.width, out[expert * experts.width :])
 
@@ -154,7 +154,7 @@ class Layout(ABC):
             raise IndexError(f"elements {start} to {stop} are outside a tensor of {self.numel}")
 
 
-def reached(ends: torch.Tensor) -> list[tuple[int, int, int]]:
+def experts_with_tokens(ends: torch.Tensor) -> list[tuple[int, int, int]]:
     """Each expert that has tokens, with the start and the end of its tokens."""
     bounds = itertools.pairwise([0, *ends.tolist()])
     return [(expert, start, end) for expert, (start, end) in enumerate(bounds) if end != start]

@@ -16,7 +16,7 @@ from ptwm_hf.layouts.device.layout import DeviceLayout
 
 
 @dataclass(frozen=True, eq=False)
-class Unparsed:
+class UnparsedBlob:
     """A blob that is not read before its first use: one in a mapped file, or one from a pickle.
 
     If it `is_mapped`, it can be sent to another process, which then shares the file's pages and verifies them itself.
@@ -49,9 +49,9 @@ class Source:
     _has_left = False  # for a device, at least once
     _arriving_from: torch.device | None = None  # by a copy that does not block
 
-    def __init__(self, held: Layout | Unparsed, device: torch.device | None = None) -> None:
+    def __init__(self, held: Layout | UnparsedBlob, device: torch.device | None = None) -> None:
         self.dtype, self.shape, self.held = held.dtype, held.shape, held
-        self.mapped = held if isinstance(held, Unparsed) and held.is_mapped else None
+        self.mapped = held if isinstance(held, UnparsedBlob) and held.is_mapped else None
         self._ready = held if isinstance(held, Layout) and not device else None
         self.device = self._ready.device if self._ready else _with_index(device or CPU)
 
@@ -69,7 +69,7 @@ class Source:
 
     def values(self) -> Layout:
         """The values in whatever layout they have now, for their blob or their levels."""
-        if isinstance(held := self.held, Unparsed):
+        if isinstance(held := self.held, UnparsedBlob):
             self.held = held = held.layout()
         if device := self._arriving_from:
             # A plain tensor that is read too early is wrong once; here the wrong values would be encoded for good.
@@ -80,7 +80,7 @@ class Source:
     @property
     def is_on_host(self) -> bool:
         """Whether the values lie on the CPU, as they do until they are packed for a device."""
-        return isinstance(self.held, Unparsed) or self.held.device.type == "cpu"
+        return isinstance(self.held, UnparsedBlob) or self.held.device.type == "cpu"
 
     @property
     def is_captured(self) -> bool:

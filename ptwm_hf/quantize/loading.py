@@ -136,7 +136,7 @@ class _Unread:
                 stored.read_into(start, stop, part := torch.empty(stop - start, dtype=copy.dtype, device=CPU))
                 copy.write(part, start)
         tensor = nn.adopt(Source(layout))
-        tensor.store.is_part = True  # so that experts are stacked where they lie
+        tensor.store.is_checkpoint_part = True  # so that experts are stacked where they lie
         return tensor
 
     def _is_quick(self) -> bool:

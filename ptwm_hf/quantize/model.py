@@ -28,7 +28,7 @@ from ptwm_hf.codec.step_book import StepBook
 from ptwm_hf.container.writer import Item
 from ptwm_hf.errors import printable
 from ptwm_hf.layouts.base import Layout
-from ptwm_hf.layouts.joined import Run, join
+from ptwm_hf.layouts.joined import Segment, join
 from ptwm_hf.layouts.source import Source
 from ptwm_hf.quantize import calibration, checks, generation, resident, running, texts
 from ptwm_hf.quantize.calibration import Findings
@@ -79,7 +79,7 @@ class Rounded:
 
 def joined(pieces: Sequence[Layout], weight: Weight) -> Source:
     """The source of a weight that has these pieces."""
-    return join([Run(Source(piece), 0, piece.numel) for piece in pieces], tuple(weight.values.shape))
+    return join([Segment(Source(piece), 0, piece.numel) for piece in pieces], tuple(weight.values.shape))
 
 
 def work_device(name: str | int | torch.device | None) -> torch.device | None:

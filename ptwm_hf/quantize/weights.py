@@ -14,7 +14,7 @@ from ptwm_hf.codec.views import extent
 from ptwm_hf.errors import PtwmError
 from ptwm_hf.layouts.base import Decoder, Layout, Table
 from ptwm_hf.layouts.device.layout import decode_to
-from ptwm_hf.layouts.joined import join, runs_of
+from ptwm_hf.layouts.joined import join, segments_of
 from ptwm_hf.layouts.plain import PlainLayout
 from ptwm_hf.layouts.source import Source
 from ptwm_hf.tensor.storage import Casts, Storage
@@ -77,7 +77,7 @@ def streamed(tensor: torch.Tensor, device: torch.device) -> CompressedTensor:
     casts: Casts = ()
     if is_kept(tensor) and tensor.is_contiguous() and tensor.dtype == tensor.store.dtype:
         (source, casts), start = tensor.store.snapshot(), int(tensor.storage_offset())
-        values = join(runs_of(source, start, start + tensor.numel()), tuple(tensor.shape)).values()
+        values = join(segments_of(source, start, start + tensor.numel()), tuple(tensor.shape)).values()
     else:
         values = PlainLayout.of(nn.plain(tensor.detach()))
     return CompressedTensor.over(Storage(Source(StreamedLayout(values, device)), casts), tensor.shape)

@@ -15,7 +15,7 @@ import torch
 
 from ptwm_hf.codec.native import huge_pages
 from ptwm_hf.layouts.base import Decoder, Layout, Matrix, Product, empty
-from ptwm_hf.tensor import banding, orders, trials
+from ptwm_hf.tensor import probes
 from ptwm_hf.tensor.storage import Casts, Storage, cast
 
 _MOST_BOUND = 128  # products of one storage; prompts come in every length
@@ -48,32 +48,41 @@ def remember(products: dict[Hashable, Product], key: Hashable, product: Product)
 
 def decoding(store: Storage, matrix: Matrix, x: torch.Tensor, bias: torch.Tensor | None) -> Product:
     """The product by torch's own kernel. It never declines."""
-    (layout, casts), lead = store.layout(), store.lead(matrix.start)
-    if width := banding.exact_width(x.flatten(0, -2), matrix, bias is not None, lead):
-        return _in_bands(layout, casts, matrix, width, lead)
+    (layout, casts), align_offset = store.layout(), store.align_offset(matrix.start)
+    if width := probes.exact_band_width(x.flatten(0, -2), matrix, bias is not None, align_offset):
+        return _in_bands(layout, casts, matrix, width, align_offset)
     count, dtype, device, transposed = matrix.inputs * matrix.outputs, store.dtype, store.device, matrix.transposed
     size = (matrix.outputs, matrix.inputs) if transposed else (matrix.inputs, matrix.outputs)
     stride, is_shared = (size[1], 1), math.prod(x.shape[:-1]) > _SHARED_BY_ROWS
-    decode = bind_decode(layout, casts, matrix.start, matrix.stop, lead, is_shared)
-    is_new = device.type != "cpu" and not lead
+    decode = bind_decode(layout, casts, matrix.start, matrix.stop, align_offset, is_shared)
+    is_new = device.type != "cpu" and not align_offset
 
     def product(x: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
-        values = x.new_empty(size) if is_new else scratch(lead + count, dtype, device).as_strided(size, stride, lead)
+        values = (
+            x.new_empty(size)
+            if is_new
+            else scratch(align_offset + count, dtype, device).as_strided(size, stride, align_offset)
+        )
         decode(values)
-        return _linear(x, values, bias) if transposed else trials.multiply(x, values, bias)
+        return _linear(x, values, bias) if transposed else probes.multiply(x, values, bias)
 
     return product
 
 
-def bind_decode(layout: Layout, casts: Casts, start: int, stop: int, lead: int, is_shared: bool = False) -> Decoder:
-    """The decoder for memory that is `lead` elements past alignment. If it `is_shared`, all threads read all of it."""
+def bind_decode(
+    layout: Layout, casts: Casts, start: int, stop: int, align_offset: int, is_shared: bool = False
+) -> Decoder:
+    """Return the decoder of a range, for memory that begins `align_offset` elements past an aligned address.
+
+    If that memory `is_shared`, all threads read all of it.
+    """
 
     def decode_and_cast(out: torch.Tensor) -> None:
         out.view(-1)[: stop - start] = cast(layout.decode(start, stop), casts)
 
     if casts:
         return decode_and_cast
-    if lead and layout.device.type != "cpu":
+    if align_offset and layout.device.type != "cpu":
         return functools.partial(layout.decode, start, stop)
     return layout.bind_decode(start, stop, is_shared and (stop - start) * layout.dtype.itemsize > _STREAMED)
 
@@ -100,42 +109,44 @@ def _from_layout(
     store: Storage, matrix: Matrix, x: torch.Tensor, bias: torch.Tensor | None, may_fuse: bool
 ) -> Product | None:
     """A kernel that reads the compressed weight: the fused one, or one that has torch's bits."""
-    if not (layout := store.own_layout()):
+    if not (layout := store.layout_without_casts()):
         return None
     batch = tuple(x.shape[:-1])
     if may_fuse and store.role.fused and (fused := layout.bind_linear(matrix, batch)):
         if x.is_contiguous() and (bias is None or bias.is_contiguous()):
             return fused
         return lambda x, bias: fused(x.contiguous(), None if bias is None else bias.contiguous())
-    if matrix.inputs * matrix.outputs < orders.SMALLEST:
+    if matrix.inputs * matrix.outputs < probes.FEWEST_WEIGHTS:
         return None
-    order = orders.exact_order(x.flatten(0, -2), matrix, bias, store.lead(matrix.start))
+    order = probes.exact_order(x.flatten(0, -2), matrix, bias, store.align_offset(matrix.start))
     return None if order is None else layout.bind_linear(matrix, batch, order)
 
 
-def _in_bands(layout: Layout, casts: Casts, matrix: Matrix, width: int, lead: int) -> Product:
+def _in_bands(layout: Layout, casts: Casts, matrix: Matrix, width: int, align_offset: int) -> Product:
     """On the CPU, `width` outputs at a time. A band of that many rows begins at the matrix's own alignment."""
     (start, inputs, outputs, transposed), dtype = matrix, casts[-1] if casts else layout.dtype
 
     @functools.cache
     def decoder(first: int, last: int) -> Decoder:
-        return bind_decode(layout, casts, first, last, lead)
+        return bind_decode(layout, casts, first, last, align_offset)
 
-    def rows(first: int, last: int, length: int, lead: int) -> torch.Tensor:
-        values = scratch(lead + (last - first) * length, dtype, layout.device)
-        values = values.as_strided((last - first, length), (length, 1), lead)
+    def rows(first: int, last: int, length: int, align_offset: int) -> torch.Tensor:
+        values = scratch(align_offset + (last - first) * length, dtype, layout.device)
+        values = values.as_strided((last - first, length), (length, 1), align_offset)
         decoder(start + first * length, start + last * length)(values)
         return values
 
     def band_of_rows(first: int, last: int) -> torch.Tensor:
-        return rows(first, last, inputs, lead).t()
+        return rows(first, last, inputs, align_offset).t()
 
     def band_of_columns(first: int, last: int) -> torch.Tensor:
         band = empty(inputs * (last - first), dtype, layout.device).view(inputs, -1)
-        step = max(banding.BAND_BYTES // (outputs * dtype.itemsize), 1)
+        step = max(probes.BAND_BYTES // (outputs * dtype.itemsize), 1)
         for row in range(0, inputs, step):
             band[row : row + step] = rows(row, min(row + step, inputs), outputs, 0)[:, first:last]
         return band
 
     band: Callable[[int, int], torch.Tensor] = band_of_rows if transposed else band_of_columns
-    return lambda x, bias: banding.banded(x.flatten(0, -2), outputs, bias, width, band).view(*x.shape[:-1], outputs)
+    return lambda x, bias: probes.multiply_in_bands(x.flatten(0, -2), outputs, bias, width, band).view(
+        *x.shape[:-1], outputs
+    )

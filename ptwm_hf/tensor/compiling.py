@@ -14,8 +14,7 @@ from torch._ops import OpOverload
 
 from ptwm_hf.tensor.conversions import is_autocasting
 from ptwm_hf.tensor.dispatch import aten, shortcut
-from ptwm_hf.tensor.refusals import needs_plain
-from ptwm_hf.tensor.storage import BaseStorage, Storage
+from ptwm_hf.tensor.storage import BaseStorage, Storage, needs_plain
 from ptwm_hf.tensor.view import Geometry, KeptView, is_kept
 
 # What the operator can run, given the weight and then the other tensors.

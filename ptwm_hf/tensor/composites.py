@@ -10,7 +10,7 @@ from torch._ops import HigherOrderOperator, OpOverload
 from torch.utils._pytree import tree_map_only
 
 from ptwm_hf.tensor.dispatch import aten
-from ptwm_hf.tensor.refusals import needs_plain
+from ptwm_hf.tensor.storage import needs_plain
 from ptwm_hf.tensor.view import KeptView, is_kept
 
 _FIRST_KEY = torch._C.DispatchKey.PythonTLSSnapshot
@@ -24,7 +24,7 @@ _BY_KIND_OF_TENSOR = (
 def _may_assign(keys: torch._C.DispatchKeySet, tensor: torch.Tensor, values: torch.Tensor) -> bool:
     """torch asks this before `tensor.data = values`, which takes the memory of `values`. So it is given some."""
     if is_kept(values) and not is_kept(tensor):
-        if values.store.is_traced or values.store.has_peers():
+        if values.store.is_traced or values.store.is_seen_by_other_processes():
             raise needs_plain("Sharing a weight's memory with an ordinary tensor (assign its .clone() instead)")
         torch._functionalize_unsafe_set(values, values.borrowed())
     return _MAY_ASSIGN.redispatch(keys.remove(_FIRST_KEY), tensor, values)

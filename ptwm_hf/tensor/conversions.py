@@ -53,7 +53,7 @@ def _convert(
     is_float = x.is_floating_point() and target.is_floating_point()
     if not (is_float and x.is_whole()) or store.is_lent or layout not in (None, torch.strided):
         return NotImplemented
-    source, casts = store.snapshot() if device == x.device else store.leaving()
+    source, casts = store.snapshot() if device == x.device else store.snapshot_for_move()
     if target.dtype != x.dtype:
         casts = _shortened(source, (*casts, target.dtype), store.role)
     is_reordered = not same_order(x, target)
@@ -65,7 +65,7 @@ def _convert(
     source = source.to(device, store.role, non_blocking)
     source = source.pinned(store.role) if pin_memory and device.type == "cpu" else source
     converted = Storage(source, casts, store.role)
-    converted.is_part = store.is_part
+    converted.is_checkpoint_part = store.is_checkpoint_part
     return x.over(converted, target.shape, target.stride())
 
 

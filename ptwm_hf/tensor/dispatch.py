@@ -9,8 +9,7 @@ import torch
 from torch._ops import OpOverload
 from torch.utils._python_dispatch import _disable_current_modes
 
-from ptwm_hf.tensor.refusals import needs_plain
-from ptwm_hf.tensor.storage import settle_all
+from ptwm_hf.tensor.storage import needs_plain, recompress_all
 from ptwm_hf.tensor.view import Geometry, KeptView, is_kept
 
 aten = torch.ops.aten
@@ -51,7 +50,7 @@ def run(func: OpOverload, args: Sequence[object], kwargs: dict[str, object]) -> 
             if argument.store.is_traced:
                 table = _TRACED_SHORTCUTS
             elif argument.store.is_lent:
-                argument.store.settle()
+                argument.store.recompress()
     with _AsCalled():  # the tracer is suspended by the time that we are called
         if torch._C._dispatch_tls_is_dispatch_key_included(_TRACER):
             raise needs_plain("Tracing for TorchScript or ONNX")
@@ -194,7 +193,7 @@ def _write(func: OpOverload, args: Sequence[object], kwargs: dict[str, object]) 
     stores = {tensor.store for tensor in _kept_in([given.get(name) for name in _written(func)])}
     if any(store.is_traced for store in stores):
         raise needs_plain(f"{func} under torch.compile")
-    settle_all()
+    recompress_all()
     stand_ins: dict[KeptView, torch.Tensor] = {}
 
     def stand_in(tensor: KeptView) -> torch.Tensor:
@@ -206,17 +205,17 @@ def _write(func: OpOverload, args: Sequence[object], kwargs: dict[str, object]) 
         result = _call(func, args, kwargs, stand_in)
         if any(Geometry.of(plain) != Geometry.of(kept) for kept, plain in stand_ins.items() if kept.store in stores):
             for store in stores:
-                store.settle(discard=True)
+                store.recompress(discard=True)
             raise needs_plain(f"Resizing by {func}")  # as out= does to an argument of another shape
         originals = {id(plain): kept for kept, plain in stand_ins.items()}
         result = _map(lambda item: originals.get(id(item), item), result)
         for store in stores:
-            store.written()
+            store.after_write()
         return result
     finally:
         stand_ins.clear()
         for store in stores:
-            store.settle()
+            store.recompress()
 
 
 @shortcut(aten.detach.default, aten.alias.default, traced=True)

@@ -9,7 +9,7 @@ import math
 import torch
 from torch._ops import OpOverload
 
-from ptwm_hf.layouts.joined import JoinedLayout, Run, join, runs_of
+from ptwm_hf.layouts.joined import JoinedLayout, Segment, join, segments_of
 from ptwm_hf.layouts.source import Source
 from ptwm_hf.tensor.dispatch import aten, shortcut
 from ptwm_hf.tensor.storage import Storage
@@ -18,7 +18,7 @@ from ptwm_hf.tensor.view import KeptView, is_kept
 
 def _is_joinable(x: torch.Tensor, first: KeptView) -> bool:
     """On a device, kernels need a weight in one piece."""
-    if not is_kept(x) or x.store.is_traced or x.store.is_lent or not x.store.is_part or not x.numel():
+    if not is_kept(x) or x.store.is_traced or x.store.is_lent or not x.store.is_checkpoint_part or not x.numel():
         return False
     if not x.store.source.is_on_host or x.device != first.device:
         return False
@@ -31,13 +31,13 @@ def _is_joinable(x: torch.Tensor, first: KeptView) -> bool:
 
 
 def _pieces(x: KeptView) -> int:
-    return len(held.runs) if isinstance(held := x.store.source.held, JoinedLayout) else 1
+    return len(held.segments) if isinstance(held := x.store.source.held, JoinedLayout) else 1
 
 
-def _over(x: KeptView, runs: list[Run], shape: torch.Size) -> KeptView:
-    source = join(runs, tuple(shape))
+def _over(x: KeptView, segments: list[Segment], shape: torch.Size) -> KeptView:
+    source = join(segments, tuple(shape))
     store = Storage(source if x.is_cpu else Source(source.held, x.device), x.store.casts, x.store.role)
-    store.is_part = x.store.is_part
+    store.is_checkpoint_part = x.store.is_checkpoint_part
     return x.over(store, shape)
 
 
@@ -58,13 +58,13 @@ def _join(func: OpOverload, tensors: list[KeptView], dim: int = 0) -> object:
     turns = math.prod(outer)  # each input gives a piece in turn, this many times
     if any((shape[:dim], shape[dim + 1 :]) != (outer, inner) for shape in shapes) or turns > min(map(_pieces, tensors)):
         return NotImplemented
-    runs = [
-        run
+    segments = [
+        segment
         for turn in range(turns)
         for x in tensors
-        for run in runs_of(x.store.source, turn * x.numel() // turns, (turn + 1) * x.numel() // turns)
+        for segment in segments_of(x.store.source, turn * x.numel() // turns, (turn + 1) * x.numel() // turns)
     ]
-    return _over(first, runs, torch.Size([*outer, sum(shape[dim] for shape in shapes), *inner]))
+    return _over(first, segments, torch.Size([*outer, sum(shape[dim] for shape in shapes), *inner]))
 
 
 @shortcut(aten.clone.default)
@@ -81,14 +81,16 @@ def _take_apart(x: KeptView) -> object:
     """`contiguous()` of some of the joined parts."""
     if x.dtype != x.store.dtype or not x.numel():
         return NotImplemented
-    axes, length = x.dim(), 1  # the last axes are contiguous, in runs of `length`
+    axes, length = x.dim(), 1  # the last axes are contiguous, in segments of `length`
     while axes and (x.shape[axes - 1] == 1 or x.stride(axes - 1) == length):
         axes, length = axes - 1, length * x.shape[axes - 1]
     if x.numel() // length > _pieces(x):
         return NotImplemented
     steps = (range(0, x.shape[axis] * x.stride(axis), x.stride(axis) or 1) for axis in range(axes))
     starts = [int(x.storage_offset()) + sum(place) for place in itertools.product(*steps)]
-    runs = [run for start in starts for run in runs_of(x.store.source, start, start + length)]
-    if len(starts) * length != x.numel() or any(run.length != math.prod(run.source.shape) for run in runs):
+    segments = [segment for start in starts for segment in segments_of(x.store.source, start, start + length)]
+    if len(starts) * length != x.numel() or any(
+        segment.length != math.prod(segment.source.shape) for segment in segments
+    ):
         return NotImplemented
-    return _over(x, runs, x.shape)
+    return _over(x, segments, x.shape)

@@ -10,7 +10,7 @@ from torch._C import DispatchKey, DispatchKeySet
 from torch.autograd import forward_ad
 
 from ptwm_hf.layouts.base import Matrix, Product
-from ptwm_hf.tensor import binding, trials
+from ptwm_hf.tensor import binding, probes
 from ptwm_hf.tensor.products import PLAIN, is_bias, is_ordinary
 from ptwm_hf.tensor.view import KeptView
 
@@ -47,7 +47,7 @@ def _linear(
             x.shape, x.stride(), x.dtype, x.device,
             weight.shape, weight.stride(), weight.storage_offset(), weight.dtype,
             None if bias is None else (bias.shape, bias.stride(), bias.dtype, bias.device),
-            x.is_cpu and (x.data_ptr() & 63 == 0, trials.settings()),
+            x.is_cpu and (x.data_ptr() & 63 == 0, probes.torch_settings()),
         )  # fmt: skip
         product = store.products.get(key) or _bind(key, x, weight, bias)
         if product and (result := product(x, bias)) is not None:

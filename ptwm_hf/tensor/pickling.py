@@ -22,8 +22,8 @@ from ptwm_hf.codec.views import extent
 from ptwm_hf.errors import CorruptCheckpointError, located
 from ptwm_hf.layouts import choice
 from ptwm_hf.layouts.base import Role
-from ptwm_hf.layouts.joined import JoinedLayout, Run
-from ptwm_hf.layouts.source import Source, Unparsed
+from ptwm_hf.layouts.joined import JoinedLayout, Segment
+from ptwm_hf.layouts.source import Source, UnparsedBlob
 from ptwm_hf.tensor.storage import Casts, Storage
 from ptwm_hf.tensor.subclass import CompressedTensor
 from ptwm_hf.tensor.view import Geometry
@@ -58,7 +58,7 @@ def rebuild(
     if (store := _storages.get(vars(blob).get("token", 0))) is None:
         limits.element_count(shape, dtype.itemsize)
         parse = functools.partial(_parse, blob.detach())
-        source = Source(Unparsed(dtype, tuple(shape), blob.nbytes, parse, located("a pickled weight")))
+        source = Source(UnparsedBlob(dtype, tuple(shape), blob.nbytes, parse, located("a pickled weight")))
         store = Storage(source.to(place.device, role), tuple(casts), role)
         vars(blob)["token"], _storages[store.token] = store.token, store
     return view_of(store, Geometry(*geometry), requires_grad, attributes)
@@ -99,9 +99,9 @@ def _send_storage(store: Storage) -> Reduced:
 def _sendable(source: Source) -> "_Call":
     """What unpickles as those values on the CPU: their place in a mapped file, or else their bytes."""
     if isinstance(held := source.held, JoinedLayout):
-        parts = {part: _sendable(part) for part in {run.source for run in held.runs}}
-        runs = [_Call(Run, parts[run.source], run.start, run.length) for run in held.runs]
-        return _Call(Source, _Call(JoinedLayout, runs, held.shape))
+        parts = {part: _sendable(part) for part in {segment.source for segment in held.segments}}
+        segments = [_Call(Segment, parts[segment.source], segment.start, segment.length) for segment in held.segments]
+        return _Call(Source, _Call(JoinedLayout, segments, held.shape))
     return _Call(Source, source.mapped) if source.mapped else _Call(_received_blob, source.values().blob())
 
 

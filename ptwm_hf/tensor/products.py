@@ -6,8 +6,8 @@ import torch
 from torch._ops import OpOverload
 
 from ptwm_hf.codec.views import extent
-from ptwm_hf.layouts.base import Matrix, Table, expert_of_each, reached
-from ptwm_hf.tensor import binding, trials
+from ptwm_hf.layouts.base import Matrix, Table, expert_of_each, experts_with_tokens
+from ptwm_hf.tensor import binding, probes
 from ptwm_hf.tensor.dispatch import aten, shortcut
 from ptwm_hf.tensor.storage import Storage
 from ptwm_hf.tensor.view import KeptView, is_dense, is_kept
@@ -39,7 +39,7 @@ def _multiply(x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None) 
     store, matrix = weight.store, _matrix(x.shape, weight.shape, weight.stride(), weight.storage_offset())
     if not matrix or not is_bias(bias, x, matrix.outputs):
         return NotImplemented
-    on_cpu = x.is_cpu and (x.data_ptr() & 63 == 0, trials.settings())
+    on_cpu = x.is_cpu and (x.data_ptr() & 63 == 0, probes.torch_settings())
     key = matrix, x.shape, x.stride(), None if bias is None else bias.stride(), on_cpu
     result = (store.products.get(key) or binding.bind(store, key, matrix, x, bias))(x, bias)
     return binding.decoding(store, matrix, x, bias)(x, bias) if result is None else result
@@ -81,10 +81,10 @@ def _convolution(func: OpOverload, x: torch.Tensor, weight: torch.Tensor, *rest:
     if not is_kept(weight) or not is_ordinary(x, weight) or not weight.numel():
         return NotImplemented
     store, start, span = weight.store, int(weight.storage_offset()), extent(weight.shape, weight.stride())
-    lead = store.lead(start)
-    buffer = binding.scratch(lead + span, x.dtype, x.device)
-    binding.bind_decode(*store.layout(), start, start + span, lead, is_shared=True)(buffer[lead:])
-    values = buffer.as_strided(weight.shape, weight.stride(), lead)
+    align_offset = store.align_offset(start)
+    buffer = binding.scratch(align_offset + span, x.dtype, x.device)
+    binding.bind_decode(*store.layout(), start, start + span, align_offset, is_shared=True)(buffer[align_offset:])
+    values = buffer.as_strided(weight.shape, weight.stride(), align_offset)
     values.requires_grad = weight.requires_grad  # torch picks the kernel by that too
     return func(x, values, *(part.decoded() if is_kept(part) else part for part in rest))
 
@@ -99,20 +99,20 @@ def _grouped_mm(
     (count, inputs, outputs), store, start = weight.shape, weight.store, int(weight.storage_offset())
     if ends is None or ends.shape != (count,) or weight.stride(0) != inputs * outputs or not is_dense(weight):
         return NotImplemented
-    layout, experts = store.own_layout(), Table(start, count, inputs * outputs)
+    layout, experts = store.layout_without_casts(), Table(start, count, inputs * outputs)
     if store.role.fused and layout and x.shape[1] == inputs and x.numel() and all(value is None for value in rest):
-        if x.is_cpu and (used := reached(ends)) and used[-1][2] == len(x):
+        if x.is_cpu and (used := experts_with_tokens(ends)) and used[-1][2] == len(x):
             return torch.cat([torch.mm(x[first:last], weight[expert]) for expert, first, last in used])
         first = Matrix(start, inputs, outputs, weight.stride(1) == 1)
         if ends.device == x.device and (result := _routed(store, first, x, ends)) is not None:
             return result
     buffer = binding.scratch(weight.numel(), x.dtype, x.device)
     if layout:
-        layout.decode_reached(experts, ends, buffer, len(x))
+        layout.decode_used_experts(experts, ends, buffer, len(x))
     elif not x.is_cpu:  # where `ends` may not be read
         store.read(start, start + weight.numel(), buffer)
     else:
-        for expert, _, _ in reached(ends):
+        for expert, _, _ in experts_with_tokens(ends):
             at = expert * experts.width
             store.read(start + at, start + at + experts.width, buffer[at:])
     return func(x, buffer.as_strided(weight.shape, weight.stride()), ends, *rest)
@@ -122,7 +122,7 @@ def _routed(store: Storage, first: Matrix, x: torch.Tensor, ends: torch.Tensor) 
     """The fused product with each vector's own expert, which the device looks up itself."""
     key, products = (first, len(ends), len(x)), store.products
     if not (product := products.get(key)):
-        layout = store.own_layout()
+        layout = store.layout_without_casts()
         if not (product := layout.bind_routed(first, len(ends), len(x)) if layout else None):
             return None
         binding.remember(products, key, product)

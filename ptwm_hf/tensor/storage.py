@@ -10,6 +10,7 @@ import math
 import multiprocessing
 import weakref
 from collections.abc import Callable, Hashable
+from typing import NoReturn
 
 import torch
 from torch.utils._python_dispatch import _disable_current_modes
@@ -19,13 +20,45 @@ from ptwm_hf.codec.levels import DTYPES, Levels
 from ptwm_hf.codec.native import heap
 from ptwm_hf.codec.nodes.node import windows
 from ptwm_hf.codec.views import extent
+from ptwm_hf.errors import PtwmError
 from ptwm_hf.layouts.base import EXACT, Layout, Product, Role, empty
 from ptwm_hf.layouts.joined import parts_of
 from ptwm_hf.layouts.levels.layout import LevelsLayout
 from ptwm_hf.layouts.plain import PlainLayout
 from ptwm_hf.layouts.source import Source
 from ptwm_hf.layouts.tiered.layout import TieredLayout
-from ptwm_hf.tensor.refusals import AbsentMemory, needs_plain
+
+
+def needs_plain(action: str) -> PtwmError:
+    return PtwmError(f"{action} needs an ordinary weight, but this one is compressed; call decompress_model(model)")
+
+
+def refused(action: str) -> Callable[..., NoReturn]:
+    def method(*args: object, **kwargs: object) -> NoReturn:
+        raise needs_plain(action)
+
+    return method
+
+
+class AbsentMemory(torch.UntypedStorage):
+    """What `untyped_storage()` gives: a size and an identity, by which libraries find ties, but no bytes.
+
+    It lies on the meta device, so that torch's C++ side, too, refuses to put it under a tensor.
+    """
+
+    token: int
+
+    def data_ptr(self) -> int:
+        return self.token
+
+    def __repr__(self) -> str:
+        return f"AbsentMemory(nbytes={self.nbytes()})"
+
+    # Every other method that reaches for the bytes goes through one of these.
+    __getitem__ = __setitem__ = __iter__ = __reduce__ = refused("Access to a weight's storage")
+    clone = copy_ = fill_ = resize_ = byteswap = share_memory_ = refused("Access to a weight's storage")
+    cpu = cuda = to = type = pin_memory = _to = _write_file = refused("Access to a weight's storage")
+
 
 Casts = tuple[torch.dtype, ...]
 
@@ -66,21 +99,21 @@ class BaseStorage:
 class Storage(BaseStorage):
     """The values are the source's, converted to each of `casts` in turn.
 
-    `skew` is how many elements past an aligned address the plain values began.
+    `first_align_offset` is how many elements past an aligned address the plain values began.
     """
 
     # Other processes hold the same values, and would not see a write.
     is_shared = False  # by `share_memory_`, with any process
     is_sent = False  # to or from a process that multiprocessing knows
     writes = 0  # how often the values have been lent, and so may have changed
-    is_part = False  # of a checkpoint that is being loaded, whose tensors may be joined into one weight
+    is_checkpoint_part = False  # of a checkpoint that is being loaded, whose tensors may be joined into one weight
     is_foreign = False  # lent memory that something other than a tensor may write to, so it is never taken back
     _before: tuple[Source, Casts] | None = None  # what it held when the values were lent
     _handle: Callable[[], torch.Tensor | None] = staticmethod(lambda: None)
 
-    def __init__(self, source: Source, casts: Casts = (), role: Role = EXACT, skew: int = 0) -> None:
+    def __init__(self, source: Source, casts: Casts = (), role: Role = EXACT, first_align_offset: int = 0) -> None:
         super().__init__(casts[-1] if casts else source.dtype, math.prod(source.shape), source.device)
-        self.role, self.skew = role, skew
+        self.role, self.first_align_offset = role, first_align_offset
         self._hold(source, casts)
 
     def _hold(self, source: Source, casts: Casts) -> None:
@@ -92,7 +125,7 @@ class Storage(BaseStorage):
     @classmethod
     def borrowed_from(cls, tensor: torch.Tensor, shape: tuple[int, ...] | None, role: Role) -> "Storage":
         """A storage in all the memory that `tensor` lies in. `shape` is how to encode that memory, if not flat."""
-        settle_all()
+        recompress_all()
         memory = tensor.untyped_storage()
         store = cls(_plain_source(tensor, shape or (memory.nbytes() // tensor.itemsize,)), role=role)
         store.is_lent, store.is_foreign = True, not memory.resizable() or (tensor.is_cpu and memory.is_shared())
@@ -105,7 +138,7 @@ class Storage(BaseStorage):
             source, casts = self.source, self.casts
         return source.layout(self.role), casts
 
-    def own_layout(self) -> Layout | None:
+    def layout_without_casts(self) -> Layout | None:
         """The layout, if its values are this storage's with no conversion, and never change."""
         with forks.LOCK:
             source = None if self.casts or self.is_lent else self.source
@@ -120,23 +153,23 @@ class Storage(BaseStorage):
         return out
 
     def decoded(self, size: tuple[int, ...], stride: tuple[int, ...], offset: int) -> torch.Tensor:
-        span, lead = extent(size, stride), self.lead(offset)
-        buffer = empty(lead + span, self.dtype, self.device)
+        span, align_offset = extent(size, stride), self.align_offset(offset)
+        buffer = empty(align_offset + span, self.dtype, self.device)
         if span:
-            self.read(offset, offset + span, buffer[lead:] if lead else buffer)
-        return buffer.as_strided(size, stride, lead)
+            self.read(offset, offset + span, buffer[align_offset:] if align_offset else buffer)
+        return buffer.as_strided(size, stride, align_offset)
 
-    def lead(self, offset: int) -> int:
+    def align_offset(self, offset: int) -> int:
         """How many elements past an aligned address the plain value at `offset` would lie."""
-        return (offset + self.skew) % (ALIGNMENT // self.dtype.itemsize)
+        return (offset + self.first_align_offset) % (ALIGNMENT // self.dtype.itemsize)
 
     def snapshot(self) -> tuple[Source, Casts]:
         """A source and casts that hold the present values, and never change."""
         with forks.LOCK, _disable_current_modes():
-            self.settle()
+            self.recompress()
             return (compressed(self._values(), self.role), ()) if self.is_lent else (self.source, self.casts)
 
-    def leaving(self) -> tuple[Source, Casts]:
+    def snapshot_for_move(self) -> tuple[Source, Casts]:
         """As `snapshot`, for a move. That may change the source's layout, and products would keep the old one alive."""
         self.products = {}
         return self.snapshot()
@@ -150,7 +183,7 @@ class Storage(BaseStorage):
                 source.layout(role)
             self._hold(source, self.casts)
 
-    def keep_fusing(self) -> None:
+    def apply_casts_if_fused(self) -> None:
         """Encode the values again if casts keep them from being fused: a kernel multiplies in the dtype that is held.
 
         Levels would grow and a mapped weight would become private, so those stay as they are.
@@ -173,7 +206,7 @@ class Storage(BaseStorage):
                 self._hold(source, ())
             return self._values(flat=True)
 
-    def settle(self, discard: bool = False) -> None:
+    def recompress(self, discard: bool = False) -> None:
         """Compress the values again, if nothing else holds them. With `discard`, as they were before they were lent."""
         with forks.LOCK, _disable_current_modes():
             if not self.is_lent or self.is_foreign or (self._is_borrowed() and not discard):
@@ -189,18 +222,24 @@ class Storage(BaseStorage):
             if self.numel >= _WORTH_RETURNING:
                 heap.trim()
 
-    def has_peers(self) -> bool:
+    def is_seen_by_other_processes(self) -> bool:
         return self.is_shared or (
             self.is_sent and bool(multiprocessing.parent_process() or multiprocessing.active_children())
         )
 
-    def written(self) -> None:
+    def after_write(self) -> None:
         """Called after each write."""
         with forks.LOCK:
             is_captured = bool(self._before and self._before[0].is_captured)
-            readers = "other processes have" if self.has_peers() else "a CUDA graph has" if is_captured else None
+            readers = (
+                "other processes have"
+                if self.is_seen_by_other_processes()
+                else "a CUDA graph has"
+                if is_captured
+                else None
+            )
             if readers and self.is_lent and not self._is_unchanged():
-                self.settle(discard=True)
+                self.recompress(discard=True)
                 raise needs_plain(f"A write that {readers} to see")
         if (handle := self._handle()) is not None:
             torch.autograd.graph.increment_version(handle)  # a compiled graph has saved it for backward
@@ -267,10 +306,10 @@ def have_same_bits(layout: Layout, other: Layout, casts: Casts) -> bool:
     return True
 
 
-def settle_all() -> None:
+def recompress_all() -> None:
     for reference in _lent.valuerefs():
         if store := reference():
-            store.settle()
+            store.recompress()
 
 
 def _plain_source(tensor: torch.Tensor, shape: tuple[int, ...]) -> Source:

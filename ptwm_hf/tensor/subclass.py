@@ -16,8 +16,7 @@ from torch.utils._python_dispatch import _disable_current_modes
 from ptwm_hf.layouts.base import EXACT, Role
 from ptwm_hf.tensor import compiling, composites, dispatch
 from ptwm_hf.tensor.conversions import storage_of
-from ptwm_hf.tensor.refusals import needs_plain
-from ptwm_hf.tensor.storage import Storage, settle_all
+from ptwm_hf.tensor.storage import Storage, needs_plain, recompress_all
 from ptwm_hf.tensor.view import Geometry, KeptView, in_memory_order, is_dense, is_kept
 
 _DATA = vars(torch._C.TensorBase)["data"]
@@ -27,9 +26,9 @@ def _on_borrowed(name: str) -> Callable[..., object]:
     """The method `name` of an ordinary tensor that shares the values."""
 
     def method(self: KeptView, *args: object, **kwargs: object) -> object:
-        if self.store.has_peers():
+        if self.store.is_seen_by_other_processes():
             raise needs_plain(f"{name} of a weight that other processes share")
-        settle_all()
+        recompress_all()
         plain = self.borrowed().requires_grad_(self.requires_grad)
         result = getattr(plain, name)(*(a.decoded() if is_kept(a) else a for a in args), **kwargs)
         return self if result is plain else result
@@ -79,7 +78,7 @@ class CompressedTensor(KeptView):
         if not is_kept(values):
             values = self._sharing(values)
         elif values.dtype != self.dtype and not values.store.is_traced:  # as `Module.to` does it
-            values.store.keep_fusing()
+            values.store.apply_casts_if_fused()
         _DATA.__set__(self, values)
         self.store = values.store
         vars(self).pop("_handle", None)

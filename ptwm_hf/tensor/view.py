@@ -5,8 +5,7 @@ from typing import NamedTuple, Self, TypeGuard
 
 import torch
 
-from ptwm_hf.tensor.refusals import needs_plain
-from ptwm_hf.tensor.storage import BaseStorage, Storage
+from ptwm_hf.tensor.storage import BaseStorage, Storage, needs_plain
 
 
 class Geometry(NamedTuple):

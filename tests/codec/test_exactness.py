@@ -82,7 +82,7 @@ def test_more_than_2_to_the_31_elements():
 
 @pytest.mark.parametrize("size", [(129, 256), (270, 131), (270, 520)])
 def test_the_specimens_are_what_they_claim(size):
-    roots = [type(t.parse(t.encode(*specimen)).root).__name__ for specimen in t.specimens(*size).values()]
+    roots = [type(t.parse(t.encode(*sample)).root).__name__ for sample in t.specimens(*size).values()]
     lossless = "Verbatim Constant Zstd Tiered Tiered Rans Rans Sparse Unchanged Delta Delta"
     assert " ".join(roots) == f"{lossless} FixedPoint Rowwise Calibrated Calibrated"
 

@@ -28,7 +28,7 @@ def test_eight_processes_start_cold_together(tmp_path):
     environment = {"PTWM_HF_CACHE": str(tmp_path), "NUMBA_DISABLE_JIT": "1"}
     with ThreadPoolExecutor(8) as pool:
         list(pool.map(lambda _: run_code(ROUND_TRIP, env=environment), range(8)))
-    assert len(list(tmp_path.glob(f"tiered-2-{isa.default()}-*.bin"))) == 1
+    assert len(list(tmp_path.glob(f"*.tiered-2-{isa.default()}-*.bin"))) == 1
 
 
 def test_two_kinds_of_cpu_share_a_cache(compilations):
@@ -66,5 +66,5 @@ def test_no_writable_cache(compilations, monkeypatch, tmp_path):
 
 
 def test_libraries_of_one_name_in_two_layouts_are_kept_apart(compilations):
-    libraries = [f"ptwm_hf.layouts.{layout}.kernels.products" for layout in ("tiered", "levels")]
+    libraries = [f"ptwm_hf.layouts.{layout}.kernels" for layout in ("tiered", "levels")]
     assert len({cache.object_code(library, "bfloat16", "avx2") for library in libraries}) == 2

@@ -14,6 +14,7 @@ from ptwm_hf.codec.levels import joined
 from ptwm_hf.codec.native.engine import Engine
 from ptwm_hf.layouts import choice
 from ptwm_hf.layouts.base import EXACT, Table
+from ptwm_hf.layouts.device import rows
 from ptwm_hf.layouts.device.kernel_layout import REFERENCE_SCRATCH
 from ptwm_hf.layouts.float_rows import format as float_format
 from ptwm_hf.layouts.float_rows.layout import FloatRowLayout
@@ -21,8 +22,8 @@ from ptwm_hf.layouts.level_rows import packing as level_packing
 from ptwm_hf.layouts.level_rows.layout import LevelRowLayout
 from ptwm_hf.layouts.levels.layout import LevelsLayout
 from ptwm_hf.layouts.plain import PlainLayout
-from ptwm_hf.layouts.rows import layout as rows
-from ptwm_hf.layouts.tiles import packing, reference
+from ptwm_hf.layouts.tiles import format as tile_format
+from ptwm_hf.layouts.tiles import packing
 from tests.support import devices, layouts
 from tests.support import tensors as t
 from tests.support.files import ROOT, run_python
@@ -149,7 +150,7 @@ def test_levels_in_rows_too_short_to_gain_go_as_floats():
 @pytest.mark.parametrize("kind", ["tiles", "float rows", "levels"])
 def test_the_torch_back_ends_scratch_is_bounded(monkeypatch, kind):
     window = 32 * 1024
-    monkeypatch.setattr(reference, "WINDOW", window)
+    monkeypatch.setattr(tile_format, "REFERENCE_WINDOW", window)
     monkeypatch.setattr(rows, "REFERENCE_WINDOW", window)
     if kind == "levels":
         layout, values = TARGET.level_rows(levels := t.levels(250, 1000, centred=True)), t.values_of(levels)
@@ -189,7 +190,7 @@ def test_models_on_a_gpu(saved, name):
     moved = Auto.from_pretrained(saved(name), quantization_config=KEEP).to("cuda")
     for model in (Auto.from_pretrained(saved(name), device_map="cuda"), kept, moved):
         assert same(model(TOKENS.cuda()).logits, expected)
-    assert all(model.lm_head.weight.store.own_layout().data.is_cuda for model in (kept, moved))
+    assert all(model.lm_head.weight.store.layout_without_casts().data.is_cuda for model in (kept, moved))
 
 
 @needs_gpu

@@ -142,7 +142,7 @@ def test_inputs_out_of_range_get_the_exact_product(case):
     x[1, 63] = {"nan": torch.nan, "inf": torch.inf, "far apart": 1e7}.get(case, 0)
     kept = t.kept_levels(levels)
     kept.store.set_role(layouts.FUSED)
-    assert layouts.product(kept.store.own_layout(), Matrix(0, 400, 70, True), x, None) is None
+    assert layouts.product(kept.store.layout_without_casts(), Matrix(0, 400, 70, True), x, None) is None
     assert t.same(x @ kept.t(), x @ t.values_of(levels).t())
 
 

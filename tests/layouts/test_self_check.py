@@ -8,7 +8,7 @@ import torch
 import ptwm_hf
 from ptwm_hf.layouts.base import Matrix, Table
 from ptwm_hf.layouts.device import backends, launch, self_check
-from ptwm_hf.layouts.device.launch import Mode
+from ptwm_hf.layouts.device.launch import LaunchMode
 from ptwm_hf.layouts.float_rows.layout import FloatRowLayout
 from ptwm_hf.layouts.level_rows.layout import LevelRowLayout
 from ptwm_hf.layouts.tiles.layout import TileLayout
@@ -86,7 +86,7 @@ def no_compiler(*arguments, **options):
 
 def test_a_sound_kernel_is_tried_once_for_all_its_batch_sizes(kernels, monkeypatch):
     assert all(kernels.use())
-    monkeypatch.setattr(type(kernels.layout), "specimen", no_compiler)
+    monkeypatch.setattr(type(kernels.layout), "sample", no_compiler)
     assert all(kernels.use()) and kernels.layout.bind_linear(Matrix(0, 512, 4, True), (2, 2))
 
 
@@ -135,8 +135,8 @@ def test_a_faulty_product_is_not_used(kernels, fault):
 @pytest.mark.parametrize(
     ("is_faulty", "chosen", "instead"),
     [
-        (lambda mode: mode.uses_ptx, Mode(is_direct=True), "its twin without PTX"),
-        (lambda mode: mode.is_direct, Mode(uses_ptx=True), "Triton's public launch"),
+        (lambda mode: mode.uses_ptx, LaunchMode(is_direct=True), "its twin without PTX"),
+        (lambda mode: mode.is_direct, LaunchMode(uses_ptx=True), "Triton's public launch"),
     ],
 )
 def test_ptx_and_the_direct_launch_each_have_a_fallback(kind, is_faulty, chosen, instead, monkeypatch):

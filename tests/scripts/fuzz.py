@@ -84,7 +84,7 @@ def test_one(data):
 
 
 def seeds(folder):
-    yield from ((blob, t.encode(*specimen).tobytes()) for specimen in t.specimens(24).values())
+    yield from ((blob, t.encode(*sample).tobytes()) for sample in t.specimens(24).values())
     ptwm_hf.save_file({"w": t.weights(4, 90), "b": t.weights(2)}, folder / "plain", {"format": "pt"})
     ptwm_hf.decompress_checkpoint(folder / "plain", folder / "back")
     ptwm_hf.compress_checkpoint(folder / "back", folder / "small", ptwm_hf.PtwmConfig(lossy="rowwise"))

@@ -55,6 +55,6 @@ if __name__ == "__main__":
     mapped.load_state_dict(tensors, assign=True)
     (folder / "model.safetensors").unlink()
     for name in ("0.weight", "1.weight"):
-        tensors[name].store.is_part = True
+        tensors[name].store.is_checkpoint_part = True
     stack = torch.stack([tensors["0.weight"], tensors["1.weight"]])
     torch.multiprocessing.spawn(work, (folder, plain, ptwm_hf.compress_model(copy.deepcopy(plain)), mapped, stack), 2)

@@ -131,7 +131,7 @@ def kept(tensor):
 
 
 def layout_of(weight):
-    return weight.store.own_layout()
+    return weight.store.layout_without_casts()
 
 
 def test_the_torch_back_end():

@@ -18,7 +18,7 @@ from benchmarks import gpu_counts
 from ptwm_hf.layouts.base import Matrix, Table
 from ptwm_hf.layouts.device import self_check
 from ptwm_hf.layouts.device.kernel_layout import Read
-from ptwm_hf.layouts.device.launch import Mode
+from ptwm_hf.layouts.device.launch import LaunchMode
 from tests.support import devices, ptx, quick_interpreter  # noqa: F401
 from tests.support import tensors as t
 
@@ -83,12 +83,12 @@ def launches_of(layout, batches=(), transposed=True):
     matrix = Matrix(0, columns, rows, True) if transposed else Matrix(0, rows, columns, False)
     out, picks = torch.empty(layout.numel, dtype=layout.dtype), torch.zeros(1, dtype=torch.int64)
     with gpu_counts.recorded_launches() as launches:
-        layout.bind_read_kernel(Read(Table(0, 1, layout.numel)), Mode())(out)
-        layout.bind_read_kernel(Read(Table(0, rows, columns), 1), Mode())(out, picks)
+        layout.bind_read_kernel(Read(Table(0, 1, layout.numel)), LaunchMode())(out)
+        layout.bind_read_kernel(Read(Table(0, rows, columns), 1), LaunchMode())(out, picks)
         for batch in batches:
             plan, x = layout.plan(matrix, batch or 1, int(not batch)), out.new_empty(batch or 1, matrix.inputs)
             for uses_ptx in {False, plan.has_ptx}:
-                product = layout.bind_product_kernel(plan, matrix, (len(x),), Mode(uses_ptx=uses_ptx))
+                product = layout.bind_product_kernel(plan, matrix, (len(x),), LaunchMode(uses_ptx=uses_ptx))
                 product(x, None, *([] if batch else [picks]))
     return launches
 
@@ -140,8 +140,8 @@ def check_trials_launch_the_real_kernels():
         return {launch.source()[0].hash() for launch in launches}
 
     def trusting(layout, variant, what, fallback, trial, has_ptx):
-        tried.update(binaries(lambda: trial(Mode(uses_ptx=has_ptx))))
-        return Mode(uses_ptx=has_ptx)
+        tried.update(binaries(lambda: trial(LaunchMode(uses_ptx=has_ptx))))
+        return LaunchMode(uses_ptx=has_ptx)
 
     memory, picks = t.weights(1 << 19), torch.zeros(9, dtype=torch.int64)
     for rows, width, at in [(1, 64, 0), (16, 33, 1), (1100, 4096, 8)]:

@@ -8,11 +8,11 @@ import torch
 import ptwm_hf
 from ptwm_hf.codec.levels import joined
 from ptwm_hf.layouts.base import EXACT, Matrix, Role, Table
+from ptwm_hf.layouts.device.rows import Stack
 from ptwm_hf.layouts.float_rows import format as float_format
 from ptwm_hf.layouts.float_rows.layout import FloatRowLayout
 from ptwm_hf.layouts.level_rows.layout import LevelRowLayout
 from ptwm_hf.layouts.plain import PlainLayout
-from ptwm_hf.layouts.rows.stack import Stack
 from ptwm_hf.layouts.tiles import packing
 from ptwm_hf.layouts.tiles.layout import TileLayout
 from tests.support import tensors as t
@@ -131,7 +131,7 @@ def check_experts(target):
             out, expected = values.new_zeros(7300, device=target.device), torch.zeros_like(values)
             expected[decoded] = values[decoded]
             on_device = torch.tensor(ends, dtype=torch.int32, device=target.device)
-            layout.decode_reached(Table(0, 6, 1200), on_device, out, ends[-1])
+            layout.decode_used_experts(Table(0, 6, 1200), on_device, out, ends[-1])
             assert same(out[:7200], expected.view(-1)) and not out[7200:].any()
 
 

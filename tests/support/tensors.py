@@ -96,7 +96,7 @@ def kept_levels(levels):
 
 
 def calibrated(levels):
-    """A specimen: the values of `levels`, and a recipe that knows their steps."""
+    """A sample: the values of `levels`, and a recipe that knows their steps."""
     steps = StepBook()
     for band in levels.bands():
         steps.add_band(band, levels.dtype)

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 import ptwm_hf
 from ptwm_hf.codec.native import isa
 from ptwm_hf.layouts.base import Matrix
-from ptwm_hf.tensor import banding
+from ptwm_hf.tensor import probes
 from ptwm_hf.tensor.subclass import CompressedTensor, compress
 from tests.support import layouts
 from tests.support.tensors import same, weights
@@ -127,7 +127,7 @@ def test_banding_notices_another_order_of_summation(monkeypatch):
         return multiply(x.flip(1), matrix.t().flip(1).t()) if matrix.shape[1] == 9000 else multiply(x, matrix)
 
     monkeypatch.setattr(torch, "mm", by_shape)
-    assert not banding.exact_width(weights(1, 1000), Matrix(0, 1000, 9000, True), False)
+    assert not probes.exact_band_width(weights(1, 1000), Matrix(0, 1000, 9000, True), False)
 
 
 @pytest.mark.parametrize("instructions", VECTOR_ISAS)

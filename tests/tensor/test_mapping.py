@@ -14,7 +14,7 @@ from ptwm_hf import PtwmConfig
 from ptwm_hf.codec.encoder import Encoder
 from ptwm_hf.codec.jobs import PAGE
 from ptwm_hf.codec.pages import Pages
-from ptwm_hf.layouts.source import Unparsed
+from ptwm_hf.layouts.source import UnparsedBlob
 from tests.support import layouts
 from tests.support.files import contents, damage
 from tests.support.models import ARCHITECTURES, TOKENS, build, run, same_weights
@@ -87,7 +87,7 @@ def test_only_the_experts_that_tokens_reach_are_touched(saved):
     model = Auto.from_pretrained(saved("moe"), quantization_config=MAPPED)
     model(TOKENS[:1, :1])
     parts = layouts.parts(model.model.layers[0].mlp.experts.gate_up_proj)
-    assert (len(parts), sum(not isinstance(part, Unparsed) for part in parts)) == (16, 4)
+    assert (len(parts), sum(not isinstance(part, UnparsedBlob) for part in parts)) == (16, 4)
 
 
 def test_the_file_and_the_model_never_change_each_other(saved, tmp_path):

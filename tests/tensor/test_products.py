@@ -14,7 +14,7 @@ from ptwm_hf.codec.native import isa
 from ptwm_hf.layouts.base import Matrix
 from ptwm_hf.layouts.tiered import layout as tiered
 from ptwm_hf.layouts.tiered.layout import TieredLayout
-from ptwm_hf.tensor import banding, orders
+from ptwm_hf.tensor import probes
 from ptwm_hf.tensor.subclass import compress
 from tests.support import layouts
 from tests.support.tensors import same, weights, with_outliers
@@ -41,9 +41,9 @@ def threads():
 
 @pytest.fixture
 def fresh_trials():
-    yield [module._try.cache_clear() for module in (banding, orders)]
-    for module in (banding, orders):
-        module._try.cache_clear()
+    yield [probe.cache_clear() for probe in (probes._probe_bands, probes._probe_orders)]
+    for probe in (probes._probe_bands, probes._probe_orders):
+        probe.cache_clear()
 
 
 def cancelling(rows, columns, batch, dtype):
@@ -142,10 +142,10 @@ def test_the_trial_notices_another_arithmetic(change, fresh_trials, monkeypatch)
 
     real, question = torch.addmm, (weights(1, 2048), Matrix(0, 2048, 3001, True), weights(3001))
     monkeypatch.setattr(torch.backends.mkldnn, "enabled", False)
-    assert orders.exact_order(*question) == tiered.LANES
-    orders._try.cache_clear()
+    assert probes.exact_order(*question) == tiered.LANES
+    probes._probe_orders.cache_clear()
     monkeypatch.setattr(torch, "addmm", addmm)
-    assert orders.exact_order(*question) is None
+    assert probes.exact_order(*question) is None
 
 
 @pytest.mark.parametrize("dtype", [*HALVES, torch.float32], ids=str)
@@ -161,7 +161,7 @@ def test_a_large_matrix_is_decoded_in_bands(decoded, monkeypatch):
     monkeypatch.setattr(torch.backends.mkldnn, "enabled", False)  # torch's own kernel takes each row alone
     plain, x = weights(9000, 1000), weights(2, 1000, seed=1)
     assert same(F.linear(x, compress(plain)), F.linear(x, plain))
-    assert len(decoded) > 1 and sum(decoded) == plain.numel() and 2 * max(decoded) <= banding.BAND_BYTES
+    assert len(decoded) > 1 and sum(decoded) == plain.numel() and 2 * max(decoded) <= probes.BAND_BYTES
 
 
 @needs_vectors

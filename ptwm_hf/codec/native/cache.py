@@ -34,9 +34,9 @@ def directory() -> Path:
 
 
 def object_code(library: str, variant: str, isa: str) -> bytes:
-    """The kernels of the module `library`, which lies in a package `kernels` beside the `jobs` that describe them."""
-    package, _, name = library.rpartition(".kernels.")
-    path = directory() / f"{name}-{variant}-{isa}-{_source_hash(package)}.bin"
+    """Return the compiled kernels of the module `library`, whose name must contain "kernels"."""
+    package = library.split(".")[1]  # codec or layouts
+    path = directory() / f"{library}-{variant}-{isa}-{_source_hash(package)}.bin"
     if code := _read(path):
         return code
     with contextlib.ExitStack() as stack:
@@ -83,8 +83,8 @@ def run_compiler(*arguments: str) -> bytes:
 def _source_hash(package: str) -> str:
     import llvmlite.binding
 
-    siblings = _CODEC.parents[1].joinpath(*package.split(".")).parent  # a layout's kernels may use another's
-    own = [*siblings.glob("*/jobs.py"), *siblings.glob("*/kernels/*.py")]
+    folder = _CODEC.parent / package  # all of it, because one layout's kernels may use another's
+    own = [path for path in folder.rglob("*.py") if path.stem == "jobs" or "kernels" in str(path.relative_to(folder))]
     with forks.LOCK:
         digest = xxhash.xxh3_64(f"{package} {llvmlite.__version__} {llvmlite.binding.get_process_triple()}".encode())
     for path in sorted({*own, *_CODEC.glob("kernels/*.py"), *_CODEC.glob("language/*.py"), *_COMPILER}):

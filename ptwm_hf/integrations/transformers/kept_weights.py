@@ -81,7 +81,7 @@ class KeptLoad:
 
     def _read(self, stored: StoredTensor, device: torch.device) -> torch.Tensor | None:
         if is_kept(tensor := self._reader(stored, device)):
-            tensor.store.is_part = True
+            tensor.store.is_checkpoint_part = True
         return tensor
 
     def _kept(self, name: str, tensor: torch.Tensor) -> torch.Tensor:

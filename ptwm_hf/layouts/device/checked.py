@@ -26,7 +26,7 @@ class CheckedLayout(KernelLayout):
         self.bind_read(Read(table, len(indices)))(out, indices.long().contiguous())
         return out
 
-    def decode_reached(self, experts: Table, ends: torch.Tensor, out: torch.Tensor, tokens: int) -> None:
+    def decode_used_experts(self, experts: Table, ends: torch.Tensor, out: torch.Tensor, tokens: int) -> None:
         if tokens >= experts.rows:
             self.decode(experts.start, experts.stop, out)
         elif tokens:

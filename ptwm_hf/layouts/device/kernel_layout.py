@@ -7,7 +7,7 @@ from typing import NamedTuple, Self
 import torch
 
 from ptwm_hf.layouts.base import Matrix, Table
-from ptwm_hf.layouts.device.launch import Launch, Mode
+from ptwm_hf.layouts.device.launch import Launch, LaunchMode
 from ptwm_hf.layouts.device.layout import DeviceLayout
 
 # product(x, bias), or for a routed plan product(x, None, experts). x is contiguous.
@@ -24,7 +24,7 @@ class Read(NamedTuple):
     in_place: bool = False  # a picked row goes to the row of the result that has its own number
 
 
-class Plan(NamedTuple):
+class KernelPlan(NamedTuple):
     """The kernel for a product, and its settings. Products with the same plan share one self-check."""
 
     vectors: int = 1  # that a program multiplies
@@ -50,7 +50,7 @@ class KernelLayout(DeviceLayout):
         return True
 
     @abstractmethod
-    def specimen(self, rows: int, is_aligned: bool, is_finite: bool) -> tuple[Self, torch.Tensor]:
+    def sample(self, rows: int, is_aligned: bool, is_finite: bool) -> tuple[Self, torch.Tensor]:
         """A layout of this kind on this device that takes every path of the kernels, and its values on the CPU.
 
         It is a stack of three matrices of `rows` rows.
@@ -61,13 +61,15 @@ class KernelLayout(DeviceLayout):
         """The reference decoder. No shape in it depends on the data, so it never waits for the host."""
 
     @abstractmethod
-    def bind_read_kernel(self, read: Read, mode: Mode) -> Launch:
+    def bind_read_kernel(self, read: Read, mode: LaunchMode) -> Launch:
         """launch(out), or with picks launch(out, indices) for contiguous int64 indices."""
 
     @abstractmethod
-    def plan(self, matrix: Matrix, vectors: int, experts: int = 0) -> Plan | None:
+    def plan(self, matrix: Matrix, vectors: int, experts: int = 0) -> KernelPlan | None:
         """None if no kernel would beat decoding and torch's own product. With `experts`, the vectors are routed."""
 
     @abstractmethod
-    def bind_product_kernel(self, plan: Plan, matrix: Matrix, batch: tuple[int, ...], mode: Mode) -> KernelProduct:
+    def bind_product_kernel(
+        self, plan: KernelPlan, matrix: Matrix, batch: tuple[int, ...], mode: LaunchMode
+    ) -> KernelProduct:
         """The product for an x of shape [*batch, inputs]."""

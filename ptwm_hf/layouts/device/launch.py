@@ -30,7 +30,7 @@ _address = torch.Tensor.data_ptr
 _is_known: dict[type, bool] = {}
 
 
-class Mode(NamedTuple):
+class LaunchMode(NamedTuple):
     """How to run a kernel. The self-check chooses it."""
 
     is_direct: bool = False  # through the binary's own launcher
@@ -42,7 +42,7 @@ def bind(
     grid: Sequence[int],
     layout: DeviceLayout,
     fixed: Sequence[torch.Tensor | int | str | None],
-    mode: Mode,
+    mode: LaunchMode,
     **options: int,
 ) -> Launch:
     """A launch on `layout`'s device, whose last arguments are `fixed`. It keeps the layout alive."""

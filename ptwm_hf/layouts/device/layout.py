@@ -21,9 +21,9 @@ class DeviceLayout(Layout):
 
     def __init__(self, data: torch.Tensor, dtype: torch.dtype, shape: tuple[int, ...]) -> None:
         super().__init__(dtype, shape, data.device)
-        self.hold(data)
+        self.set_buffer(data)
 
-    def hold(self, data: torch.Tensor) -> None:
+    def set_buffer(self, data: torch.Tensor) -> None:
         """Take `data` as the buffer. Subclasses find their parts in it."""
         self.data, self.device = data, data.device
         self.backend = backends.fastest(data.device.type)
@@ -32,7 +32,7 @@ class DeviceLayout(Layout):
     def over(self, data: torch.Tensor) -> Self:
         """These values, in a copy of the buffer."""
         moved = copy.copy(self)
-        moved.hold(data)
+        moved.set_buffer(data)
         return moved
 
     def to(self, device: torch.device, non_blocking: bool = False) -> Self:
@@ -55,7 +55,7 @@ class DeviceLayout(Layout):
             out.view(-1)[: stop - start].view(torch.uint8).copy_(super().decode(start, stop).view(torch.uint8))
         return out
 
-    def decode_reached(self, experts: Table, ends: torch.Tensor, out: torch.Tensor, tokens: int) -> None:
+    def decode_used_experts(self, experts: Table, ends: torch.Tensor, out: torch.Tensor, tokens: int) -> None:
         self.decode(experts.start, experts.stop, out)
 
     def note_use(self) -> None:

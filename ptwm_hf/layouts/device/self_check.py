@@ -1,6 +1,6 @@
 """Trusts no kernel until it has given the CPU's results on its device.
 
-A trial runs the very binary that a real call is about to, launched in the same way, on a specimen. A kernel that
+A trial runs the very binary that a real call is about to, launched in the same way, on a sample. A kernel that
 fails is given up alone.
 """
 
@@ -15,11 +15,11 @@ from ptwm_hf.codec.tensors import CPU, SAME_SIZE_INTEGER
 from ptwm_hf.errors import PtwmError, printable
 from ptwm_hf.layouts.base import Matrix, Table
 from ptwm_hf.layouts.device import backends, launch
-from ptwm_hf.layouts.device.kernel_layout import KernelLayout, Plan, Read
-from ptwm_hf.layouts.device.launch import Launch, Mode
+from ptwm_hf.layouts.device.kernel_layout import KernelLayout, KernelPlan, Read
+from ptwm_hf.layouts.device.launch import Launch, LaunchMode
 
-FEW_ROWS, MANY_ROWS = 10, 83  # of a specimen's matrices: for kernels that take a few rows at a time, and for blocks
-_results: dict[Hashable, Mode | None] = {}
+FEW_ROWS, MANY_ROWS = 10, 83  # of a sample's matrices: for kernels that take a few rows at a time, and for blocks
+_results: dict[Hashable, LaunchMode | None] = {}
 _warned: set[tuple[torch.device, str]] = set()
 
 
@@ -27,14 +27,14 @@ class WrongResult(Exception):
     pass
 
 
-def read_mode(layout: KernelLayout, read: Read) -> Mode | None:
+def read_mode(layout: KernelLayout, read: Read) -> LaunchMode | None:
     """How to run the kernel for `read`, or None if it fails."""
     question = layout.is_aligned(read.table.start, read.table.width), bool(read.picks)
     trial = functools.partial(try_read, layout, *question)
     return _chosen(layout, question, "decoding kernel", "torch's operators, which are much slower", trial, False)
 
 
-def product_mode(layout: KernelLayout, plan: Plan) -> Mode | None:
+def product_mode(layout: KernelLayout, plan: KernelPlan) -> LaunchMode | None:
     """How to run the kernel of `plan`, or None if it fails."""
     trial = functools.partial(try_product, layout, plan)
     return _chosen(layout, plan, "fused kernel", "the exact product, which is slower", trial, plan.has_ptx)
@@ -43,7 +43,7 @@ def product_mode(layout: KernelLayout, plan: Plan) -> Mode | None:
 def torch_reads(layout: KernelLayout) -> bool:
     """Whether the reference decoder works on the layout's device."""
 
-    def trial(mode: Mode) -> None:
+    def trial(mode: LaunchMode) -> None:
         for gathers in (False, True):
             try_read(layout, True, gathers, None)
 
@@ -53,15 +53,20 @@ def torch_reads(layout: KernelLayout) -> bool:
 
 
 def _chosen(
-    layout: KernelLayout, variant: Hashable, what: str, fallback: str, trial: Callable[[Mode], None], has_ptx: bool
-) -> Mode | None:
+    layout: KernelLayout,
+    variant: Hashable,
+    what: str,
+    fallback: str,
+    trial: Callable[[LaunchMode], None],
+    has_ptx: bool,
+) -> LaunchMode | None:
     device = layout.device
     if (key := (device, type(layout), layout.kind, variant)) in _results:
         return _results[key]
     if backends.is_capturing(device):
         raise PtwmError("a kernel is checked on its first use, so run the model once before capturing a CUDA graph")
 
-    def passes(mode: Mode, instead: str) -> bool:
+    def passes(mode: LaunchMode, instead: str) -> bool:
         try:
             if device.type != "meta":  # which has no values
                 trial(mode)
@@ -74,10 +79,10 @@ def _chosen(
 
     failures: list[tuple[str, str]] = []
     mode = None
-    if launch.can_be_direct(device) and passes(Mode(is_direct=True), "Triton's public launch, which is slower"):
-        mode = Mode(is_direct=True)
-    elif passes(Mode(), fallback):
-        mode = Mode()
+    if launch.can_be_direct(device) and passes(LaunchMode(is_direct=True), "Triton's public launch, which is slower"):
+        mode = LaunchMode(is_direct=True)
+    elif passes(LaunchMode(), fallback):
+        mode = LaunchMode()
     if mode and has_ptx and backends.has_ptx(device) and passes(mode._replace(uses_ptx=True), "its twin without PTX"):
         mode = mode._replace(uses_ptx=True)
     for cause, instead in failures[-1:]:
@@ -87,9 +92,9 @@ def _chosen(
     return _results.setdefault(key, mode)
 
 
-def try_read(layout: KernelLayout, is_aligned: bool, gathers: bool, mode: Mode | None) -> None:
+def try_read(layout: KernelLayout, is_aligned: bool, gathers: bool, mode: LaunchMode | None) -> None:
     """Without a `mode`, it tries the reference decoder."""
-    specimen, values = layout.specimen(FEW_ROWS, is_aligned, is_finite=False)
+    sample, values = layout.sample(FEW_ROWS, is_aligned, is_finite=False)
     values = values.flatten(0, 1).view(SAME_SIZE_INTEGER[values.itemsize])
     width, count = values.shape[1], FEW_ROWS + 1
     table, picks = Table(width, count, width), torch.tensor([3, 0, count - 1, 3], device=CPU)
@@ -99,7 +104,7 @@ def try_read(layout: KernelLayout, is_aligned: bool, gathers: bool, mode: Mode |
     else:
         cases = [(Read(Table(width, 1, count * width)), slice(count), slice(count))]
     for read, targets, rows in cases:
-        run: Launch = specimen.bind_read_kernel(read, mode) if mode else functools.partial(specimen.read_by_torch, read)
+        run: Launch = sample.bind_read_kernel(read, mode) if mode else functools.partial(sample.read_by_torch, read)
         expected = torch.ones_like(values)
         expected[targets] = values[1:][rows]
         for _ in range(_calls(mode)):
@@ -109,8 +114,8 @@ def try_read(layout: KernelLayout, is_aligned: bool, gathers: bool, mode: Mode |
                 raise WrongResult(f"wrong {layout.dtype} weights")
 
 
-def try_product(layout: KernelLayout, plan: Plan, mode: Mode) -> None:
-    specimen, values = layout.specimen(MANY_ROWS if plan.rows > FEW_ROWS else FEW_ROWS, plan.is_aligned, is_finite=True)
+def try_product(layout: KernelLayout, plan: KernelPlan, mode: LaunchMode) -> None:
+    sample, values = layout.sample(MANY_ROWS if plan.rows > FEW_ROWS else FEW_ROWS, plan.is_aligned, is_finite=True)
     stack = values[1:].transpose(1, 2) if plan.transposed else values[1:]
     (_, inputs, outputs), device, random = stack.shape, layout.device, np.random.default_rng(1)
     count = 2 if plan.vectors == 1 else max(plan.vectors - 1, 2)
@@ -121,7 +126,7 @@ def try_product(layout: KernelLayout, plan: Plan, mode: Mode) -> None:
     matrices = stack.double()
     exact = torch.stack([vector @ matrices[expert] for vector, expert in zip(x.double(), experts, strict=True)])
     magnitudes = matrices.abs().sum(1)[experts]
-    product = specimen.bind_product_kernel(
+    product = sample.bind_product_kernel(
         plan, Matrix(inputs * outputs, inputs, outputs, plan.transposed), (count,), mode
     )
     for call in range(_calls(mode)):
@@ -134,7 +139,7 @@ def try_product(layout: KernelLayout, plan: Plan, mode: Mode) -> None:
             raise WrongResult(f"a wrong {layout.dtype} product")
 
 
-def _calls(mode: Mode | None) -> int:
+def _calls(mode: LaunchMode | None) -> int:
     """A direct launch begins with its second call."""
     return 2 if mode and mode.is_direct else 1
 

@@ -19,8 +19,7 @@ import torch
 from ptwm_hf.codec.nodes.node import windows
 from ptwm_hf.layouts.base import Layout
 from ptwm_hf.layouts.device.layout import decode_to, join_sections, split_sections
-from ptwm_hf.layouts.rows.layout import with_entries
-from ptwm_hf.layouts.rows.stack import GROUP, Stack
+from ptwm_hf.layouts.device.rows import GROUP, Stack, with_entries
 
 WINDOW = 1 << 22  # weights packed at once
 _SMALL_BITS = 0x87FF - 0x10000  # as an int16
@@ -28,7 +27,7 @@ _ONE, _TOO_LARGE = 1 << 7, 16 << 7  # magnitudes of a small float: the least but
 _LARGEST_SHIFT = 127  # so that the scale is finite
 
 
-class Counts(NamedTuple):
+class ExceptionCounts(NamedTuple):
     exceptions: int
     most_in_a_row: int
 
@@ -43,7 +42,7 @@ class FloatRows(NamedTuple):
     values: torch.Tensor
 
     @classmethod
-    def within(cls, data: torch.Tensor, stack: Stack, counts: Counts) -> "FloatRows":
+    def within(cls, data: torch.Tensor, stack: Stack, counts: ExceptionCounts) -> "FloatRows":
         rows, listed = stack.matrices * stack.rows, (counts.exceptions + 1,)
         dense = [(torch.int16, (rows, 3, stack.groups * GROUP // 4)), (torch.int16, (rows,))]
         return cls(
@@ -51,7 +50,9 @@ class FloatRows(NamedTuple):
         )
 
 
-def pack(values: Layout, stack: Stack, device: torch.device, share: float) -> tuple[torch.Tensor, Counts] | None:
+def pack(
+    values: Layout, stack: Stack, device: torch.device, share: float
+) -> tuple[torch.Tensor, ExceptionCounts] | None:
     """The buffer, made on `device`; or None if more than that share of any window's weights are exceptions.
 
     It waits for the device only once all windows are queued, so the CPU decodes one while the device packs another.
@@ -62,20 +63,20 @@ def pack(values: Layout, stack: Stack, device: torch.device, share: float) -> tu
     if any(total > len(room) for total, room in zip(totals, places, strict=True)) or sum(totals) >= 1 << 31:
         return None
     starts = torch.constant_pad_nd(torch.cat(counts).cumsum(0), (1, 0)).int()
-    return join_sections([words, scales, [starts], _listed(places, totals), _listed(exceptions, totals)]), Counts(
-        sum(totals), most
-    )
+    return join_sections(
+        [words, scales, [starts], _listed(places, totals), _listed(exceptions, totals)]
+    ), ExceptionCounts(sum(totals), most)
 
 
-def unpack(held: FloatRows, counts: Counts, rows: torch.Tensor) -> torch.Tensor:
+def unpack(sections: FloatRows, counts: ExceptionCounts, rows: torch.Tensor) -> torch.Tensor:
     """The bits of those rows, with their padding."""
-    a, b, c = held.words[rows].unbind(1)
+    a, b, c = sections.words[rows].unbind(1)
     fourth = (a >> 11 & 0xF) | (b >> 7 & 0xF0) | (c >> 3 & 0x700) | (c >> 14 << 15)
     small = torch.cat([a, b, c, fourth], 1) & _SMALL_BITS
-    shifts = held.scales[rows, None] - (127 << 7)
+    shifts = sections.scales[rows, None] - (127 << 7)
     bits = torch.where(small & 0x7FFF == 0, small, small + shifts)
-    listed = held.starts[rows], held.starts[rows + 1], counts.most_in_a_row
-    return with_entries(bits, *listed, lambda numbers: (held.places[numbers], held.values[numbers]))
+    listed = sections.starts[rows], sections.starts[rows + 1], counts.most_in_a_row
+    return with_entries(bits, *listed, lambda numbers: (sections.places[numbers], sections.values[numbers]))
 
 
 def _rows(values: Layout, stack: Stack, device: torch.device) -> Iterator[torch.Tensor]:

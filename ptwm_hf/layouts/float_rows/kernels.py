@@ -6,8 +6,18 @@ Every product of a small float and its scale is exact. Kernels that take two wei
 import triton
 import triton.language as tl
 
-from ptwm_hf.layouts.device.arithmetic import add_product, halves, load_floats, load_pairs, rounded, widened
-from ptwm_hf.layouts.rows.kernels import expert_of, kernel, source_and_target, store_sums
+from ptwm_hf.layouts.device.triton_common import (
+    add_product,
+    expert_of,
+    halves,
+    kernel,
+    load_floats,
+    load_pairs,
+    rounded,
+    source_and_target,
+    store_sums,
+    widened,
+)
 
 # Four pairs of weights from the pairs of words $4 to $6 and of scales $7. Adding -0 changes nothing, not even a zero.
 _QUARTERS_PTX = tl.constexpr("""{

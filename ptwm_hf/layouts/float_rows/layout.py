@@ -9,13 +9,12 @@ import torch
 from ptwm_hf.codec.tensors import CPU
 from ptwm_hf.layouts.base import Layout, Matrix, Role
 from ptwm_hf.layouts.device import backends, launch
-from ptwm_hf.layouts.device.kernel_layout import KernelProduct, Plan, Read
-from ptwm_hf.layouts.device.launch import Launch, Mode
+from ptwm_hf.layouts.device.kernel_layout import KernelPlan, KernelProduct, Read
+from ptwm_hf.layouts.device.launch import Launch, LaunchMode
+from ptwm_hf.layouts.device.rows import GROUP, RowLayout, Stack, split_for
 from ptwm_hf.layouts.float_rows import format
-from ptwm_hf.layouts.float_rows.format import Counts, FloatRows
+from ptwm_hf.layouts.float_rows.format import ExceptionCounts, FloatRows
 from ptwm_hf.layouts.plain import PlainLayout
-from ptwm_hf.layouts.rows.layout import RowLayout, split_for
-from ptwm_hf.layouts.rows.stack import GROUP, Stack
 
 MAX_BATCH = 64
 VECTOR_ROWS = 1  # a warp has a row to itself
@@ -26,7 +25,7 @@ _VECTOR_STEP, _SUM_ROWS = 128, 256
 
 
 class FloatRowLayout(RowLayout):
-    def __init__(self, data: torch.Tensor, counts: Counts, shape: tuple[int, ...], stack: Stack) -> None:
+    def __init__(self, data: torch.Tensor, counts: ExceptionCounts, shape: tuple[int, ...], stack: Stack) -> None:
         self._counts = counts
         super().__init__(data, torch.bfloat16, shape, stack, counts.most_in_a_row)
 
@@ -42,16 +41,16 @@ class FloatRowLayout(RowLayout):
             return None
         return cls(*packed, values.shape, stack)
 
-    def hold(self, data: torch.Tensor) -> None:
-        super().hold(data)
-        self.held = FloatRows.within(data, self.stack, self._counts)
+    def set_buffer(self, data: torch.Tensor) -> None:
+        super().set_buffer(data)
+        self.sections = FloatRows.within(data, self.stack, self._counts)
 
     @property
     def kind(self) -> bool:
         """Whether its rows are padded."""
         return bool(self.stack.padding)
 
-    def specimen(self, rows: int, is_aligned: bool, is_finite: bool) -> tuple[Self, torch.Tensor]:
+    def sample(self, rows: int, is_aligned: bool, is_finite: bool) -> tuple[Self, torch.Tensor]:
         """Its rows have scales of their own, and from none to dozens of exceptions, each of which counts."""
         random, stack = np.random.default_rng(0), Stack(3, rows, (2048 if is_aligned else 1120) - 3 * self.kind)
         exponents = random.integers(-8, 0, (3, rows, 1))
@@ -68,23 +67,23 @@ class FloatRowLayout(RowLayout):
         return type(self)(*packed, stack[:3], stack).to(self.device), values
 
     def rows_by_torch(self, rows: torch.Tensor) -> torch.Tensor:
-        return format.unpack(self.held, self._counts, rows)[:, : self.stack.columns].view(torch.bfloat16)
+        return format.unpack(self.sections, self._counts, rows)[:, : self.stack.columns].view(torch.bfloat16)
 
-    def bind_read_kernel(self, read: Read, mode: Mode) -> Launch:
+    def bind_read_kernel(self, read: Read, mode: LaunchMode) -> Launch:
         from ptwm_hf.layouts.float_rows.kernels import read_kernel
 
         stack, no_indices = self.stack, [] if read.picks else [None]
-        fixed = *no_indices, *self.held, *self.rows_of(read), stack.columns, stack.groups, self.kind, 512
+        fixed = *no_indices, *self.sections, *self.rows_of(read), stack.columns, stack.groups, self.kind, 512
         programs = max(read.picks, 1) * read.table.width // stack.columns
         return launch.bind(read_kernel, [programs], self, fixed, mode, num_warps=4)
 
-    def plan(self, matrix: Matrix, vectors: int, experts: int = 0) -> Plan | None:
+    def plan(self, matrix: Matrix, vectors: int, experts: int = 0) -> KernelPlan | None:
         """The settings are those that were fastest on an H200 for the shapes of Llama 3 8B."""
         if not self.has_rows_of(matrix):
             return None
         if experts or vectors == 1:
             is_even = not self.stack.groups * GROUP % (8 * _VECTOR_STEP)
-            return Plan(is_routed=bool(experts), is_aligned=is_even, rows=VECTOR_ROWS, step=_VECTOR_STEP)
+            return KernelPlan(is_routed=bool(experts), is_aligned=is_even, rows=VECTOR_ROWS, step=_VECTOR_STEP)
         if vectors > MAX_BATCH or not backends.has_bfloat16_dot(self.device):
             return None
         together, length = max(1 << (vectors - 1).bit_length(), 16), self.stack.groups * GROUP // 4
@@ -95,13 +94,15 @@ class FloatRowLayout(RowLayout):
             step, split = 32, 2 * split
         if together == 64:
             step = 32  # or three stages would not fit into the shared memory of smaller GPUs
-        return Plan(together, is_aligned=False, rows=rows, step=step, split=split, has_ptx=True)
+        return KernelPlan(together, is_aligned=False, rows=rows, step=step, split=split, has_ptx=True)
 
-    def bind_product_kernel(self, plan: Plan, matrix: Matrix, batch: tuple[int, ...], mode: Mode) -> KernelProduct:
+    def bind_product_kernel(
+        self, plan: KernelPlan, matrix: Matrix, batch: tuple[int, ...], mode: LaunchMode
+    ) -> KernelProduct:
         from ptwm_hf.layouts.float_rows.kernels import batch_kernel, sum_kernel, vector_kernel
 
         count, rows, blocks = math.prod(batch), matrix.outputs, -(-matrix.outputs // plan.rows)
-        weight = *self.held, matrix.start // self.stack.columns, rows, self.stack.groups
+        weight = *self.sections, matrix.start // self.stack.columns, rows, self.stack.groups
 
         def by_vector(has_bias: int) -> Launch:
             fixed = *([] if plan.is_routed else [None]), *weight, has_bias, plan.rows, plan.step, plan.is_aligned

@@ -21,8 +21,7 @@ from typing import Generic, NamedTuple, TypeVar
 import torch
 
 from ptwm_hf.layouts.device.layout import split_sections
-from ptwm_hf.layouts.rows.layout import with_entries
-from ptwm_hf.layouts.rows.stack import GROUP, Stack
+from ptwm_hf.layouts.device.rows import GROUP, Stack, with_entries
 
 BLOCK, FIELDS = 64, 16
 WIDTHS = 8  # that a kernel has code for
@@ -39,7 +38,7 @@ class Block(NamedTuple, Generic[Number]):
     first_row: Number  # within its matrix
 
 
-class Kind(NamedTuple):
+class Variant(NamedTuple):
     """All that kernels are compiled for."""
 
     dtype: torch.dtype
@@ -48,7 +47,7 @@ class Kind(NamedTuple):
     load: int  # words that a thread can load at once: 8 if planes are aligned to 16 bytes, or else 2
 
 
-class Counts(NamedTuple):
+class Sizes(NamedTuple):
     planes: int
     matrix_blocks: int
     bands: int
@@ -70,7 +69,7 @@ class LevelRows(NamedTuple):
     outliers: torch.Tensor
 
     @classmethod
-    def within(cls, data: torch.Tensor, stack: Stack, kind: Kind, counts: Counts) -> "LevelRows":
+    def within(cls, data: torch.Tensor, stack: Stack, kind: Variant, counts: Sizes) -> "LevelRows":
         rows, columns = stack.matrices * stack.rows, stack.groups * GROUP
         sections = [
             (torch.int16, (counts.planes, columns // FIELDS)),
@@ -93,13 +92,13 @@ def outlier_words(count: int, entry_bits: int) -> int:
     return count * entry_bits // 64 + 2
 
 
-def levels_of(held: LevelRows, stack: Stack, counts: Counts, rows: torch.Tensor) -> torch.Tensor:
+def levels_of(sections: LevelRows, stack: Stack, counts: Sizes, rows: torch.Tensor) -> torch.Tensor:
     """The levels of those rows, as int32 [row, column]."""
-    block, position = _find(held, rows)
+    block, position = _find(sections, rows)
     width, slot, bits = block.width[:, None], block.first_slot + position, column_bits(stack)
     first_bits = width * torch.arange(FIELDS, dtype=torch.int32, device=rows.device)
     planes = (block.first_plane + position * block.width)[:, None]
-    low, high = (held.words[planes + bit // 16].int() for bit in (first_bits, first_bits + width - 1))
+    low, high = (sections.words[planes + bit // 16].int() for bit in (first_bits, first_bits + width - 1))
     fields = (high << 16).bitwise_or_(low & 0xFFFF) >> (first_bits % 16)[:, :, None]
     levels = (fields.flatten(1) & ((1 << width) - 1)).sub_(1 << (width - 1))
 
@@ -107,29 +106,29 @@ def levels_of(held: LevelRows, stack: Stack, counts: Counts, rows: torch.Tensor)
         first_bit = numbers * counts.entry_bits
         word, shift, unused = first_bit // 64, first_bit % 64, 64 - counts.entry_bits
         above = torch.full_like(shift, -2) << (63 - shift)  # the bits that come from the next word
-        entries = ((held.outliers[word] >> shift) & ~above) | (held.outliers[word + 1] << 1 << (63 - shift))
+        entries = ((sections.outliers[word] >> shift) & ~above) | (sections.outliers[word + 1] << 1 << (63 - shift))
         entries = entries << unused >> unused
         return entries & ((1 << bits) - 1), entries >> bits
 
-    return with_entries(levels, held.starts[slot], held.starts[slot + 1], counts.most_in_a_row, outliers)[
+    return with_entries(levels, sections.starts[slot], sections.starts[slot + 1], counts.most_in_a_row, outliers)[
         :, : stack.columns
     ]
 
 
 def factors_of(
-    held: LevelRows, stack: Stack, rows: torch.Tensor, band: int | None = None
+    sections: LevelRows, stack: Stack, rows: torch.Tensor, band: int | None = None
 ) -> tuple[torch.Tensor, torch.Tensor]:
     """Those rows' factors as [factor, row], and their columns' as [factor, row, column], in float32.
 
     If all the rows are of one `band`, the latter are just [factor, column].
     """
-    block, position = _find(held, rows)
-    of_rows = held.row_factors[:, block.first_slot + position]
-    of_columns = held.column_factors[block.band if band is None else band].movedim(-2, 0)[..., : stack.columns]
+    block, position = _find(sections, rows)
+    of_rows = sections.row_factors[:, block.first_slot + position]
+    of_columns = sections.column_factors[block.band if band is None else band].movedim(-2, 0)[..., : stack.columns]
     return of_rows.view(torch.bfloat16).float(), of_columns.view(torch.bfloat16).float()
 
 
-def _find(held: LevelRows, rows: torch.Tensor) -> tuple[Block[torch.Tensor], torch.Tensor]:
+def _find(sections: LevelRows, rows: torch.Tensor) -> tuple[Block[torch.Tensor], torch.Tensor]:
     """Each row's block, and its place there."""
-    place = held.places[rows].long()
-    return Block(*held.blocks[place // BLOCK].unbind(1)), place % BLOCK
+    place = sections.places[rows].long()
+    return Block(*sections.blocks[place // BLOCK].unbind(1)), place % BLOCK

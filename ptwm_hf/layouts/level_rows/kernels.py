@@ -6,9 +6,18 @@ A product has code for each of eight widths, and a program runs that of its bloc
 import triton
 import triton.language as tl
 
-from ptwm_hf.layouts.device.arithmetic import add_product, load_floats, load_pairs, rounded, widened
+from ptwm_hf.layouts.device.triton_common import (
+    add_product,
+    expert_of,
+    kernel,
+    load_floats,
+    load_pairs,
+    rounded,
+    source_and_target,
+    store_sums,
+    widened,
+)
 from ptwm_hf.layouts.level_rows import format
-from ptwm_hf.layouts.rows.kernels import expert_of, kernel, source_and_target, store_sums
 
 BLOCK, WIDTHS = tl.constexpr(format.BLOCK), tl.constexpr(format.WIDTHS)
 _BLOCK_SIZE = tl.constexpr(len(format.Block._fields))
@@ -70,10 +79,10 @@ def vector_kernel(
         x += vector.to(tl.int64) * (32 * pairs)
         steps = column_factors + band.to(tl.int64) * (FACTORS * 32 * pairs)
         begin, end = tl.load(starts + slot), tl.load(starts + slot + 1)
-        sums, lean = tl.zeros((ROWS,), tl.float32), 0.0
+        sums, centre_sum = tl.zeros((ROWS,), tl.float32), 0.0
         for WIDTH in tl.static_range(NARROWEST, NARROWEST + WIDTHS):
             if width == WIDTH:
-                sums, lean = _multiply_fields(planes, x, steps, pairs, WIDTH, FACTORS, ROWS, STEP)
+                sums, centre_sum = _multiply_fields(planes, x, steps, pairs, WIDTH, FACTORS, ROWS, STEP)
         extra = tl.zeros((ROWS, 32), tl.float32)
         for at in range(0, tl.max(end - begin), 32):
             entry = begin[:, None] + at + tl.arange(0, 32)[None, :]
@@ -83,7 +92,7 @@ def vector_kernel(
         step, centre = _row_factors(row_factors, slot, rows, FACTORS)
         sums += tl.sum(extra, 1)
         if FACTORS == 2:
-            sums += centre * lean
+            sums += centre * centre_sum
         store_sums(
             out, sums * step, bias, has_bias, vector, first_row + tl.load(offsets + slot), height, wanted < slots
         )
@@ -91,12 +100,12 @@ def vector_kernel(
 
 @kernel
 def scale_kernel(
-    scaled: tl.tensor, leans: tl.tensor, x: tl.tensor, column_factors: tl.tensor, first_band: tl.int32,
+    scaled: tl.tensor, centre_sums: tl.tensor, x: tl.tensor, column_factors: tl.tensor, first_band: tl.int32,
     groups: tl.int32, count: tl.int32, FACTORS: tl.constexpr, BATCH: tl.constexpr, STEP: tl.constexpr,
 ) -> None:  # fmt: skip
     """scaled[band, column, vector] is the input times the column's step; zero for spare vectors.
 
-    leans[band, chunk, vector] is the sum of those times the columns' centres, over this program's chunk of columns.
+    centre_sums[band, chunk, vector] is the sum of those times the columns' centres, over this program's columns.
     """
     columns, band = 32 * groups, tl.program_id(1)
     column, vector = tl.program_id(0) * STEP + tl.arange(0, STEP)[:, None], tl.arange(0, BATCH)[None, :]
@@ -104,8 +113,8 @@ def scale_kernel(
     values = load_floats(x + vector * columns + column, inside & (vector < count)) * load_floats(steps + column, inside)
     tl.store(scaled + (band.to(tl.int64) * columns + column) * BATCH + vector, rounded(values, tl.bfloat16), inside)
     if FACTORS == 2:
-        lean = tl.sum(values * load_floats(steps + columns + column, inside), 0, keep_dims=True)
-        tl.store(leans + (band * tl.num_programs(0) + tl.program_id(0)) * BATCH + vector, lean)
+        centre_sum = tl.sum(values * load_floats(steps + columns + column, inside), 0, keep_dims=True)
+        tl.store(centre_sums + (band * tl.num_programs(0) + tl.program_id(0)) * BATCH + vector, centre_sum)
 
 
 @kernel
@@ -153,7 +162,7 @@ def batch_kernel(
 
 @kernel
 def finish_kernel(
-    out: tl.tensor, partial: tl.tensor, scaled: tl.tensor, leans: tl.tensor, bias: tl.tensor, blocks: tl.tensor,
+    out: tl.tensor, partial: tl.tensor, scaled: tl.tensor, centre_sums: tl.tensor, bias: tl.tensor, blocks: tl.tensor,
     offsets: tl.tensor, row_factors: tl.tensor, starts: tl.tensor, outliers: tl.tensor, first_block: tl.int32,
     first_band: tl.int32, rows: tl.int32, height: tl.int32, groups: tl.int32, column_bits: tl.int32,
     entry_bits: tl.int32, count: tl.int32, split: tl.int32, chunks: tl.int32, has_bias: tl.int32,
@@ -182,10 +191,10 @@ def finish_kernel(
         sums += tl.sum(extra, 1)
         step, centre = _row_factors(row_factors, slot, rows, FACTORS)
         if FACTORS == 2:
-            lean = tl.zeros((BATCH,), tl.float32)
+            centre_sum = tl.zeros((BATCH,), tl.float32)
             for chunk in range(chunks):
-                lean += tl.load(leans + ((band - first_band) * chunks + chunk) * BATCH + vector)
-            sums += centre[:, None] * lean[None, :]
+                centre_sum += tl.load(centre_sums + ((band - first_band) * chunks + chunk) * BATCH + vector)
+            sums += centre[:, None] * centre_sum[None, :]
         row, inside = first_row + tl.load(offsets + slot), (wanted < slots)[:, None] & (vector < count)[None, :]
         store_sums(out, sums * step[:, None], bias, has_bias, vector[None, :], row[:, None], height, inside)
 
@@ -240,7 +249,7 @@ def _multiply_fields(
     """The sums of each row's levels times the scaled inputs, and the sum of the columns' centres times those."""
     TOGETHER: tl.constexpr = STEP // 32  # pairs of a thread
     total = tl.zeros((ROWS, STEP), tl.float32)
-    inputs, lean = tl.zeros((1, STEP), tl.float32), tl.zeros((1, STEP), tl.float32)
+    inputs, centre_sum = tl.zeros((1, STEP), tl.float32), tl.zeros((1, STEP), tl.float32)
     for at in range(0, pairs, STEP):
         # Threads past the end read the last words again, with steps of zero. A mask on each load would cost more.
         wanted = at + tl.arange(0, STEP)[None, :]
@@ -253,7 +262,7 @@ def _multiply_fields(
             inputs += low + high
             if FACTORS == 2:
                 centre_low, centre_high = load_pairs(steps, (16 + FIELD) * pairs + pair, None)
-                lean = lean + low * centre_low + high * centre_high
+                centre_sum = centre_sum + low * centre_low + high * centre_high
             total = _add_pair(total, word, low, high, WIDTH * FIELD % 16, min(WIDTH, 16 - WIDTH * FIELD % 16), 0)
             if WIDTH * FIELD % 16 + WIDTH >= 16 and FIELD < 15:
                 word = tl.load(words + (WIDTH * FIELD // 16 + 1) * pairs + pair, eviction_policy="evict_first")
@@ -261,7 +270,7 @@ def _multiply_fields(
                     total = _add_pair(
                         total, word, low, high, 0, WIDTH * FIELD % 16 + WIDTH - 16, 16 - WIDTH * FIELD % 16
                     )
-    return tl.sum(total, 1) * 2.0 ** (149 - _RAISED) - tl.sum(inputs) * (1 << (WIDTH - 1)), tl.sum(lean)
+    return tl.sum(total, 1) * 2.0 ** (149 - _RAISED) - tl.sum(inputs) * (1 << (WIDTH - 1)), tl.sum(centre_sum)
 
 
 @triton.jit

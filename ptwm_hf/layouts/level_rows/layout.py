@@ -14,13 +14,12 @@ from ptwm_hf.codec.levels import Band, Levels
 from ptwm_hf.codec.tensors import CPU
 from ptwm_hf.layouts.base import EXACT, Layout, Matrix, Role
 from ptwm_hf.layouts.device import backends, launch
-from ptwm_hf.layouts.device.kernel_layout import KernelProduct, Plan, Read
-from ptwm_hf.layouts.device.launch import Launch, Mode
+from ptwm_hf.layouts.device.kernel_layout import KernelPlan, KernelProduct, Read
+from ptwm_hf.layouts.device.launch import Launch, LaunchMode
+from ptwm_hf.layouts.device.rows import GROUP, RowLayout, Stack, split_for
 from ptwm_hf.layouts.level_rows import format, ptx
-from ptwm_hf.layouts.level_rows.format import BLOCK, FIELDS, WIDTHS, Kind, LevelRows
+from ptwm_hf.layouts.level_rows.format import BLOCK, FIELDS, WIDTHS, LevelRows, Variant
 from ptwm_hf.layouts.level_rows.packing import Packer
-from ptwm_hf.layouts.rows.layout import RowLayout, split_for
-from ptwm_hf.layouts.rows.stack import GROUP, Stack
 
 MAX_BATCH = 32
 MAX_SEPARATE = 4  # vectors of another dtype than bfloat16, each of which reads the weight for itself
@@ -49,19 +48,19 @@ class LevelRowLayout(RowLayout):
         layout = cls(levels, stack, device)
         return layout if layout.nbytes < values.numel * values.dtype.itemsize else None
 
-    def hold(self, data: torch.Tensor) -> None:
-        super().hold(data)
-        self.held = LevelRows.within(data, self.stack, self._kind, self._counts)
+    def set_buffer(self, data: torch.Tensor) -> None:
+        super().set_buffer(data)
+        self.sections = LevelRows.within(data, self.stack, self._kind, self._counts)
 
     @property
-    def kind(self) -> tuple[Kind, bool]:
+    def kind(self) -> tuple[Variant, bool]:
         return self._kind, bool(self.stack.padding)
 
     def levels(self) -> Levels:
-        band = functools.partial(self._band, functools.cache(lambda: self.to(CPU).held))
+        band = functools.partial(self._band, functools.cache(lambda: self.to(CPU).sections))
         return Levels(self.dtype, self.shape, self._columns, self._heights, band, self._fixed_point)
 
-    def specimen(self, rows: int, is_aligned: bool, is_finite: bool) -> tuple[Self, torch.Tensor]:
+    def sample(self, rows: int, is_aligned: bool, is_finite: bool) -> tuple[Self, torch.Tensor]:
         """Each matrix has a band for each width, and outliers in most rows."""
         kind, random = self._kind, np.random.default_rng(0)
         columns = (1120 if kind.load == 2 else 4224 if is_aligned else 1152) - 3 * bool(self.stack.padding)
@@ -85,22 +84,22 @@ class LevelRowLayout(RowLayout):
         return type(self)(levels, Stack(3, rows, columns), self.device, kind.narrowest).to(self.device), values
 
     def rows_by_torch(self, rows: torch.Tensor) -> torch.Tensor:
-        steps, *centres = zip(*format.factors_of(self.held, self.stack, rows), strict=True)
-        integers = format.levels_of(self.held, self.stack, self._counts, rows)
+        steps, *centres = zip(*format.factors_of(self.sections, self.stack, rows), strict=True)
+        integers = format.levels_of(self.sections, self.stack, self._counts, rows)
         return Band(integers, *steps, *(centres[0] if centres else ())).values(self.dtype)
 
-    def bind_read_kernel(self, read: Read, mode: Mode) -> Launch:
+    def bind_read_kernel(self, read: Read, mode: LaunchMode) -> Launch:
         from ptwm_hf.layouts.level_rows.kernels import read_kernel
 
-        stack, held, no_indices = self.stack, self.held, [] if read.picks else [None]
-        buffers = held.words, held.blocks, held.places, *self._factors_and_outliers()
-        sizes = len(held.places), stack.columns, stack.groups, format.column_bits(stack), self._counts.entry_bits
+        stack, sections, no_indices = self.stack, self.sections, [] if read.picks else [None]
+        buffers = sections.words, sections.blocks, sections.places, *self._factors_and_outliers()
+        sizes = len(sections.places), stack.columns, stack.groups, format.column_bits(stack), self._counts.entry_bits
         constants = self._kind.factors, self._kind.load, bool(stack.padding), 128
         fixed = *no_indices, *buffers, *self.rows_of(read), *sizes, *constants
         programs = max(read.picks, 1) * read.table.width // stack.columns
         return launch.bind(read_kernel, [programs], self, fixed, mode, num_warps=4)
 
-    def plan(self, matrix: Matrix, vectors: int, experts: int = 0) -> Plan | None:
+    def plan(self, matrix: Matrix, vectors: int, experts: int = 0) -> KernelPlan | None:
         """Rows are sorted, so only a whole matrix has a kernel."""
         if not self.has_rows_of(matrix) or matrix.start % self.stack.size or matrix.outputs != self.stack.rows:
             return None
@@ -108,47 +107,51 @@ class LevelRowLayout(RowLayout):
         has_dot = self.dtype == torch.bfloat16 and backends.has_bfloat16_dot(self.device)
         if experts or vectors == 1 or (not has_dot and vectors <= MAX_SEPARATE):
             is_long = self._kind.load == 8 and length >= 192
-            return Plan(is_routed=bool(experts), is_aligned=is_long, rows=VECTOR_ROWS, step=128 if is_long else 32)
+            return KernelPlan(
+                is_routed=bool(experts), is_aligned=is_long, rows=VECTOR_ROWS, step=128 if is_long else 32
+            )
         if not has_dot or vectors > MAX_BATCH or self._kind.narrowest == format.NARROWEST[-1]:
             return None
         split = split_for(-(-self._counts.matrix_blocks // 2), -(-length // _BATCH_STEP))
-        return Plan(
+        return KernelPlan(
             16 if vectors <= 16 else 32, is_aligned=False, rows=BLOCK, step=_BATCH_STEP, split=split, has_ptx=True
         )
 
-    def bind_product_kernel(self, plan: Plan, matrix: Matrix, batch: tuple[int, ...], mode: Mode) -> KernelProduct:
+    def bind_product_kernel(
+        self, plan: KernelPlan, matrix: Matrix, batch: tuple[int, ...], mode: LaunchMode
+    ) -> KernelProduct:
         bind = self._bind_vector if plan.vectors == 1 else self._bind_batch
         number, count = matrix.start // self.stack.size, math.prod(batch)
         return self.product_of((*batch, matrix.outputs), lambda has_bias: bind(plan, number, count, has_bias, mode))
 
-    def _bind_vector(self, plan: Plan, number: int, count: int, has_bias: int, mode: Mode) -> Launch:
+    def _bind_vector(self, plan: KernelPlan, number: int, count: int, has_bias: int, mode: LaunchMode) -> Launch:
         from ptwm_hf.layouts.level_rows.kernels import vector_kernel
 
-        held, kind, blocks = self.held, self._kind, self._counts.matrix_blocks
+        sections, kind, blocks = self.sections, self._kind, self._counts.matrix_blocks
         no_experts = [] if plan.is_routed else [None]
-        buffers = held.words, held.blocks, held.offsets, *self._factors_and_outliers()
+        buffers = sections.words, sections.blocks, sections.offsets, *self._factors_and_outliers()
         constants = kind.narrowest, kind.factors, plan.rows, plan.step
         fixed = *no_experts, *buffers, number * blocks, blocks, *self._sizes(), has_bias, *constants
         return launch.bind(vector_kernel, (blocks * BLOCK // plan.rows, count), self, fixed, mode, num_warps=1)
 
-    def _bind_batch(self, plan: Plan, number: int, count: int, has_bias: int, mode: Mode) -> Launch:
+    def _bind_batch(self, plan: KernelPlan, number: int, count: int, has_bias: int, mode: LaunchMode) -> Launch:
         from ptwm_hf.layouts.level_rows.kernels import batch_kernel, finish_kernel, scale_kernel
 
-        held, kind, stack, blocks = self.held, self._kind, self.stack, self._counts.matrix_blocks
+        sections, kind, stack, blocks = self.sections, self._kind, self.stack, self._counts.matrix_blocks
         first_band = bisect.bisect_right(self._band_starts, number * stack.rows) - 1
         bands = bisect.bisect_left(self._band_starts, (number + 1) * stack.rows) - first_band
         firsts, columns = (number * blocks, first_band), stack.groups * GROUP
         chunks = -(-columns // _SCALE_STEP)
 
-        for_scale = held.column_factors, first_band, stack.groups, count, kind.factors, plan.vectors, _SCALE_STEP
+        for_scale = sections.column_factors, first_band, stack.groups, count, kind.factors, plan.vectors, _SCALE_STEP
         scale = launch.bind(scale_kernel, (chunks, bands), self, for_scale, mode, num_warps=4)
 
         inline = (ptx.levels(kind.narrowest), ptx.constraints(kind.narrowest)) if mode.uses_ptx else (None, None)
         constants = kind.narrowest, kind.load, plan.vectors, plan.step, *inline
-        weight = held.words, held.blocks, *firsts, stack.groups, plan.split, *constants
+        weight = sections.words, sections.blocks, *firsts, stack.groups, plan.split, *constants
         multiply = launch.bind(batch_kernel, (blocks, plan.split), self, weight, mode, num_warps=4, num_stages=3)
 
-        buffers = held.blocks, held.offsets, held.row_factors, held.starts, held.outliers
+        buffers = sections.blocks, sections.offsets, sections.row_factors, sections.starts, sections.outliers
         numbers = *firsts, *self._sizes(), count, plan.split, chunks, has_bias
         for_finish = *buffers, *numbers, kind.factors, plan.vectors, _FINISH_ROWS
         finish = launch.bind(finish_kernel, [blocks * BLOCK // _FINISH_ROWS], self, for_finish, mode, num_warps=4)
@@ -156,24 +159,24 @@ class LevelRowLayout(RowLayout):
         def run(out: torch.Tensor, x: torch.Tensor, bias: torch.Tensor) -> None:
             scaled = x.new_empty(bands * columns * plan.vectors)
             partial = x.new_empty(plan.split * blocks * BLOCK * plan.vectors, dtype=torch.float32)
-            leans = partial.new_empty(bands * chunks * plan.vectors) if kind.factors == 2 else partial
-            scale(scaled, leans, x)
+            centre_sums = partial.new_empty(bands * chunks * plan.vectors) if kind.factors == 2 else partial
+            scale(scaled, centre_sums, x)
             multiply(partial, scaled)
-            finish(out, partial, scaled, leans, bias)
+            finish(out, partial, scaled, centre_sums, bias)
 
         return run
 
     def _factors_and_outliers(self) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor, torch.Tensor]:
-        return self.held.row_factors, self.held.column_factors, self.held.starts, self.held.outliers
+        return self.sections.row_factors, self.sections.column_factors, self.sections.starts, self.sections.outliers
 
     def _sizes(self) -> tuple[int, int, int, int, int]:
         stack = self.stack
-        return len(self.held.places), stack.rows, stack.groups, format.column_bits(stack), self._counts.entry_bits
+        return len(self.sections.places), stack.rows, stack.groups, format.column_bits(stack), self._counts.entry_bits
 
     def _band(self, on_cpu: Callable[[], LevelRows], number: int) -> Band:
-        held, rows = on_cpu(), torch.arange(*self._band_starts[number : number + 2], device=CPU)
+        sections, rows = on_cpu(), torch.arange(*self._band_starts[number : number + 2], device=CPU)
         parts = rows.split(self.reference_rows)
-        integers = torch.cat([format.levels_of(held, self.stack, self._counts, part) for part in parts])
-        steps, *centres = zip(*format.factors_of(held, self.stack, rows, number), strict=True)
+        integers = torch.cat([format.levels_of(sections, self.stack, self._counts, part) for part in parts])
+        steps, *centres = zip(*format.factors_of(sections, self.stack, rows, number), strict=True)
         band = Band(integers, *steps, *(centres[0] if centres and centres[0][0].any() else ()))
         return band.transposed() if self.stack.is_transposed else band

@@ -10,18 +10,18 @@ from ptwm_hf.codec.nodes.node import windows
 from ptwm_hf.codec.tensors import CPU
 from ptwm_hf.layouts.device import upload
 from ptwm_hf.layouts.device.layout import join_sections
+from ptwm_hf.layouts.device.rows import GROUP, Stack
 from ptwm_hf.layouts.level_rows.format import (
     BLOCK,
     FIELDS,
     NARROWEST,
     WIDTHS,
     Block,
-    Counts,
-    Kind,
+    Sizes,
+    Variant,
     column_bits,
     outlier_words,
 )
-from ptwm_hf.layouts.rows.stack import GROUP, Stack
 
 WINDOW = 1 << 21  # levels worked on at once
 _SORTED_TOGETHER = 1 << 15  # rows, so that an offset among them takes 16 bits
@@ -44,7 +44,7 @@ class Packer:
         self._outlier_counts: list[torch.Tensor] = []
         self._outliers: list[torch.Tensor] = []
 
-    def pack(self, bands: Iterable[Band]) -> tuple[torch.Tensor, Kind, Counts]:
+    def pack(self, bands: Iterable[Band]) -> tuple[torch.Tensor, Variant, Sizes]:
         for band in bands:
             columns = _factors(band.column_steps, band.column_centres)
             self._column_factors.append(torch.constant_pad_nd(columns, (0, self._stack.padding)))
@@ -85,7 +85,7 @@ class Packer:
                 words[:, plane + 1] |= fields[:, number] >> (16 - offset)
         self._words.append(words.short())
 
-    def _finish(self) -> tuple[torch.Tensor, Kind, Counts]:
+    def _finish(self) -> tuple[torch.Tensor, Variant, Sizes]:
         assert self._narrowest
         matrix_blocks, spare = max(map(len, self._blocks)), Block(0, 0, self._narrowest, 0, 0, 0)
         blocks = [own + [spare._replace(band=own[0].band)] * (matrix_blocks - len(own)) for own in self._blocks]
@@ -104,7 +104,7 @@ class Packer:
         data = join_sections([self._words, [join_sections([[part] for part in small]).to(self._device)], [outliers]])
         load = 8 if self._stack.groups * GROUP % (8 * FIELDS) == 0 else 2
         sizes = self._planes, matrix_blocks, len(self._column_factors), int(counts.sum()), int(counts.max()), entry_bits
-        return data, Kind(self._dtype, self._narrowest, factors, load), Counts(*sizes)
+        return data, Variant(self._dtype, self._narrowest, factors, load), Sizes(*sizes)
 
 
 def _factors(steps: torch.Tensor, centres: torch.Tensor | None) -> torch.Tensor:

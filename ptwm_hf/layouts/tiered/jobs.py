@@ -26,7 +26,7 @@ class TierProduct(NamedTuple):
     out: int
 
 
-_KERNELS = "ptwm_hf.layouts.tiered.kernels"
-DOT = Kernel(f"{_KERNELS}.products", "dot", TierProduct)
-CHAINED_DOT = Kernel(f"{_KERNELS}.chains", "dot", TierProduct)
-WEIGHTED_ROWS = Kernel(f"{_KERNELS}.products", "weighted_rows", TierProduct)
+_PACKAGE = "ptwm_hf.layouts.tiered"
+DOT = Kernel(f"{_PACKAGE}.kernels", "dot", TierProduct)
+CHAINED_DOT = Kernel(f"{_PACKAGE}.chain_kernels", "dot", TierProduct)
+WEIGHTED_ROWS = Kernel(f"{_PACKAGE}.kernels", "weighted_rows", TierProduct)

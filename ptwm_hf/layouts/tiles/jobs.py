@@ -24,4 +24,4 @@ class PackTiles(NamedTuple):
     slots: int
 
 
-PACK_TILES = Kernel("ptwm_hf.layouts.tiles.kernels.packing", "pack", PackTiles)
+PACK_TILES = Kernel("ptwm_hf.layouts.tiles.packing_kernels", "pack", PackTiles)

@@ -11,11 +11,11 @@ from ptwm_hf.codec.tensors import SAME_SIZE_INTEGER
 from ptwm_hf.layouts.base import Layout, Matrix, Role
 from ptwm_hf.layouts.device import launch
 from ptwm_hf.layouts.device.checked import CheckedLayout
-from ptwm_hf.layouts.device.kernel_layout import KernelProduct, Plan, Read
-from ptwm_hf.layouts.device.launch import Launch, Mode
+from ptwm_hf.layouts.device.kernel_layout import KernelPlan, KernelProduct, Read
+from ptwm_hf.layouts.device.launch import Launch, LaunchMode
 from ptwm_hf.layouts.device.layout import ALIGNMENT
 from ptwm_hf.layouts.plain import PlainLayout
-from ptwm_hf.layouts.tiles import packing, reference
+from ptwm_hf.layouts.tiles import format, packing
 from ptwm_hf.layouts.tiles.format import PAIRS, Planes, Tiles, tiles_spanned
 from ptwm_hf.layouts.tiles.jobs import TILE, WARPS
 
@@ -39,8 +39,8 @@ class TileLayout(CheckedLayout):
             return None
         return layout if layout.nbytes < values.numel * values.dtype.itemsize else None
 
-    def hold(self, data: torch.Tensor) -> None:
-        super().hold(data)
+    def set_buffer(self, data: torch.Tensor) -> None:
+        super().set_buffer(data)
         self.tiles = Tiles.within(data, self._planes, self.numel)
 
     @property
@@ -51,7 +51,7 @@ class TileLayout(CheckedLayout):
         """Whether such rows hold only whole eights of weights."""
         return not (start | width) & 7
 
-    def specimen(self, rows: int, is_aligned: bool, is_finite: bool) -> tuple[Self, torch.Tensor]:
+    def sample(self, rows: int, is_aligned: bool, is_finite: bool) -> tuple[Self, torch.Tensor]:
         """Its rows cross tiles, and many of its pairs escape."""
         random, shape = np.random.default_rng(0), (3, rows, 1280 if is_aligned else 1283)
         noise = random.normal(size=shape) * np.where(random.random(shape) < 0.05, 16, 1)
@@ -65,12 +65,12 @@ class TileLayout(CheckedLayout):
 
     def read_by_torch(self, read: Read, out: torch.Tensor, indices: torch.Tensor | None = None) -> None:
         if indices is None:
-            reference.decode(self.tiles, read.table.start, read.table.stop, out)
+            format.decode(self.tiles, read.table.start, read.table.stop, out)
         else:
-            reference.gather(self.tiles, read.table, indices, out, read.in_place)
+            format.gather(self.tiles, read.table, indices, out, read.in_place)
 
-    def bind_read_kernel(self, read: Read, mode: Mode) -> Launch:
-        from ptwm_hf.layouts.tiles.kernels.reading import read_kernel
+    def bind_read_kernel(self, read: Read, mode: LaunchMode) -> Launch:
+        from ptwm_hf.layouts.tiles.kernels import read_kernel
 
         start, height, width = read.table
         span = tiles_spanned(start, width if read.picks else 0, width)
@@ -79,21 +79,23 @@ class TileLayout(CheckedLayout):
         fixed = *no_indices, *self._buffers(), *numbers, *self._constants(self.is_aligned(start, width))
         return launch.bind(read_kernel, [-(-units // WARPS)], self, fixed, mode, **_OPTIONS)
 
-    def plan(self, matrix: Matrix, vectors: int, experts: int = 0) -> Plan | None:
+    def plan(self, matrix: Matrix, vectors: int, experts: int = 0) -> KernelPlan | None:
         is_aligned = self.is_aligned(matrix.start, matrix.inputs if matrix.transposed else matrix.outputs)
         if not (is_aligned or matrix.transposed):
             return None  # its partial sums would be as large as the matrix
         if vectors > MAX_BATCH and not experts:
             return None
         together = 1 if experts or vectors == 1 else 2 if vectors == 2 and matrix.transposed else MAX_BATCH
-        return Plan(together, bool(experts), is_aligned, matrix.transposed)
+        return KernelPlan(together, bool(experts), is_aligned, matrix.transposed)
 
-    def bind_product_kernel(self, plan: Plan, matrix: Matrix, batch: tuple[int, ...], mode: Mode) -> KernelProduct:
+    def bind_product_kernel(
+        self, plan: KernelPlan, matrix: Matrix, batch: tuple[int, ...], mode: LaunchMode
+    ) -> KernelProduct:
         bind = self._bind_dot if plan.transposed else self._bind_weighted_rows
         return bind(plan, matrix, batch, mode)
 
-    def _bind_dot(self, plan: Plan, matrix: Matrix, batch: tuple[int, ...], mode: Mode) -> KernelProduct:
-        from ptwm_hf.layouts.tiles.kernels.reading import dot_kernel
+    def _bind_dot(self, plan: KernelPlan, matrix: Matrix, batch: tuple[int, ...], mode: LaunchMode) -> KernelProduct:
+        from ptwm_hf.layouts.tiles.kernels import dot_kernel
 
         (start, inputs, outputs, _), vectors, shape = matrix, math.prod(batch), (*batch, matrix.outputs)
         grid, no_experts = (-(-outputs // WARPS), -(-vectors // plan.vectors)), [] if plan.is_routed else [None]
@@ -121,8 +123,10 @@ class TileLayout(CheckedLayout):
 
         return product
 
-    def _bind_weighted_rows(self, plan: Plan, matrix: Matrix, batch: tuple[int, ...], mode: Mode) -> KernelProduct:
-        from ptwm_hf.layouts.tiles.kernels.reading import weighted_rows_kernel
+    def _bind_weighted_rows(
+        self, plan: KernelPlan, matrix: Matrix, batch: tuple[int, ...], mode: LaunchMode
+    ) -> KernelProduct:
+        from ptwm_hf.layouts.tiles.kernels import weighted_rows_kernel
 
         (start, inputs, outputs, _), vectors = matrix, math.prod(batch)
         span, period = tiles_spanned(start, outputs, outputs), TILE // math.gcd(outputs, TILE)

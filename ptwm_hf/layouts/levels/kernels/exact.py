@@ -24,7 +24,7 @@ from ptwm_hf.layouts.levels import jobs
 from ptwm_hf.layouts.levels.jobs import BLOCK, CENTRED, LANES, TILE, WORD_BITS, ExactProduct, PackedBand
 from ptwm_hf.layouts.levels.kernels import tiles
 from ptwm_hf.layouts.levels.kernels.tiles import PART, PARTS, WORD
-from ptwm_hf.layouts.tiered.kernels import rows
+from ptwm_hf.layouts.tiered.kernels import emitter, judge
 
 _SUMS, _AT_ONCE = 64, 8  # of a row; and how many of them are in registers
 _AHEAD = 4096  # bytes between the words being unpacked and those being fetched
@@ -134,7 +134,7 @@ def _to_float16(x: Any) -> Any:
 
 def kernels(variant: str, vectorised: bool) -> dict[Kernel, Any]:
     rounded = _to_bfloat16 if variant == "bfloat16" else _to_float16
-    load_inputs, emit, verdict = floats.float_loader(variant, _AT_ONCE), rows.emitter(variant), rows.judge(variant)
+    load_inputs, emit, verdict = floats.float_loader(variant, _AT_ONCE), emitter(variant), judge(variant)
 
     def tile_summer(is_centred: bool) -> Any:
         @routine

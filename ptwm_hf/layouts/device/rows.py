@@ -1,18 +1,57 @@
-"""Turns a tensor's ranges, tables and matrices into the whole rows that a row layout's kernels take."""
+"""The base of the two row layouts, in which each thread of a kernel finds its weights without a scan.
 
+It turns a tensor's ranges, tables and matrices into the whole rows that those kernels take.
+"""
+
+import math
 from abc import abstractmethod
 from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 import torch
 
 from ptwm_hf.codec.nodes.node import windows
 from ptwm_hf.codec.tensors import SAME_SIZE_INTEGER
-from ptwm_hf.layouts.base import Decoder, Matrix, Table
+from ptwm_hf.layouts.base import Decoder, Matrix, Role, Table
 from ptwm_hf.layouts.device.checked import CheckedLayout
 from ptwm_hf.layouts.device.kernel_layout import REFERENCE_WINDOW, KernelProduct, Read
 from ptwm_hf.layouts.device.launch import Launch
 from ptwm_hf.layouts.device.layout import ALIGNMENT
-from ptwm_hf.layouts.rows.stack import Stack
+
+GROUP = 32  # columns. Rows are padded with zeros to a multiple of it
+
+
+class Stack(NamedTuple):
+    """Matrices of [outputs, inputs], one after another. If `is_transposed`, the tensor has each the other way."""
+
+    matrices: int
+    rows: int
+    columns: int
+    is_transposed: bool = False
+
+    @classmethod
+    def of(cls, shape: tuple[int, ...], columns: int, role: Role) -> "Stack":
+        """For a tensor whose own rows have `columns` elements."""
+        are_matrices = len(shape) in (2, 3) and shape[-1] == columns
+        matrices = math.prod(shape[:-2]) if are_matrices else 1
+        rows = math.prod(shape) // (matrices * columns)
+        if are_matrices and role.inputs_first:
+            return cls(matrices, columns, rows, is_transposed=True)
+        return cls(matrices, rows, columns)
+
+    @property
+    def size(self) -> int:
+        """The weights of one matrix."""
+        return self.rows * self.columns
+
+    @property
+    def groups(self) -> int:
+        return -(-self.columns // GROUP)
+
+    @property
+    def padding(self) -> int:
+        return -self.columns % GROUP
+
 
 ENOUGH_PROGRAMS, MOST_SPLIT = 128, 8  # fewer programs leave a large GPU idle, so the sums are split between more
 
@@ -55,9 +94,9 @@ class RowLayout(CheckedLayout):
             found = _bits(self.decode(table.start, table.stop)).view(table.rows, -1).index_select(0, indices)
         return found.reshape(len(indices), table.width).view(self.dtype)
 
-    def decode_reached(self, experts: Table, ends: torch.Tensor, out: torch.Tensor, tokens: int) -> None:
+    def decode_used_experts(self, experts: Table, ends: torch.Tensor, out: torch.Tensor, tokens: int) -> None:
         if self._is_whole(experts) and not self.stack.is_transposed:
-            super().decode_reached(experts, ends, out, tokens)
+            super().decode_used_experts(experts, ends, out, tokens)
         else:
             self.decode(experts.start, experts.stop, out)
 

@@ -17,13 +17,13 @@ from ptwm_hf.codec.language.memory import routine
 from ptwm_hf.codec.language.vector import store
 from ptwm_hf.layouts.tiered import jobs
 from ptwm_hf.layouts.tiered.jobs import CHAIN_ROWS, CHAIN_STEP, MAX_BATCH, TierProduct
-from ptwm_hf.layouts.tiered.kernels import rows
+from ptwm_hf.layouts.tiered.kernels import RowPiece, emitter, judge, load_group_bytes, run_walker
 
 _load_sums, _load_band_sums, _load_sum = (v.loader(types.float32, lanes) for lanes in (16, CHAIN_ROWS, 1))
 _repeat = v.repeater(types.float32, CHAIN_ROWS)
 _SUMS = tier_blocks.TILE_WORDS  # float32 [vector, row], of the chain at hand
 _TOTALS = _SUMS + 4 * MAX_BATCH * CHAIN_ROWS
-_emit, _verdict = rows.emitter("bfloat16"), rows.judge("bfloat16")
+_emit, _verdict = emitter("bfloat16"), judge("bfloat16")
 
 
 @routine
@@ -61,23 +61,23 @@ def _sum_band(job: TierProduct, first: int, count: int, scratch: int) -> None:
 
 
 @routine
-def _add_run(job: TierProduct, run: rows.Run, palette: Any, deeper: int, scratch: int) -> int:
+def _add_run(job: TierProduct, run: RowPiece, palette: Any, deeper: int, scratch: int) -> int:
     place, top = run.row % CHAIN_ROWS, top_bits()  # items start at multiples of CHAIN_ROWS
     words = scratch + TIER_SCRATCH + place * _stride(job) + 128 * run.column
     for g in range(run.groups):
-        low, high, deeper = rows.load_group(run, g, palette, deeper, top)
+        low, high, deeper = load_group_bytes(run, g, palette, deeper, top)
         store(words + 128 * g, interleave(low, high))
     if run.column + run.groups == job.columns >> 6 and (place == CHAIN_ROWS - 1 or run.row == run.last - 1):
         _sum_band(job, run.row - place, place + 1, scratch)
     return deeper
 
 
-_walk = rows.run_walker(_add_run)
+_walk = run_walker(_add_run)
 
 
 @routine
 def dot(job: TierProduct, item: int, scratch: int) -> int:
-    """As `products.dot`, for what `rows.run_walker` serves."""
+    """As `products.dot`, for what `run_walker` serves."""
     row = item * job.rows_per_item
     last = min(row + job.rows_per_item, job.rows)
     return _walk(job, tier_blocks.read_stream(job.stream), row, last, scratch) or _verdict(job, row, last)

@@ -7,26 +7,152 @@ Scratch holds the decoder's own, then the vectors as float32, then the decoded w
 what torch's own kernel for 16-bit floats does on x86, for rows of whole groups.
 """
 
-from typing import Any
+from typing import Any, NamedTuple
 
 from numba import types
 
 from ptwm_hf.codec.jobs import TIER_BLOCK, TIER_SCRATCH, Kernel, TierStream
 from ptwm_hf.codec.kernels import tier_blocks
-from ptwm_hf.codec.kernels.fields import read_masks, top_bits
+from ptwm_hf.codec.kernels.fields import PACE, bfloat16_bytes, read_masks, top_bits
+from ptwm_hf.codec.kernels.tier_blocks import STARTS, TILE_SYMBOLS, width_of
 from ptwm_hf.codec.language import vector as v
-from ptwm_hf.codec.language.memory import fill, get64, groups_of, move, opaque, routine
+from ptwm_hf.codec.language.memory import fill, get16, get64, groups_of, move, opaque, prefetch, routine
 from ptwm_hf.codec.language.vector import fma, store
 from ptwm_hf.layouts.tiered import jobs
-from ptwm_hf.layouts.tiered.jobs import MALFORMED, TierProduct
-from ptwm_hf.layouts.tiered.kernels import rows
+from ptwm_hf.layouts.tiered.jobs import DOUBTFUL, MALFORMED, TierProduct
+
+_as_floats, _as_integers = v.viewer(types.float32), v.viewer(types.uint32)
+_to_integers, _to_halves, _one_lane = v.resizer(types.uint32), v.resizer(types.uint16), v.repeater(types.uint32, 1)
+_BLOCK_GROUPS, _RESOLVED_GROUPS = TIER_BLOCK // 64, tier_blocks.TILE // 64  # in groups
+
+
+def conversions(dtype: str) -> tuple[int, Any, Any]:
+    """The word size; `widen(lanes)`, which makes a loader of float32; and `narrow`, which rounds back."""
+
+    def widen(lanes: int) -> Any:
+        load = v.loader(types.float32 if dtype == "float32" else types.uint16, lanes)
+        if dtype == "bfloat16":
+            return routine(lambda address: _as_floats(_to_integers(load(address)) << 16))
+        return routine(lambda address: v.from_half(load(address))) if dtype == "float16" else load
+
+    def to_bfloat16(x: Any) -> Any:
+        bits = _as_integers(x)
+        rounded = (bits + (bits >> 16 & 1) + 0x7FFF) >> 16
+        return _to_halves(v.where(v.below(bits & 0x7FFFFFFF, 0x7F800001), rounded, bits >> 16 | 0x40))
+
+    narrow = {"bfloat16": routine(to_bfloat16), "float16": v.to_half, "float32": _as_floats}[dtype]
+    return 4 if dtype == "float32" else 2, widen, narrow
+
+
+def emitter(dtype: str) -> Any:
+    """`emit(job, vector, row, total)`: adds the bias in float32, rounds once, and stores."""
+    size, widen, narrow = conversions(dtype)
+    load_one = widen(1)
+
+    @routine
+    def emit(job: TierProduct, vector: int, row: int, total: Any) -> None:
+        if job.bias:
+            total = total + load_one(job.bias + row * size)
+        v.store(job.out + (vector * job.rows + row) * size, narrow(total))
+
+    return emit
+
+
+def judge(dtype: str) -> Any:
+    """`verdict(job, row, last)`: the status of these finished rows of 16-bit results.
+
+    Libraries that sum in one order still differ in a NaN's bits, in the sign of a zero, and in flushing tiny results.
+    And if a thread flushes denormals, it matters which thread took which row.
+    """
+    tiny, infinite = (0x0080, 0x7F80) if dtype == "bfloat16" else (0, 0x7C00)
+
+    @routine
+    def verdict(job: TierProduct, row: int, last: int) -> int:
+        if not job.strict:
+            return 0
+        least = _as_floats(_one_lane(opaque(1)))
+        doubts = v.bits(v.equal(_as_integers(least + least), opaque(0)))
+        for vector in range(job.batch):
+            for at in range(vector * job.rows + row, vector * job.rows + last):
+                word = get16(job.out, at)
+                doubts += (word != 0) & ((word & 0x7FFF <= tiny) | (word & 0x7FFF >= infinite))
+        return DOUBTFUL if doubts else 0
+
+    return verdict
+
+
+class RowPiece(NamedTuple):
+    """Groups that lie in one row and one block."""
+
+    row: int
+    last: int  # the row after the item's
+    column: int  # in groups
+    groups: int
+    direct: int  # 1: `source` holds the planes of tier 0, of width 2; 0: it holds the symbols
+    source: int
+    raw: int
+    ahead: int
+
+
+@routine
+def load_group_bytes(run: RowPiece, g: int, palette: Any, deeper: int, top: Any) -> Any:
+    """The low and the high bytes of a run's group `g`, and how far `deeper` was read. Take the groups in order."""
+    prefetch(run.ahead + (PACE << run.direct) * g)
+    if run.direct:
+        prefetch(run.ahead + 2 * PACE * g + PACE)
+        symbols, deeper = tier_blocks.resolve_group(run.source + 16 * g, 2, palette, deeper)
+    else:
+        symbols = v.load_bytes(run.source + 64 * g)
+    low, high = bfloat16_bytes(symbols, v.load_bytes(run.raw + 64 * g), top)
+    return low, high, deeper
+
+
+def run_walker(use_run: Any) -> Any:
+    """`walk(job, stream, row, last, scratch)`, for bfloat16's usual fields and rows of whole groups.
+
+    It calls `use_run(job, run, palette, deeper, scratch)`, which returns the `deeper` of its last `load_group_bytes`.
+    With AVX-512 the symbols stay in registers. Elsewhere there are too few, and a tile is resolved first.
+    """
+    open_block, resolve = tier_blocks.block_opener(True), tier_blocks.resolver(True)
+
+    @routine
+    def walk(job: TierProduct, s: TierStream, row: int, last: int, scratch: int) -> int:
+        at, stop = (job.start + row * job.columns) >> 6, (job.start + last * job.columns) >> 6
+        symbols, palette, width = scratch + TILE_SYMBOLS, tier_blocks.load_palette(s.code, 1), width_of(s.code, 0)
+        direct, column = v.can_expand() != 0 and width == 2 and job.batch == 1, 0
+        while at < stop:
+            block, g = at // _BLOCK_GROUPS, at % _BLOCK_GROUPS
+            end, raw = min(g + stop - at, _BLOCK_GROUPS), job.origin + get64(s.offsets, block)
+            at += end - g
+            ahead = job.origin + get64(s.offsets, block + 1) if at < stop else raw
+            deeper = open_block(s, job.origin, block, 64 * g, ahead, scratch)
+            if not deeper:
+                return MALFORMED
+            planes, first, ready = get64(scratch + STARTS, 0), g, end if direct else g
+            while g < end:
+                if g == ready:
+                    first, ready = g, min(g + _RESOLVED_GROUPS, end)
+                    deeper = resolve(
+                        planes + 8 * width * g, s.code, ready - g, 1, deeper, symbols, ahead + 2 * PACE * g
+                    )
+                groups = min(ready - g, (job.columns >> 6) - column)
+                if direct:
+                    run = RowPiece(row, last, column, groups, 1, planes + 16 * g, raw + 64 * g, ahead + 2 * PACE * g)
+                    deeper = use_run(job, run, palette, deeper, scratch)
+                else:
+                    source = symbols + 64 * (g - first)
+                    run = RowPiece(row, last, column, groups, 0, source, raw + 64 * g, ahead + PACE * (ready + g))
+                    use_run(job, run, palette, deeper, scratch)
+                g, column = g + groups, column + groups
+                if column == job.columns >> 6:
+                    row, column = row + 1, 0
+        return 0
+
+    return walk
+
 
 _floats, _zeros = v.loader(types.float32, 64), v.repeater(types.float32, 64)
-_as_floats, _as_integers, _repeat_integer = (
-    v.viewer(types.float32),
-    v.viewer(types.uint32),
-    v.repeater(types.uint32, 32),
-)
+_repeat_integer = v.repeater(types.uint32, 32)
 _both, _first_lane = v.shuffler(list(range(64))), v.shuffler([0] * 64)
 _TAIL = TIER_SCRATCH - 256  # room for a row's last, partial, group
 _SUMS = tier_blocks.TILE_WORDS  # of each vector, between the runs of a row
@@ -37,16 +163,16 @@ _reorder, _reordered_total = v.shuffler(_ORDER), v.totaller(_ORDER)
 
 
 @routine
-def _load_weights(run: rows.Run, g: int, palette: Any, deeper: int, top: Any, upper: Any) -> Any:
-    """As `rows.load_group`, with the weights as float32 in `_ORDER`."""
-    low, high, deeper = rows.load_group(run, g, palette, deeper, top)
+def _load_weights(run: RowPiece, g: int, palette: Any, deeper: int, top: Any, upper: Any) -> Any:
+    """As `load_group_bytes`, with the weights as float32 in `_ORDER`."""
+    low, high, deeper = load_group_bytes(run, g, palette, deeper, top)
     pairs = _as_integers(_pair_up(low, high))
     return _as_floats(_both(pairs << 16, pairs & upper)), deeper
 
 
 def kernels(variant: str, vectorised: bool) -> dict[Kernel, Any]:
-    size, widen, _ = rows.conversions(variant)
-    load_group, load_one, emit, verdict = widen(64), widen(1), rows.emitter(variant), rows.judge(variant)
+    size, widen, _ = conversions(variant)
+    load_group, load_one, emit, verdict = widen(64), widen(1), emitter(variant), judge(variant)
     decode_span, is_bfloat16 = tier_blocks.span_decoder(size, True), variant == "bfloat16"
 
     @routine
@@ -102,20 +228,20 @@ def kernels(variant: str, vectorised: bool) -> dict[Kernel, Any]:
         return walk
 
     @routine
-    def open_sums(job: TierProduct, run: rows.Run, vector: int, scratch: int) -> Any:
+    def open_sums(job: TierProduct, run: RowPiece, vector: int, scratch: int) -> Any:
         """Where the run's part of a vector lies, and the row's sums so far."""
         x = scratch + TIER_SCRATCH + 4 * min(vector, job.batch - 1) * job.columns + 256 * run.column
         return x, _floats(scratch + _SUMS + 256 * vector) if run.column else _zeros(0)
 
     @routine
-    def close_sums(job: TierProduct, run: rows.Run, vector: int, sums: Any, scratch: int) -> None:
+    def close_sums(job: TierProduct, run: RowPiece, vector: int, sums: Any, scratch: int) -> None:
         if run.column + run.groups < job.columns >> 6:
             store(scratch + _SUMS + 256 * vector, sums)
         elif vector < job.batch:
             emit(job, vector, run.row, _reordered_total(sums))
 
     @routine
-    def dot_run(job: TierProduct, run: rows.Run, palette: Any, deeper: int, scratch: int) -> int:
+    def dot_run(job: TierProduct, run: RowPiece, palette: Any, deeper: int, scratch: int) -> int:
         top, upper = top_bits(), _repeat_integer(opaque(0xFFFF0000))
         if not run.direct and job.batch > 1 and v.can_expand():  # AVX-512 has the registers for four vectors
             for i in range(0, job.batch, 4):
@@ -138,7 +264,7 @@ def kernels(variant: str, vectorised: bool) -> dict[Kernel, Any]:
             close_sums(job, run, vector, sums, scratch)
         return deeper
 
-    walk_dots, walk_sums, walk_runs = row_walker(dot_row), row_walker(add_row), rows.run_walker(dot_run)
+    walk_dots, walk_sums, walk_runs = row_walker(dot_row), row_walker(add_row), run_walker(dot_run)
 
     @routine
     def dot(job: TierProduct, item: int, scratch: int) -> int:

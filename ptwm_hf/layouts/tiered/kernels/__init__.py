@@ -1,1 +1,0 @@
-"""The numba kernels that multiply from a tiered blob. Only the compiler imports them."""
