@@ -200,7 +200,7 @@ def _calibrate(
     calibration: Calibration,
 ) -> Converted:
     """All that can be refused is refused first, since calibration takes minutes."""
-    from ptwm_hf.api.lossy_checkpoints import calibrated_copy
+    from ptwm_hf.quantize.checkpoints import calibrated_copy
     from ptwm_hf.quantize.model import Request, work_device
 
     source = checkpoint.tree

@@ -8,13 +8,13 @@ from typing import TYPE_CHECKING
 import torch
 
 from ptwm_hf.api.checkpoints import Location
-from ptwm_hf.api.lossy_checkpoints import main_weights
-from ptwm_hf.api.quantization import compare_on
 from ptwm_hf.checkpoint.tree import Folder
 from ptwm_hf.cli import output
 from ptwm_hf.cli.output import Report
 from ptwm_hf.errors import PtwmError
 from ptwm_hf.quantize import generation, loading, texts
+from ptwm_hf.quantize.checkpoints import main_weights
+from ptwm_hf.quantize.comparison import compare_on
 from ptwm_hf.quantize.running import Batch
 
 if TYPE_CHECKING:

@@ -59,7 +59,7 @@ def remember(model: torch.nn.Module, config: PtwmConfig | None, shards: Iterable
     if config or not all(origins.was_cached_plain(shard) for shard in shards if shard.format != "safetensors"):
         Settings(recipe, base, needed, access, config and config.modules_to_not_convert).attach(model)
     if config and config.lossy:
-        from ptwm_hf.api.quantization import round_as_loaded
+        from ptwm_hf.api.models import round_as_loaded
 
         round_as_loaded(model, config, recipe, earlier)
     if earlier and earlier.lossy and not any(map(is_compressed, model.parameters())):

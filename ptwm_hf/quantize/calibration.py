@@ -4,23 +4,25 @@ Each use of a weight is added to its statistics as soon as the backward pass rea
 """
 
 import functools
+import os
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from statistics import median_low
 from typing import NamedTuple
 
 import torch
 from torch.utils._python_dispatch import _disable_current_modes
 
 from ptwm_hf import progress
-from ptwm_hf.quantize import outputs, running
-from ptwm_hf.quantize.activations import Activations
-from ptwm_hf.quantize.arithmetic import QuickProducts
-from ptwm_hf.quantize.running import Batch
-from ptwm_hf.quantize.scratch import Scratch
+from ptwm_hf.quantize import running
+from ptwm_hf.quantize.data import Batches, Data
+from ptwm_hf.quantize.running import Batch, QuickProducts
+from ptwm_hf.quantize.scratch import Activations, Scratch
 from ptwm_hf.quantize.statistics import Statistics
 from ptwm_hf.quantize.uses import Recorder, Use, identity
-from ptwm_hf.quantize.weights import Weight
+from ptwm_hf.quantize.weights import Weight, listed, warn
 
+_ENOUGH_TOKENS = 1000
 _SLICE = 1 << 22  # elements held as float32 at a time
 _WILD = 16  # an input is scaled down to this many times the size that nine in ten stay below
 FAINT = 0.25  # of the median size. Below this, a token's gradient counts for less
@@ -77,16 +79,16 @@ def calibrate(
 @torch.no_grad()
 def _probes(output: object, batch: Batch, generator: torch.Generator) -> Probes:
     """For logits, the loss is the KL divergence from the model itself. Otherwise it is the relative squared error."""
-    logits = outputs.logits_of(output)
+    logits = running.logits_of(output)
     if logits is None or not logits.requires_grad:
-        leaves = [leaf for leaf in outputs.tensors_of(output) if leaf.requires_grad]
+        leaves = [leaf for leaf in running.tensors_of(output) if leaf.requires_grad]
         return Probes(leaves, [_noise_for(leaf, generator) for leaf in leaves])
-    flat, counted = logits.flatten(0, -2), outputs.counted_positions(logits, batch).flatten()
+    flat, counted = logits.flatten(0, -2), running.counted_positions(logits, batch).flatten()
     gradient, curvature = torch.empty_like(flat), flat.new_zeros(flat.shape[1], dtype=torch.float32)
     at_once = max(_SLICE // flat.shape[1], 1)
     for rows, out, counts in zip(flat.split(at_once), gradient.split(at_once), counted.split(at_once), strict=True):
         chances = rows.float().softmax(-1).nan_to_num_(0)
-        labels = outputs.draw(chances, generator)
+        labels = running.draw(chances, generator)
         counts = (counts & (chances.sum(1) > 0))[:, None]
         curvature += (chances * (1 - chances) * counts).sum(0)
         out.copy_(chances.scatter_add_(1, labels, -torch.ones_like(labels, dtype=torch.float32)) * counts)
@@ -184,3 +186,31 @@ def _squares(gradient: torch.Tensor, counts: torch.Tensor, groups: int) -> tuple
         by_token.append(squares.unflatten(1, (groups, -1)).sum(2))
         by_output += squares.sum(0)
     return torch.cat(by_token), by_output
+
+
+def judge_data(findings: Findings, used: Batches, data: Data) -> None:
+    """Warn of what went wrong in calibration, or refuse if it has found nothing for that reason."""
+    informed = {weight: found for weight, found in findings.statistics.items() if found.is_informed}
+    if findings.overflows:
+        where = f"The model's values are not finite in {findings.overflows} of {len(used.batches)} batches"
+        if 2 * len(informed) < len(findings.statistics):
+            raise ValueError(f"{where}, which leaves nothing to calibrate on. Check data=; float16 may need bfloat16")
+        warn(f"{where}. Calibration left those tokens out")
+    if findings.changed:
+        warn(
+            f"The model's forward pass changes {listed(findings.changed)}. They are rounded as they were before it, "
+            "without calibration. Save the model before you run it"
+        )
+    if not informed:
+        warn("No output of the model was seen to depend on a weight, so the weights are rounded without calibration")
+        return
+    if used.source == "batches":
+        count, unit = median_low(found.tokens for found in informed.values()), "inputs a layer"
+    else:
+        count, unit = sum(used.counts), "tokens"
+    enough = min(_ENOUGH_TOKENS, 4 * max(weight.shape.inputs for weight in informed))
+    if count < enough:
+        items = data if isinstance(data, list | tuple) else [data]
+        names_a_file = any(isinstance(item, str) and os.path.isfile(item) for item in items)
+        advice = "A string is taken for the text itself: pass a file as a Path" if names_a_file else "Pass more data"
+        warn(f"Calibration had only {count:,} {unit}, where it needs {enough:,} and does better with more. {advice}")

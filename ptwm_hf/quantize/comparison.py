@@ -1,15 +1,23 @@
 """Measures how far one model's outputs are from another's."""
 
+import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 import torch
 
 from ptwm_hf import progress
-from ptwm_hf.quantize import outputs
-from ptwm_hf.quantize.running import Batch
+from ptwm_hf.quantize import generation, running, texts
+from ptwm_hf.quantize.data import Batches, Data, batches_of
+from ptwm_hf.quantize.running import Batch, QuickProducts
+from ptwm_hf.quantize.weights import Weight, streamed, warn
 
+if TYPE_CHECKING:
+    from ptwm_hf.quantize.data import Tokenizer
+
+COMPARED_TOKENS = 4096  # that a model writes to be compared on
 _SLICE = 1 << 21  # elements held as float32 at a time
 
 
@@ -41,8 +49,8 @@ def compare(
     with progress.stage("Comparing", len(batches)) as advance:
         for batch in batches:
             plain = run_plain(batch)
-            has_logits, theirs = outputs.logits_of(plain) is not None, outputs.tensors_of(plain)
-            ours = outputs.tensors_of(run(batch))
+            has_logits, theirs = running.logits_of(plain) is not None, running.tensors_of(plain)
+            ours = running.tensors_of(run(batch))
             if (shapes := [list(x.shape) for x in ours]) != (plain_shapes := [list(x.shape) for x in theirs]):
                 raise ValueError(
                     f"the models cannot be compared: their outputs have shapes {shapes} and {plain_shapes}"
@@ -50,7 +58,7 @@ def compare(
             for own, other in zip(map(torch.atleast_1d, ours), map(torch.atleast_1d, theirs), strict=True):
                 if other.numel():
                     targets = _next_tokens(batch, other) if is_causal and has_logits else None
-                    totals.add(own, other, outputs.counted_positions(other, batch), has_logits, targets)
+                    totals.add(own, other, running.counted_positions(other, batch), has_logits, targets)
             advance()
     return totals.result()
 
@@ -60,7 +68,7 @@ def _next_tokens(batch: Batch, logits: torch.Tensor) -> torch.Tensor | None:
     tokens = batch.args[0] if batch.args else batch.named("input_ids")
     if not isinstance(tokens, torch.Tensor) or tokens.shape != logits.shape[:-1] or tokens.is_floating_point():
         return None
-    tokens = tokens.to(logits.device).long().where(outputs.counted_positions(logits, batch), -1)
+    tokens = tokens.to(logits.device).long().where(running.counted_positions(logits, batch), -1)
     return torch.nn.functional.pad(tokens[..., 1:], (0, 1), value=-1)
 
 
@@ -132,3 +140,82 @@ class _Totals:
             return Comparison(relative_error, cosine, kl, top1)
         surprises = torch.tensor([self.surprise, self.plain_surprise], dtype=torch.float64, device="cpu")
         return Comparison(relative_error, cosine, kl, top1, *(surprises / self.predictions).exp().tolist())
+
+
+def compare_models(
+    model: torch.nn.Module, plain: torch.nn.Module, data: Data = None, *, tokenizer: "Tokenizer" = None
+) -> Comparison:
+    """Measure how far the outputs of `model` are from those of `plain`. Each runs in its own dtype, on its own device.
+
+    The result has `relative_error` and `cosine`; `kl` and `top1` where there are logits; and `perplexity` and
+    `plain_perplexity` for causal language models. Those that do not apply are None.
+
+    `data` and `tokenizer` are as for `quantize_model`. Without data, `plain` must be a causal language model, and
+    writes a text that is not the one that it would be calibrated on.
+    """
+    running.check_module(model)
+    running.check_module(plain)
+    if data is not None:
+        batches = batches_of(plain, data, tokenizer, rows=1).batches
+    elif texts.writes_text(plain):
+        batches = generation.text_to_compare_on(plain, COMPARED_TOKENS)
+    else:
+        raise ValueError(f"{type(plain).__name__} is not a causal language model, so it needs data= to be compared on")
+    return compare_on(model, plain, batches)
+
+
+def compare_on(model: torch.nn.Module, plain: torch.nn.Module, batches: list[Batch]) -> Comparison:
+    def run(module: torch.nn.Module, batch: Batch) -> object:
+        with running.evaluating(module), running.configured(module, "use_cache", False), QuickProducts():
+            return running.call(module, batch)
+
+    with torch.compiler.set_stance("force_eager"):
+        found = compare(functools.partial(run, model), functools.partial(run, plain), batches, texts.writes_text(plain))
+    if found is None:
+        raise ValueError(f"{type(plain).__name__} has no finite floating-point output for this data to compare with")
+    return found
+
+
+def judge_result(
+    model: torch.nn.Module,
+    weights: Sequence[Weight],
+    changes: Mapping[Weight, torch.Tensor],
+    bits: float,
+    used: Batches,
+    held_out: Batches,
+    device: torch.device | None,
+) -> None:
+    """Report what the model loses by these `changes`, and warn if that is far more than `bits` should cost."""
+
+    def run(values: Mapping[Weight, torch.Tensor], batch: Batch) -> object:
+        with running.standing_in(model, values, device), running.configured(model, "use_cache", False), QuickProducts():
+            return running.call(model, batch)
+
+    plain: dict[Weight, torch.Tensor] = {weight: weight.values for weight in weights}
+    new = plain | {weight: streamed(values, weight.values.device) for weight, values in changes.items()}
+    batches = held_out.batches or used.batches
+    loss = compare(functools.partial(run, new), functools.partial(run, plain), batches, is_causal=False)
+    if loss is None:
+        warn("The rounded model was not checked: the plain one has no finite floating-point output to compare with")
+        return
+    if not held_out.batches:
+        data = "the only batch, which it was calibrated on"
+    else:
+        data = f"{sum(held_out.counts):,} held-out {'batch(es)' if held_out.source == 'batches' else 'tokens'}"
+    progress.report(f"Loss at {bits:g} bits, on {data}: {loss}")
+    figure, limit = (loss.relative_error, _error_limit(bits)) if loss.kl is None else (loss.kl, _kl_limit(bits))
+    if not figure <= limit:  # or it is not a number
+        warn(
+            f"The rounded model is far worse than {bits:g} bits should give. On {data}: {loss}. Check that data= is "
+            "like the model's real inputs, or ask for more bits"
+        )
+
+
+def _kl_limit(bits: float) -> float:
+    """About ten times the KL divergence of a small language model of that size."""
+    return min(max(100 * 4**-bits, 0.02), 3)
+
+
+def _error_limit(bits: float) -> float:
+    """About six times the relative error of a single matrix of that size."""
+    return min(max(8 * 2**-bits, 0.08), 0.9)

@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from torch.utils._pytree import tree_leaves
 
-from ptwm_hf.quantize import decoders, running, texts
+from ptwm_hf.quantize import running, texts
 from ptwm_hf.quantize.running import Batch
 from ptwm_hf.quantize.texts import Conversation, Tokens
 
@@ -70,7 +70,7 @@ def batches_of(model: torch.nn.Module, data: Data, tokenizer: "Tokenizer", rows:
         elif _is_conversation(text):
             conversations.append(text)
         else:
-            batches += [decoders.completed(model, batch) for batch in _batches_in(item, model)]
+            batches += [texts.completed(model, batch) for batch in _batches_in(item, model)]
     if plain_texts or conversations:
         tokenizer = texts.tokenizer_of(model) if tokenizer is None else tokenizer
         inner = getattr(tokenizer, "tokenizer", tokenizer)  # of a processor
@@ -203,7 +203,7 @@ def _of_sentences(model: "SentenceTransformer", sentences: Sequence[Sentence]) -
     characters = sum(len("".join(sentence)) for sentence in sentences)
     chosen = texts.spread(sentences, len(sentences) * 4 * texts.MOST_TOKENS // max(characters, 1))
     size = min(max(len(chosen) // 2, 1), _SENTENCES)
-    tokenize = model.preprocess if hasattr(model, "preprocess") else model.tokenize  # its name before version 5.4
+    tokenize = getattr(model, "preprocess" if hasattr(model, "preprocess") else "tokenize")  # the latter before 5.4
     features = [dict(tokenize(chosen[at : at + size])) for at in range(0, len(chosen), size)]
     counts = [int(x["attention_mask"].sum()) if "attention_mask" in x else x["input_ids"].numel() for x in features]
     return Batches([Batch((x,), {}) for x in features], counts, "text")

@@ -13,7 +13,10 @@ import contextlib
 import dataclasses
 import functools
 import math
-from collections.abc import Collection, Iterator, Mapping, Sequence
+import signal
+import threading
+import warnings
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -21,27 +24,31 @@ from typing import TYPE_CHECKING
 import torch
 
 from ptwm_hf import nn, progress
+from ptwm_hf.codec.blob import Blob
 from ptwm_hf.codec.native import heap
 from ptwm_hf.codec.native.engine import Engine
-from ptwm_hf.codec.recipe import Recipe
+from ptwm_hf.codec.pages import MemoryPages
+from ptwm_hf.codec.recipe import CALIBRATED, DEFAULT_BITS, Recipe, checked_bits
 from ptwm_hf.codec.step_book import StepBook
 from ptwm_hf.container.writer import Item
 from ptwm_hf.errors import printable
+from ptwm_hf.layouts import choice
 from ptwm_hf.layouts.base import Layout
 from ptwm_hf.layouts.joined import Run, join
 from ptwm_hf.layouts.source import Source
-from ptwm_hf.quantize import calibration, checks, generation, resident, running, texts
+from ptwm_hf.quantize import calibration, comparison, generation, running, texts
 from ptwm_hf.quantize.calibration import Findings
 from ptwm_hf.quantize.data import Batches, Data, batches_of
-from ptwm_hf.quantize.ledger import Ledger, shifted
+from ptwm_hf.quantize.file_size import Ledger, shifted
+from ptwm_hf.quantize.rounding import Task
 from ptwm_hf.quantize.running import Batch
 from ptwm_hf.quantize.scratch import Scratch, ScratchBlob
 from ptwm_hf.quantize.search import OutOfReach, Search
 from ptwm_hf.quantize.statistics import Importance, Statistics
-from ptwm_hf.quantize.task import Task
-from ptwm_hf.quantize.weights import Weight, weights_of
+from ptwm_hf.quantize.weights import Weight, listed, warn, weights_of
 
 if TYPE_CHECKING:
+    from ptwm_hf.config import PtwmConfig
     from ptwm_hf.quantize.data import Tokenizer
 
 OWN_TOKENS = 16_384  # that a model writes to be calibrated on. It writes a sixteenth more, to be checked on
@@ -104,12 +111,12 @@ def round_model(model: torch.nn.Module, request: Request, scratch: Scratch) -> R
         recipe = dataclasses.replace(request.recipe, calibration=record)
         with Scratch(scratch.folder) as for_moments:
             findings = calibration.calibrate(model, weights, for_calibration.batches, request.device, for_moments)
-            checks.judge_data(findings, for_calibration, request.data)
+            calibration.judge_data(findings, for_calibration, request.data)
             heap.trim()
             tasks = _round(weights, findings, recipe.lossy_bits, Ledger(model, recipe, request.carried), scratch)
         rounded = _results(tasks, recipe)
         heap.trim()
-        checks.judge_result(
+        comparison.judge_result(
             model, weights, rounded.values(), recipe.lossy_bits, for_calibration, held_out, request.device
         )
     return rounded
@@ -132,7 +139,7 @@ def _plain_torch(model: torch.nn.Module, device: torch.device | None) -> Iterato
 def _weights(model: torch.nn.Module, request: Request) -> list[Weight]:
     names = [slot.name for slot in nn.slots(model)]
     if unknown := [part for part in request.excluded or () if not any(nn.is_named(name, [part]) for name in names)]:
-        checks.warn(f"modules_to_not_convert has {unknown[0]!r}, which names no weight")
+        warn(f"modules_to_not_convert has {unknown[0]!r}, which names no weight")
     weights = weights_of(model, request.excluded, request.device)
     if request.device and any(hasattr(module, "_hf_hook") for module in model.modules()):
         raise ValueError("device= cannot move the work of a model that a device_map spreads over devices; leave it out")
@@ -151,7 +158,10 @@ def _batches(model: torch.nn.Module, weights: list[Weight], request: Request, fo
             f"{type(model).__name__} is not a causal language model, so it cannot write its own calibration "
             "data; call quantize_model(model, bits, data=...) with texts or batches of its inputs"
         )
-    with running.standing_in(model, resident.values_for_writing(weights), request.device), Scratch(folder) as for_cache:
+    with (
+        running.standing_in(model, generation.values_for_writing(weights), request.device),
+        Scratch(folder) as for_cache,
+    ):
         tokens = generation.write_text(model, OWN_TOKENS * 17 // 16, generation.CALIBRATION_SEED, for_cache)
     parts = tokens.split(rows)
     return Batches([Batch((), {"input_ids": part}) for part in parts], [part.numel() for part in parts], "generated")
@@ -163,7 +173,7 @@ def _round(weights: list[Weight], findings: Findings, bits: float, ledger: Ledge
     chosen = [weight for weight in weights if weight.is_wanted and weight.shape.is_roundable and weight not in biases]
     broken = [weight for weight in chosen if not weight.is_in_range]
     tasks = [_task(weight, informed.get(weight), ledger) for weight in chosen if weight.is_in_range]
-    cause = f"values that are not finite, or far out of range, keep {checks.listed(broken)} exact" if broken else ""
+    cause = f"values that are not finite, or far out of range, keep {listed(broken)} exact" if broken else ""
     if not tasks:
         raise ValueError(printable(f"there is no matrix to round: {cause or 'all are too narrow'}"))
     _boost(tasks, {task for task in tasks if task.weight not in informed})
@@ -179,7 +189,7 @@ def _round(weights: list[Weight], findings: Findings, bits: float, ledger: Ledge
         )
         raise ValueError(printable(f"{message}; {cause}" if cause else message)) from None
     if broken:
-        checks.warn(f"The other weights have fewer bits, as {cause}")
+        warn(f"The other weights have fewer bits, as {cause}")
     return tasks
 
 
@@ -231,3 +241,58 @@ def _results(tasks: list[Task], recipe: Recipe) -> Rounded:
     matrices = {task.weight: task.blobs for task in tasks if task.blobs}
     biases = {bias: shifted(bias, shift) for bias, shift in shifts.items()}
     return Rounded(dataclasses.replace(recipe, steps=steps), matrices, biases)
+
+
+def round_in_place(model: torch.nn.Module, request: Request, fused: bool, record: Callable[[Recipe], None]) -> None:
+    """Round a model in memory, and keep its weights small. `record` gets the recipe as the weights are replaced."""
+    with torch.inference_mode(False):
+        with Scratch() as scratch:
+            _install(round_model(model, request, scratch), fused, record)
+        nn.keep_weights(model, fused, request.excluded)
+
+
+def _install(rounded: Rounded, fused: bool, record: Callable[[Recipe], None]) -> None:
+    """Put the rounded weights and the corrected biases in the model: all of them, or after an error none."""
+    changes = dict(rounded.biases)
+    for weight, blobs in rounded.matrices.items():
+        pieces = [choice.of_blob(Blob(MemoryPages(blob.blob(), Engine.default(), verified=True))) for blob in blobs]
+        role = nn.role_of(weight.slots, fused)
+        changes[weight] = nn.adopt(joined(pieces, weight).to(weight.slots[0].tensor.device, role), role)
+    with _uninterrupted():
+        for weight, new in changes.items():
+            nn.replace(weight.slots, lambda old, new=new: new.detach())  # type: ignore[misc]
+        record(rounded.recipe)
+
+
+def warn_of_second_rounding() -> None:
+    warnings.warn("This model was rounded before, so the errors add up; the plain one would do better", stacklevel=3)
+
+
+def recipe_for(bits: float, config: "PtwmConfig | None") -> Recipe:
+    is_given, bits = bits is not DEFAULT_BITS, checked_bits(bits)
+    if config is not None and getattr(config, "quant_method", None) != "ptwm":
+        raise TypeError(f"config must be a PtwmConfig or None, not {type(config).__name__}")
+    if config and config.lossy:
+        chosen = {config.lossy_bits} - {DEFAULT_BITS} | ({bits} if is_given else set())
+        if config.lossy != CALIBRATED or len(chosen) > 1:
+            raise ValueError(
+                f"config asks for {config.lossy} at {config.lossy_bits} bits, not {CALIBRATED} at {bits:g}"
+            )
+        bits = chosen.pop() if chosen else bits
+    return Recipe(config.method if config else "huffman", CALIBRATED, bits, already_rounded=True)
+
+
+@contextlib.contextmanager
+def _uninterrupted() -> Iterator[None]:
+    """Ctrl-C waits until the block is done."""
+    if threading.current_thread() is not threading.main_thread() or not signal.getsignal(signal.SIGINT):
+        yield
+        return
+    caught = []
+    previous = signal.signal(signal.SIGINT, lambda number, frame: caught.append(number))
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGINT, previous)
+        if caught:
+            signal.raise_signal(signal.SIGINT)

@@ -5,17 +5,27 @@ group's real size corrects the prediction for the rest. So most weights are roun
 """
 
 import math
+import warnings
 from collections.abc import Callable, Sequence
 
 import torch
 
+from ptwm_hf import limits
+from ptwm_hf.codec.blob import encode_bytes
+from ptwm_hf.codec.levels import DTYPES
+from ptwm_hf.codec.native.engine import Engine
+from ptwm_hf.codec.recipe import Recipe, checked_bits
+from ptwm_hf.codec.tensors import bytes_of, check_dense, element_of
 from ptwm_hf.quantize import rounding
+from ptwm_hf.quantize.rounding import Task
 from ptwm_hf.quantize.scratch import Scratch
-from ptwm_hf.quantize.task import Task
+from ptwm_hf.quantize.statistics import Importance
+from ptwm_hf.quantize.weights import MatrixShape, Weight, has_range, streamed
 
 TOLERANCE = 0.05  # bits a parameter by which a result may fall short
 _MARGIN = 0.004  # bits a parameter, for the headers of further shards
 _FEWEST_BITS = 0.5  # a weight; with less, most of a model is zeros
+_COLUMN_FLOOR = 0.05  # of the median importance, so that no column of a lone matrix is given up
 _ATTEMPTS = 20
 _GROUPS, _SMALLEST_GROUP = 8, 1 << 21  # the most groups, and the fewest weights that are worth one
 _CLOSE_ENOUGH = 0.06  # octaves between a group's base step and the best one
@@ -119,3 +129,41 @@ def _expected_bits(tasks: Sequence[Task], spreads: torch.Tensor) -> torch.Tensor
     """For a weight of each task. None takes more than its dtype."""
     widths = spreads.new_tensor([8 * task.weight.values.itemsize for task in tasks])
     return rounding.expected_bits(spreads).mean(1).minimum(widths)
+
+
+def quantize_tensor(tensor: torch.Tensor, bits: float, importance: torch.Tensor | None = None) -> torch.Tensor:
+    """Round a matrix to a blob of `bits` an element (2 to 8), for `decode`. This is lossy.
+
+    `importance` has a number for each column (the last axis), such as the mean square of that input. What is made
+    small is the sum of the squared errors, each times its column's importance.
+    """
+    bits = checked_bits(bits)
+    check_dense(tensor)
+    if tensor.dtype not in DTYPES or tensor.dim() < 2 or not tensor.numel():
+        raise ValueError(f"expected a matrix of 16- or 32-bit floats, not {tensor.dtype} {list(tensor.shape)}")
+    if (length := tensor.shape[-1]) > limits.BAND_ELEMENTS:
+        raise ValueError(f"a row can have at most {limits.BAND_ELEMENTS:,} elements to be rounded, not {length:,}")
+    given = torch.ones(length) if importance is None else torch.as_tensor(importance).detach().cpu().double()
+    if given.shape != (length,) or (given < 0).any():
+        raise ValueError(f"importance must have one number, not negative, for each of the {length} columns")
+    if not (given.isfinite().all() and has_range(tensor)):
+        warnings.warn(
+            "The tensor is left exact, as it or its importance is not finite, or far out of range", stacklevel=2
+        )
+        exact = encode_bytes(
+            bytes_of(tensor), element_of(tensor.dtype), tuple(tensor.shape), Recipe("rans"), Engine.default()
+        )
+        return torch.from_numpy(exact)
+    columns = (given / (given[given > 0].median() if given.any() else 1) + _COLUMN_FLOOR).clamp(max=1e8)
+    shape = MatrixShape(1, tensor.numel() // length, length)
+    ones = torch.ones(shape.rows, dtype=torch.float32, device=tensor.device)
+    weight = Weight("", streamed(tensor, tensor.device), seen_as=shape)
+    task = Task(weight, lambda *_: Importance(ones, columns.to(ones)), [shape.rows])
+    with Scratch() as scratch:
+        try:
+            Search([task], bits * tensor.numel() / 8, tensor.numel(), scratch).run()
+        except OutOfReach:
+            raise ValueError(
+                f"a matrix of shape {list(tensor.shape)} is too small to hold its steps in {bits:g} bits"
+            ) from None
+        return torch.from_numpy(task.blobs[0].blob())

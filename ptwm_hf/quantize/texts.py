@@ -4,16 +4,16 @@ import inspect
 import itertools
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, TypeVar
+from typing import TYPE_CHECKING, TypeVar, cast
 
 import torch
 
 from ptwm_hf.errors import PtwmError
-from ptwm_hf.quantize import decoders, running
-from ptwm_hf.quantize.running import Batch
+from ptwm_hf.quantize import running
+from ptwm_hf.quantize.running import Batch, QuickProducts
 
 if TYPE_CHECKING:
-    from transformers import PreTrainedTokenizerBase
+    from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 Item = TypeVar("Item")
 Conversation = Sequence[Mapping[str, object]]
@@ -149,10 +149,42 @@ def batch_of(model: torch.nn.Module, rows: Sequence[Tokens]) -> Batch:
     arguments: dict[str, object] = {"input_ids": tokens}
     if not (writes_text(model) and mask.all()):
         arguments["attention_mask"] = mask
-    return decoders.completed(model, Batch((), arguments))
+    return completed(model, Batch((), arguments))
 
 
 def spread(items: Sequence[Item], most: int) -> list[Item]:
     """At most so many of the items, and at least one, evenly from all over them."""
     count = min(len(items), max(most, 1))
     return [items[number * len(items) // count] for number in range(count)]
+
+
+_GIVEN = {"decoder_input_ids", "decoder_inputs_embeds", "labels"}
+_TRANSCRIPT_TOKENS = 64  # of a transcript or a caption
+
+
+def completed(model: torch.nn.Module, batch: Batch) -> Batch:
+    """The batch; with `decoder_input_ids` if it needs them. The decoder repeats a text, and describes anything else."""
+    if batch.args or batch.kwargs.keys() & _GIVEN or not running.setting(model, "is_encoder_decoder"):
+        return batch
+    owner = cast("PreTrainedModel", running.runnable(model))
+    if (tokens := batch.named("input_ids")) is not None:
+        start = running.setting(model, "decoder_start_token_id") or running.setting(model, "pad_token_id") or 0
+        written = torch.nn.functional.pad(tokens[:, :-1], (1, 0), value=start)
+    elif owner.can_generate():
+        written = _generated(owner, batch)
+    else:
+        return batch
+    return Batch((), batch.kwargs | {"decoder_input_ids": written})
+
+
+@torch.no_grad()
+def _generated(model: "PreTrainedModel", batch: Batch) -> torch.Tensor:
+    def placed(value: object) -> object:
+        if not isinstance(value, torch.Tensor):
+            return value
+        return value.to(model.device, model.dtype if value.is_floating_point() else None)
+
+    inputs = {name: placed(value) for name, value in batch.kwargs.items()}
+    with running.evaluating(model), QuickProducts():
+        output = model.generate(**inputs, max_new_tokens=_TRANSCRIPT_TOKENS, num_beams=1, return_dict_in_generate=True)
+    return output["sequences"][:, :-1].cpu()

@@ -12,7 +12,7 @@ from torch._ops import OpOverload
 from torch.autograd.graph import GradientEdge, get_gradient_edge
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from ptwm_hf.quantize.activations import Activations, Saved, is_ordinary
+from ptwm_hf.quantize.scratch import Activations, Saved, is_ordinary
 from ptwm_hf.quantize.statistics import BiasUse
 from ptwm_hf.quantize.weights import MatrixShape, Weight
 from ptwm_hf.tensor.view import is_kept

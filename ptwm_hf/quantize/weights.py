@@ -1,7 +1,8 @@
 """The weights to round. Each is read from where it lies, a part at a time, onto the device that does the work."""
 
 import math
-from collections.abc import Collection, Iterator
+import warnings
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -11,7 +12,7 @@ from ptwm_hf import limits, nn
 from ptwm_hf.codec.levels import DTYPES, matrix_columns
 from ptwm_hf.codec.nodes.node import windows
 from ptwm_hf.codec.views import extent
-from ptwm_hf.errors import PtwmError
+from ptwm_hf.errors import PtwmError, printable
 from ptwm_hf.layouts.base import Decoder, Layout, Table
 from ptwm_hf.layouts.device.layout import decode_to
 from ptwm_hf.layouts.joined import join, runs_of
@@ -172,3 +173,12 @@ def place_of(tensor: torch.Tensor) -> tuple[str, int]:
     if is_kept(tensor):
         return f"kept {tensor.store.token}", int(tensor.storage_offset()) * tensor.itemsize
     return str(tensor.device), tensor.data_ptr()
+
+
+def listed(weights: Sequence[Weight]) -> str:
+    names = ", ".join(repr(weight.name) for weight in weights[:3])
+    return f"{names} and {len(weights) - 3} more" if len(weights) > 3 else names
+
+
+def warn(message: str) -> None:
+    warnings.warn(printable(message), stacklevel=2)

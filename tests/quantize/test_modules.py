@@ -11,8 +11,8 @@ from transformers.pytorch_utils import Conv1D
 
 import ptwm_hf
 from ptwm_hf import PtwmConfig
-from ptwm_hf.api import quantization
-from ptwm_hf.quantize import statistics, task
+from ptwm_hf.quantize import model as pipeline
+from ptwm_hf.quantize import rounding, statistics
 from tests.support import tensors as t
 from tests.support.calibration import relative_error
 
@@ -162,7 +162,7 @@ def test_a_run_repeats_and_leaves_the_rest_alone():
 
 
 @pytest.mark.parametrize("error", [KeyboardInterrupt, RuntimeError])
-@pytest.mark.parametrize(("owner", "name"), [(statistics.Sums, "add"), (task.Task, "round"), (quantization, "joined")])
+@pytest.mark.parametrize(("owner", "name"), [(statistics.Sums, "add"), (rounding.Task, "round"), (pipeline, "joined")])
 def test_an_error_leaves_the_model_as_it_was(error, owner, name, monkeypatch):
     (model, data), original, calls = stack(), getattr(owner, name), []
     before, parameters = state(model), list(model.parameters())
@@ -181,9 +181,9 @@ def test_an_error_leaves_the_model_as_it_was(error, owner, name, monkeypatch):
 
 
 def test_an_interrupt_never_leaves_half_the_weights_replaced(monkeypatch):
-    (model, data), replace = stack(), quantization.nn.replace
+    (model, data), replace = stack(), pipeline.nn.replace
     expected = state(ptwm_hf.quantize_model(copy.deepcopy(model), 4, data))
-    monkeypatch.setattr(quantization.nn, "replace", lambda *a: (os.kill(os.getpid(), signal.SIGINT), replace(*a)))
+    monkeypatch.setattr(pipeline.nn, "replace", lambda *a: (os.kill(os.getpid(), signal.SIGINT), replace(*a)))
     previous = signal.signal(signal.SIGINT, signal.default_int_handler)
     with pytest.raises(KeyboardInterrupt):
         ptwm_hf.quantize_model(model, 4, data)

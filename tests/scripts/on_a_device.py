@@ -27,7 +27,7 @@ from ptwm_hf.layouts.device import backends, launch, upload
 from ptwm_hf.layouts.float_rows.layout import FloatRowLayout
 from ptwm_hf.layouts.level_rows.layout import LevelRowLayout
 from ptwm_hf.layouts.tiles.layout import TileLayout
-from ptwm_hf.quantize import generation, resident, texts
+from ptwm_hf.quantize import generation, texts
 from ptwm_hf.quantize import model as pipeline
 from ptwm_hf.quantize.weights import Weight, streamed
 from ptwm_hf.tensor.view import is_kept
@@ -175,7 +175,7 @@ def test_levels_stay_levels_on_a_device_and_in_its_saves(tmp_path, lossy):
 def test_a_device_calibrates_a_model_that_stays_on_the_host(saved, tmp_path, monkeypatch, name, room):
     monkeypatch.setattr(texts, "ROW", 16)
     monkeypatch.setattr(pipeline, "OWN_TOKENS", 256)
-    monkeypatch.setattr(resident, "free_memory", lambda device: room)
+    monkeypatch.setattr(generation, "free_memory", lambda device: room)
     plain, sent, write = build(name), [], generation.write_text
     data = list(torch.rand(2, 16, 3, 16, 16, generator=torch.Generator().manual_seed(0))) if name == "vit" else None
 
@@ -199,7 +199,7 @@ def test_a_device_calibrates_a_model_that_stays_on_the_host(saved, tmp_path, mon
 
 def test_an_eight_bit_copy_is_close_to_its_weight():
     values = weights(2, 70, 90) * (torch.arange(70) > 0)[:, None]
-    held = resident.EightBitLayout(Weight("", streamed(values, DEVICE)))
+    held = generation.EightBitLayout(Weight("", streamed(values, DEVICE)))
     assert held.nbytes < 0.52 * values.nbytes
     assert (held.decode(50, 9000).cpu() - values.view(-1)[50:9000]).abs().max() < values.abs().max() / 100
 

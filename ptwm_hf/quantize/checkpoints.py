@@ -16,8 +16,6 @@ import torch
 from huggingface_hub import split_state_dict_into_shards_factory
 
 from ptwm_hf import nn, progress
-from ptwm_hf.api import files
-from ptwm_hf.api.quantization import warn_of_second_rounding
 from ptwm_hf.checkpoint import discovery, guard, index, names
 from ptwm_hf.checkpoint.tree import Folder
 from ptwm_hf.checkpoint.weight_sets import WeightSet
@@ -29,8 +27,8 @@ from ptwm_hf.container.writer import Compression, Item, write_compressed
 from ptwm_hf.errors import PtwmError, printable
 from ptwm_hf.hub import bases, card
 from ptwm_hf.quantize import loading, texts
-from ptwm_hf.quantize.ledger import as_saved
-from ptwm_hf.quantize.model import Request, round_model
+from ptwm_hf.quantize.file_size import as_saved, item_of
+from ptwm_hf.quantize.model import Request, round_model, warn_of_second_rounding
 from ptwm_hf.quantize.scratch import Scratch
 
 if TYPE_CHECKING:
@@ -115,7 +113,7 @@ def _items_to_save(model: "PreTrainedModel", scratch: Scratch) -> dict[str, Item
     saved: dict[str, torch.Tensor] = {}
     for state in layers.values():
         saved |= {name: loading.in_scratch(tensor, scratch) for name, tensor in as_saved(model, state).items()}
-    return files.items_of(saved)
+    return {name: item_of(tensor) for name, tensor in saved.items()}
 
 
 def _write_weights(folder: Path, items: dict[str, Item], recipe: Recipe, parameters: int) -> None:

@@ -77,6 +77,13 @@ def as_saved(model: torch.nn.Module, state: dict[str, torch.Tensor]) -> dict[str
     return revert_weight_conversion(model, state)
 
 
+def item_of(tensor: torch.Tensor) -> writer.Item:
+    """The tensor as the writer takes it: with its blob and its levels, if it is kept."""
+    item = writer.Item(_spec(tensor), functools.partial(bytes_of, tensor))
+    layout = nn.own_layout(tensor)
+    return item._replace(blob=layout.blob, levels=layout.levels()) if layout else item
+
+
 def shifted(bias: Weight, shift: torch.Tensor) -> torch.Tensor:
     """The bias plus a flat shift, on the device that the model has it on."""
     values = nn.plain(bias.slots[0].tensor.detach())
