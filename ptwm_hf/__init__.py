@@ -1,4 +1,4 @@
-"""Lossless weight compression for Hugging Face Transformers and Accelerate.
+"""Lossless and lossy weight compression, on disk and in memory, for Transformers, diffusers and torch.
 
 Importing this package installs the loading hook. It imports neither torch nor transformers: each
 library is patched when it is imported, and each name below is loaded when it is first used.
@@ -20,7 +20,7 @@ if TYPE_CHECKING:
     from ptwm_hf.config import PtwmConfig
     from ptwm_hf.integrations.transformers.callback import PtwmCallback
 
-__version__ = "0.1.0"
+__version__ = "0.3.0"
 __all__ = [
     "BackendUnavailableError",
     "CorruptCheckpointError",
