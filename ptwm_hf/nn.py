@@ -1,4 +1,4 @@
-"""Compressed weights as the parameters of a torch module: which are kept, and the way in and out."""
+"""Replaces a torch module's parameters with kept tensors and back, and decides which of them are kept."""
 
 from collections.abc import Callable, Collection, Iterable, Iterator
 from typing import NamedTuple
@@ -42,7 +42,7 @@ def plain(tensor: torch.Tensor) -> torch.Tensor:
 
 
 def own_layout(tensor: torch.Tensor) -> Layout | None:
-    """A layout that holds exactly `tensor`, if that takes no encoding."""
+    """Return a layout that holds exactly `tensor`, if that takes no encoding."""
     if not is_kept(tensor) or not tensor.is_contiguous() or not tensor.numel():
         return None
     store = tensor.store
@@ -55,7 +55,7 @@ def own_layout(tensor: torch.Tensor) -> Layout | None:
 
 
 def compressed(tensor: torch.Tensor, role: Role = EXACT, steps: StepBook | None = None) -> torch.Tensor:
-    """`tensor`, contiguous and with a storage of its own: compressed, or plain if that is no larger."""
+    """Return `tensor` contiguous and with a storage of its own: compressed, or plain if that is no larger."""
     if is_kept(tensor) and tensor.is_contiguous() and tensor.dtype == tensor.store.dtype and tensor.is_cpu:
         (source, casts), start = tensor.store.snapshot(), int(tensor.storage_offset())
         part = join(segments_of(source, start, start + tensor.numel()), tuple(tensor.shape))
@@ -70,7 +70,7 @@ def compressed(tensor: torch.Tensor, role: Role = EXACT, steps: StepBook | None 
 
 
 def role_of(tied: Iterable[Slot], fused: bool) -> Role:
-    """The role of a weight that these places hold.
+    """Return the role of the weight that these places hold.
 
     transformers' `Conv1D` has its inputs first, and so do experts that say `is_transposed`. A weight that lies in
     memory column by column is the other way round.
@@ -85,7 +85,7 @@ def role_of(tied: Iterable[Slot], fused: bool) -> Role:
 
 
 def is_matrix(tensor: torch.Tensor) -> bool:
-    """Vectors are too small to matter."""
+    """Say whether `tensor` holds floats on two or more axes. Vectors are too small to matter."""
     return tensor.dim() > 1 and tensor.is_floating_point() and tensor.numel() > 0
 
 
@@ -109,7 +109,7 @@ def slots(model: torch.nn.Module) -> list[Slot]:
 
 
 def adapter_prefixes(model: torch.nn.Module) -> tuple[str, ...]:
-    """What the names of PEFT's own parameters start with."""
+    """Return what the names of PEFT's own parameters start with."""
     return tuple(
         f"{path}.{name}.".lstrip(".")
         for path, module in model.named_modules()
@@ -185,7 +185,7 @@ def release_weights(places: Iterable[Slot]) -> None:
 
 
 def _by_storage(places: Iterable[Slot]) -> dict[Storage, list[Slot]]:
-    """The kept tensors."""
+    """Group the kept tensors by their storage."""
     groups: dict[Storage, list[Slot]] = {}
     for slot in places:
         if is_kept(slot.tensor):
@@ -194,7 +194,7 @@ def _by_storage(places: Iterable[Slot]) -> dict[Storage, list[Slot]]:
 
 
 def held_bytes(tensors: Iterable[torch.Tensor]) -> int:
-    """The memory of `tensors`, with what they share counted once."""
+    """Return the memory of `tensors`, with what they share counted once."""
     recompress_all()
     places = [Slot("", {"": tensor}, "", None) for tensor in tensors]
     parts = {part for slot in places if is_kept(slot.tensor) for part in parts_of(slot.tensor.store.source)}
@@ -216,14 +216,14 @@ def _has_span(tensor: torch.Tensor) -> bool:
 
 
 def _span(tied: list[Slot]) -> tuple[int, int]:
-    """The addresses that the tensors lie between."""
+    """Return the addresses that the tensors lie between."""
     tensors = [slot.tensor for slot in tied]
     ends = (x.data_ptr() + extent(x.shape, x.stride()) * x.itemsize for x in tensors)
     return min(x.data_ptr() for x in tensors), max(ends)
 
 
 def _by_memory(places: list[Slot]) -> list[list[Slot]]:
-    """The ordinary tensors, in groups whose memory overlaps."""
+    """Group the ordinary tensors whose memory overlaps."""
     groups: list[list[Slot]] = []
     end = ("", 0)
     ordinary = [slot for slot in places if _has_span(slot.tensor)]
@@ -272,7 +272,7 @@ def _by_identity(places: list[Slot]) -> Iterator[tuple[torch.Tensor, list[Slot]]
 
 
 def _swap_contents(old: torch.Tensor, new: torch.Tensor) -> torch.Tensor:
-    """The very object `old`, which optimizers hold, with its gradient and hooks but the contents of `new`."""
+    """Give `old` the contents of `new`. It stays the object that optimizers hold, with its gradient and hooks."""
     notes = old.attributes() if isinstance(old, CompressedTensor) else dict(vars(old))
     notes.pop("_is_param", None)
     vars(new).update(notes)

@@ -1,4 +1,4 @@
-"""What a layout is: one tensor's values in some form, with the code that decodes and multiplies that form."""
+"""Defines `Layout`: one tensor's values in some form, with the code that decodes that form and multiplies by it."""
 
 import itertools
 import math
@@ -75,41 +75,42 @@ class Layout(ABC):
 
     @classmethod
     def pack(cls, values: "Layout", role: Role, device: torch.device) -> Self | None:
-        """`values` in this layout, or None if it does not suit them. The result is on `device` or on the CPU."""
+        """Return `values` in this layout, or None if it does not suit them. The result is on `device` or the CPU."""
         return None
 
     @property
     @abstractmethod
     def nbytes(self) -> int:
-        """The memory held."""
+        """The bytes of memory that it holds."""
 
     @abstractmethod
     def bind_decode(self, start: int, stop: int, past_cache: bool = False) -> Decoder:
-        """The decoder of a range that is inside the tensor and not empty. On a device, `out` is aligned to 16 bytes.
+        """Return the decoder of a range that is inside the tensor and not empty.
 
-        `past_cache` suits memory that other cores have read: an ordinary store must take each line from them.
+        On a device, its `out` must be aligned to 16 bytes. With `past_cache` it writes by non-temporal stores.
+        Those suit memory that other cores have read, where an ordinary store must take each cache line from them.
         """
 
     def bind_linear(self, matrix: Matrix, batch: tuple[int, ...], order: int | None = None) -> Product | None:
-        """The fused product for a contiguous x of shape [*batch, inputs], or None if no kernel serves it.
+        """Return the fused product for a contiguous x of shape [*batch, inputs], or None if no kernel serves it.
 
         It sums in float32, in the layout's own order or else in `order`, which is one of `tiered.layout.orders`.
         """
         return None
 
     def bind_routed(self, first: Matrix, experts: int, batch: int) -> Product | None:
-        """The fused product with `experts` matrices that lie one after another, or None if no kernel serves it.
+        """Return the fused product with `experts` consecutive matrices, or None if no kernel serves it.
 
         In place of a bias it takes an int64 tensor, which names each vector's expert.
         """
         return None
 
     def levels(self) -> Levels | None:
-        """The integers and steps, if the values were rounded to such."""
+        """Return the integers and their scales, if the values were rounded to such."""
         return None
 
     def blob(self) -> np.ndarray:
-        """The values as a verified blob that needs no base, for files and pickles. Callers do not write to it."""
+        """Return the values as a verified blob that needs no base, for files and pickles. Do not write to it."""
         if levels := self.levels():
             return encode_levels(levels, Engine.default())
         values = allocate((self.numel,), self.dtype)
@@ -118,7 +119,7 @@ class Layout(ABC):
         return encode_bytes(bytes_of(values), element_of(self.dtype), self.shape, Recipe(), Engine.default())
 
     def decode(self, start: int, stop: int, out: torch.Tensor | None = None) -> torch.Tensor:
-        """Elements `start` to `stop`, in new memory or at the start of the contiguous tensor `out`."""
+        """Decode elements `start` to `stop`, into new memory or to the start of the contiguous tensor `out`."""
         self.check_range(start, stop)
         out = empty(stop - start, self.dtype, self.device) if out is None else out
         if stop > start:
@@ -126,15 +127,20 @@ class Layout(ABC):
         return out
 
     def gather(self, table: Table, indices: torch.Tensor) -> torch.Tensor:
-        """The rows that the flat, non-empty `indices` name, as [len(indices), width]. IndexError if one is outside."""
+        """Decode the rows that the flat, non-empty `indices` name, as [len(indices), width].
+
+        An index outside the table raises IndexError.
+        """
         rows, inverse = np.unique(indices.cpu().numpy().astype(np.int64), return_inverse=True)
         if rows[0] < 0 or rows[-1] >= table.rows:
             raise IndexError("index out of range in self")
         width = table.width
         found = empty(len(rows) * width, self.dtype, self.device).view(len(rows), width)
         # Rows that share a block are decoded together.
-        apart = ((np.diff(rows) - 1) * width >= TIER_BLOCK // 2) | (np.diff(rows * width // _LONGEST_RUN) > 0)
-        for low, high in itertools.pairwise([0, *(np.flatnonzero(apart) + 1).tolist(), len(rows)]):
+        is_far_apart = (np.diff(rows) - 1) * width >= TIER_BLOCK // 2
+        is_too_long = np.diff(rows * width // _LONGEST_RUN) > 0
+        cuts = np.flatnonzero(is_far_apart | is_too_long) + 1
+        for low, high in itertools.pairwise([0, *cuts.tolist(), len(rows)]):
             first, last = int(rows[low]), int(rows[high - 1]) + 1
             span = table.start + first * width, table.start + last * width
             if last - first == high - low:
@@ -144,7 +150,10 @@ class Layout(ABC):
         return found if len(indices) == 1 else found[torch.from_numpy(inverse)]
 
     def decode_used_experts(self, experts: Table, ends: torch.Tensor, out: torch.Tensor, tokens: int) -> None:
-        """Each expert that has tokens, to its place in the flat `out`. Of the `tokens`, expert e's end at `ends[e]`."""
+        """Decode each expert that has tokens to its place in the flat `out`.
+
+        The `tokens` are sorted by expert, and those of expert e end at `ends[e]`.
+        """
         for expert, _, _ in experts_with_tokens(ends):
             first = experts.start + expert * experts.width
             self.decode(first, first + experts.width, out[expert * experts.width :])
@@ -155,13 +164,13 @@ class Layout(ABC):
 
 
 def experts_with_tokens(ends: torch.Tensor) -> list[tuple[int, int, int]]:
-    """Each expert that has tokens, with the start and the end of its tokens."""
+    """List each expert that has tokens, with the start and the end of its tokens."""
     bounds = itertools.pairwise([0, *ends.tolist()])
     return [(expert, start, end) for expert, (start, end) in enumerate(bounds) if end != start]
 
 
 def expert_of_each(ends: torch.Tensor, tokens: int) -> torch.Tensor:
-    """The expert of each token. Those past the last end, whose results torch leaves undefined, get the last one."""
+    """Return each token's expert. Tokens past the last end, whose results torch leaves undefined, get the last."""
     numbers = torch.arange(tokens, dtype=ends.dtype, device=ends.device)
     return torch.searchsorted(ends[:-1].contiguous(), numbers, right=True)
 

@@ -21,23 +21,27 @@ FOR_DEVICES: list[type[DeviceLayout]] = [LevelRowLayout, FloatRowLayout, TileLay
 
 
 def for_cpu(values: Layout) -> Layout:
+    """Return `values` in the layout that the CPU is to hold them in."""
     return next(filter(None, (layout.pack(values, EXACT, CPU) for layout in FOR_THE_CPU)))
 
 
 def of_blob(blob: Blob, where: located | None = None) -> Layout:
-    """The CPU's layout for any blob in memory that needs no base."""
+    """Return the CPU's layout for any blob in memory that needs no base."""
     return for_cpu(TieredLayout(blob, where))
 
 
 def is_quick(blob: Blob) -> bool:
-    """Whether `of_blob` gives a layout that is quick enough to run a model from. Others are encoded again."""
+    """Say whether `of_blob` gives a layout that is quick enough to run a model from. Others are encoded again."""
     if blob.is_lossy:
         return bool(RowwiseLayout.node_of(blob) or blob.levels(Engine.default()))
     return blob.method == "huffman" and not blob.needs_base
 
 
 def for_device(values: Layout, role: Role, device: torch.device, on_cpu: bool = False) -> DeviceLayout:
-    """`values` as `device` is to hold them. They lie where they were packed, which with `on_cpu` is not the device."""
+    """Return `values` in the layout that `device` is to hold them in.
+
+    The result lies where it was packed: on `device` or on the CPU, and with `on_cpu` always on the CPU.
+    """
     if isinstance(values, DeviceLayout) and suits(values, role, device):
         return values
     role = _effective(role, device)
@@ -47,7 +51,7 @@ def for_device(values: Layout, role: Role, device: torch.device, on_cpu: bool = 
 
 
 def suits(layout: DeviceLayout, role: Role, device: torch.device) -> bool:
-    """Whether packing `layout` again would give the same. Levels lie alike for exact and fused products."""
+    """Say whether packing `layout` again would give the same. Levels lie alike for exact and fused products."""
     role = _effective(role, device)
     if layout.role and layout.levels():
         return layout.role.inputs_first == role.inputs_first
@@ -55,5 +59,5 @@ def suits(layout: DeviceLayout, role: Role, device: torch.device) -> bool:
 
 
 def _effective(role: Role, device: torch.device) -> Role:
-    """Only fused products need a layout of their own, and only Triton has kernels for them."""
+    """Return the role to pack for. Only fused products need a layout of their own, and only Triton runs them."""
     return role if role.fused and backends.fastest(device.type) == backends.TRITON else EXACT

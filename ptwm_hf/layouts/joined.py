@@ -1,4 +1,4 @@
-"""Runs of other sources, one after another: a stack of experts whose blobs stay where they are."""
+"""A layout made of segments of other sources, such as a stack of experts whose blobs stay where they are."""
 
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
@@ -75,14 +75,14 @@ class JoinedLayout(Layout):
         return product
 
     def between(self, start: int, stop: int) -> Iterator[tuple[Segment, int]]:
-        """The segments of this range, each with how much of the range precedes it."""
+        """Yield the segments of this range, each with the number of the range's elements that precede it."""
         self.check_range(start, stop)
         for number, low, high, done in self._cuts.spans(start, stop):
             yield Segment(self.segments[number].source, self.segments[number].start + low, high - low), done
 
 
 def segments_of(source: Source, start: int, stop: int) -> list[Segment]:
-    """A range of a source. Runs of one that has not yet gone to its device are on the CPU."""
+    """Return a range of `source` as segments. If it has not yet gone to its device, they are on the CPU."""
     if isinstance(source.held, JoinedLayout):
         return [segment for segment, _ in source.held.between(start, stop)]
     is_waiting = source.is_on_host and source.device.type != "cpu"
@@ -90,12 +90,12 @@ def segments_of(source: Source, start: int, stop: int) -> list[Segment]:
 
 
 def join(segments: Sequence[Segment], shape: tuple[int, ...]) -> Source:
-    """The source of `segments`: the only segment's own, if that is all of it in this shape."""
+    """Return a source for `segments`. A single segment that is all of its source in this shape gives that source."""
     only = segments[0].source
     return only if len(segments) == 1 and only.shape == shape else Source(JoinedLayout(segments, shape))
 
 
 def parts_of(source: Source) -> set[Layout | UnparsedBlob]:
-    """What holds the source's memory."""
+    """Return the layouts and blobs that hold the memory of `source`."""
     held = source.held
     return {segment.source.held for segment in held.segments} if isinstance(held, JoinedLayout) else {held}

@@ -11,7 +11,7 @@ from ptwm_hf.layouts.device.layout import DeviceLayout, decode_to
 class PlainLayout(DeviceLayout):
     @classmethod
     def of(cls, tensor: torch.Tensor) -> Self:
-        """In the very memory of `tensor`, if that is contiguous."""
+        """Wrap `tensor`. The layout shares its memory, if that is contiguous."""
         flat = tensor.detach().resolve_conj().resolve_neg().contiguous().as_strided((tensor.numel(),), (1,))
         return cls(flat.view(torch.uint8), tensor.dtype, tuple(tensor.shape))
 

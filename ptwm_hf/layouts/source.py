@@ -1,4 +1,4 @@
-"""The one step between a storage and its layout: values that are turned into a layout on their device when needed."""
+"""Defines `Source`, the step between a storage and its layout. It packs values for a device when they are needed."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -46,29 +46,30 @@ class Source:
     """
 
     is_pinned = False
-    _has_left = False  # for a device, at least once
-    _arriving_from: torch.device | None = None  # by a copy that does not block
+    _was_on_device = False
+    _arriving_from: torch.device | None = None  # the device that a non-blocking copy is bringing them from
 
     def __init__(self, held: Layout | UnparsedBlob, device: torch.device | None = None) -> None:
-        self.dtype, self.shape, self.held = held.dtype, held.shape, held
+        self.dtype, self.shape = held.dtype, held.shape
+        self.held = held  # the values, in their present form
         self.mapped = held if isinstance(held, UnparsedBlob) and held.is_mapped else None
-        self._ready = held if isinstance(held, Layout) and not device else None
+        self._ready = held if isinstance(held, Layout) and not device else None  # the layout to compute with
         self.device = self._ready.device if self._ready else _with_index(device or CPU)
 
     def layout(self, role: Role = EXACT) -> Layout:
-        """The layout to compute with. If it is still to be packed, that is for `role`."""
+        """Return the layout to compute with. If the values are still to be packed, they are packed for `role`."""
         if layout := self._ready:
             return layout
         layout = self.values()
         if self.device.type != "cpu":
-            layout = _sent(layout, role, self.device)
+            layout = _send(layout, role, self.device)
         elif isinstance(layout, DeviceLayout):
             layout = choice.for_cpu(layout)
         self.held = self._ready = layout
         return layout
 
     def values(self) -> Layout:
-        """The values in whatever layout they have now, for their blob or their levels."""
+        """Return the values in whatever layout they have now, which is enough to get their blob or their levels."""
         if isinstance(held := self.held, UnparsedBlob):
             self.held = held = held.layout()
         if device := self._arriving_from:
@@ -88,45 +89,46 @@ class Source:
         return isinstance(self.held, DeviceLayout) and self.held.is_captured
 
     def to(self, device: torch.device, role: Role, non_blocking: bool = False) -> "Source":
-        """These values on `device`. What crosses the bus is one buffer, unless the device packs them itself."""
+        """Return these values on `device`. One buffer crosses the bus, unless the device packs them itself."""
         if device.type == self.device.type == "cpu" or _with_index(device) == self.device:
             return self
         if device.type != "cpu":
             # One trip is a move. A second shows that the weight is offloaded, and will make many.
-            is_offloaded = self.device.type == "cpu" and (self._has_left or self.is_pinned)
-            self._has_left = True
-            return Source(
-                _sent(self._for_trips(role, device) if is_offloaded else self.values(), role, device, non_blocking)
-            )
+            is_offloaded = self.device.type == "cpu" and (self._was_on_device or self.is_pinned)
+            self._was_on_device = True
+            values = self._pack_for_offload(role, device) if is_offloaded else self.values()
+            return Source(_send(values, role, device, non_blocking))
         if self.is_on_host or not isinstance(self.held, DeviceLayout):
             return Source(self.held, CPU)
-        returned = Source(held := self.held.to(CPU, non_blocking), CPU)
-        returned.is_pinned, returned._has_left = held.data.is_pinned(), True
+        held = self.held.to(CPU, non_blocking)
+        returned = Source(held, CPU)
+        returned.is_pinned = held.data.is_pinned()
+        returned._was_on_device = True
         returned._arriving_from = self.device if non_blocking else None
         return returned
 
     def pinned(self, role: Role) -> "Source":
-        """These values in page-locked memory, from which a move need not block."""
+        """Return these values in page-locked memory, from which a move need not block."""
         if self.is_pinned:
             return self
         pinned = Source(self.values(), CPU)
         pinned.is_pinned = True
-        pinned._for_trips(role, backends.accelerator())
+        pinned._pack_for_offload(role, backends.accelerator())
         return pinned
 
-    def _for_trips(self, role: Role, device: torch.device) -> DeviceLayout:
-        """Hold the values as `device` does, so that each trip there is a plain copy."""
+    def _pack_for_offload(self, role: Role, device: torch.device) -> DeviceLayout:
+        """Hold the values on the CPU in the layout of `device`, so that each trip there is a plain copy."""
         held = self.held
         # Pinned bytes that are still on their way here are next read by a copy that is queued after theirs.
         if not (isinstance(held, DeviceLayout) and choice.suits(held, role, device) and self.is_pinned):
             held = choice.for_device(self.values(), role, device, on_cpu=True)
         if self.is_pinned and not held.data.is_pinned():
-            held = held.over(held.data.pin_memory())
+            held = held.with_buffer(held.data.pin_memory())
         self._ready, self.held = None, held
         return held
 
 
-def _sent(values: Layout, role: Role, device: torch.device, non_blocking: bool = False) -> DeviceLayout:
+def _send(values: Layout, role: Role, device: torch.device, non_blocking: bool = False) -> DeviceLayout:
     layout = choice.for_device(values, role, device).to(device, non_blocking)
     if not non_blocking:
         upload.wait(device)

@@ -2,6 +2,7 @@
 
 Unless it is fused, the result is the plain model's, bit for bit. Either our kernel is known to sum as torch's does,
 or the weight is decoded into scratch memory, and torch's kernel runs on it with the same strides and alignment.
+Our kernel declines if a result is NaN, infinite, -0 or denormal, and torch then computes that call again.
 A bound product does not refer to its storage, so a weight's memory is freed with its last tensor.
 """
 
@@ -29,7 +30,7 @@ _linear = torch._C._nn.linear
 def bind(
     store: Storage, key: Hashable, matrix: Matrix, x: torch.Tensor, bias: torch.Tensor | None, may_fuse: bool = True
 ) -> Product:
-    """The product for inputs like `x` and `bias`, which is also filed in the storage under `key`.
+    """Return the product for inputs like `x` and `bias`, and remember it in the storage under `key`.
 
     `x` is a matrix, or has the strides of a new tensor. The key holds all that this looks at.
     """
@@ -47,7 +48,7 @@ def remember(products: dict[Hashable, Product], key: Hashable, product: Product)
 
 
 def decoding(store: Storage, matrix: Matrix, x: torch.Tensor, bias: torch.Tensor | None) -> Product:
-    """The product by torch's own kernel. It never declines."""
+    """Return a product that decodes the weight and calls torch's own kernel. It never declines."""
     (layout, casts), align_offset = store.layout(), store.align_offset(matrix.start)
     if width := probes.exact_band_width(x.flatten(0, -2), matrix, bias is not None, align_offset):
         return _in_bands(layout, casts, matrix, width, align_offset)
@@ -55,14 +56,13 @@ def decoding(store: Storage, matrix: Matrix, x: torch.Tensor, bias: torch.Tensor
     size = (matrix.outputs, matrix.inputs) if transposed else (matrix.inputs, matrix.outputs)
     stride, is_shared = (size[1], 1), math.prod(x.shape[:-1]) > _SHARED_BY_ROWS
     decode = bind_decode(layout, casts, matrix.start, matrix.stop, align_offset, is_shared)
-    is_new = device.type != "cpu" and not align_offset
+    needs_no_scratch = device.type != "cpu" and not align_offset
 
     def product(x: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
-        values = (
-            x.new_empty(size)
-            if is_new
-            else scratch(align_offset + count, dtype, device).as_strided(size, stride, align_offset)
-        )
+        if needs_no_scratch:
+            values = x.new_empty(size)
+        else:
+            values = scratch(align_offset + count, dtype, device).as_strided(size, stride, align_offset)
         decode(values)
         return _linear(x, values, bias) if transposed else probes.multiply(x, values, bias)
 
@@ -88,7 +88,7 @@ def bind_decode(
 
 
 def scratch(count: int, dtype: torch.dtype, device: torch.device) -> torch.Tensor:
-    """At least `count` elements, valid until this thread's next call. Fresh memory costs as much as decoding."""
+    """Return at least `count` elements, valid until this thread's next call. Fresh memory costs as much as decoding."""
     if device.type != "cpu" or count * dtype.itemsize > _KEPT_SCRATCH:
         return empty(count, dtype, device)
     held = getattr(_local, "buffer", None)
@@ -99,7 +99,7 @@ def scratch(count: int, dtype: torch.dtype, device: torch.device) -> torch.Tenso
 
 
 def _reserve() -> torch.Tensor:
-    """Pages cost nothing until they are written. A buffer that grew through malloc would leave holes in its heap."""
+    """Map a thread's scratch. Pages cost nothing until written, and a buffer that grew by malloc would leave holes."""
     buffer = torch.frombuffer(mmap.mmap(-1, _KEPT_SCRATCH, access=mmap.ACCESS_COPY), dtype=torch.uint8)
     huge_pages.after_allocating(buffer.data_ptr(), _KEPT_SCRATCH)
     return buffer
@@ -108,7 +108,7 @@ def _reserve() -> torch.Tensor:
 def _from_layout(
     store: Storage, matrix: Matrix, x: torch.Tensor, bias: torch.Tensor | None, may_fuse: bool
 ) -> Product | None:
-    """A kernel that reads the compressed weight: the fused one, or one that has torch's bits."""
+    """Return a product that reads the compressed weight, if there is one: the fused one, or one with torch's bits."""
     if not (layout := store.layout_without_casts()):
         return None
     batch = tuple(x.shape[:-1])
@@ -123,7 +123,7 @@ def _from_layout(
 
 
 def _in_bands(layout: Layout, casts: Casts, matrix: Matrix, width: int, align_offset: int) -> Product:
-    """On the CPU, `width` outputs at a time. A band of that many rows begins at the matrix's own alignment."""
+    """Return a CPU product that decodes `width` outputs at a time. Each band of rows has the matrix's own alignment."""
     (start, inputs, outputs, transposed), dtype = matrix, casts[-1] if casts else layout.dtype
 
     @functools.cache

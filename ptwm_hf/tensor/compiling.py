@@ -92,7 +92,7 @@ def _run(name: str, weight: torch.Tensor, others: Sequence[torch.Tensor]) -> tor
 
 
 def _aligned(values: torch.Tensor) -> torch.Tensor:
-    """Compiled code takes an operator's result to start its own memory."""
+    """Copy `values` to the start of new memory, where compiled code expects an operator's result."""
     flat = values.as_strided((values.untyped_storage().nbytes() // values.itemsize - values.storage_offset(),), (1,))
     return flat.clone().as_strided(values.shape, values.stride())
 
@@ -167,7 +167,7 @@ def _index_select(func: OpOverload, weight: torch.Tensor, dim: int, indices: tor
 
 @shortcut(aten._to_copy.default, eager=False, traced=True)
 def _autocast(func: OpOverload, x: KeptView, dtype: torch.dtype | None = None, **options: object) -> object:
-    """Autocast's copy of a weight stays a handle too, or backward would save it."""
+    """Keep autocast's copy of a weight a handle too, or backward would save it."""
     store: BaseStorage = x.store
     assert isinstance(store, TracedStorage)
     stays = options.get("device") in (None, x.device) and options.get("memory_format") in (None, torch.preserve_format)

@@ -22,7 +22,7 @@ _BY_KIND_OF_TENSOR = (
 
 
 def _may_assign(keys: torch._C.DispatchKeySet, tensor: torch.Tensor, values: torch.Tensor) -> bool:
-    """torch asks this before `tensor.data = values`, which takes the memory of `values`. So it is given some."""
+    """Give a kept `values` real memory. torch calls this before `tensor.data = values`, which takes that memory."""
     if is_kept(values) and not is_kept(tensor):
         if values.store.is_traced or values.store.is_seen_by_other_processes():
             raise needs_plain("Sharing a weight's memory with an ordinary tensor (assign its .clone() instead)")
@@ -44,7 +44,7 @@ def _on_copies(operator: HigherOrderOperator, *args: object, **kwargs: object) -
 
 
 def serve_control_flow(kind: type[KeptView]) -> None:
-    """torch.cond and its like need a rule for each subclass."""
+    """Let torch.cond and its like run on decoded copies. They need a rule for each subclass."""
     for name in ("cond", "while_loop", "scan", "map_impl", "flex_attention"):
         if operator := getattr(torch.ops.higher_order, name, None):
             operator.py_impl(kind)(functools.partial(_on_copies, operator))

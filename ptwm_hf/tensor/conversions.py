@@ -1,4 +1,4 @@
-"""`to`, `half`, `cuda`, `pin_memory` and their like. The result of each is kept too."""
+"""Serves `to`, `half`, `cuda`, `pin_memory` and their like. The result of each stays compressed too."""
 
 import weakref
 
@@ -19,14 +19,14 @@ _round_trips: "weakref.WeakKeyDictionary[Source, dict[Casts, bool]]" = weakref.W
 
 
 def storage_of(tensor: torch.Tensor, role: Role, steps: StepBook | None = None) -> Storage:
-    """The values of the dense `tensor`, in the order in which they lie; as levels, if `steps` has theirs."""
+    """Compress the dense `tensor` in the order in which its values lie. They become levels if `steps` has theirs."""
     values = in_memory_order(tensor.detach())
     levels = steps.find(values.cpu()) if steps and values.dtype in DTYPES else None
     return Storage(compressed(values, role, levels), role=role)
 
 
 def is_autocasting() -> bool:
-    """Autocast turns itself off while it casts, so only the depth of its context tells."""
+    """Say whether this is inside autocast. It turns itself off while it casts, so only its nesting depth tells."""
     torch.autocast_increment_nesting()
     return torch.autocast_decrement_nesting() > 0
 
@@ -70,7 +70,7 @@ def _convert(
 
 
 def _shortened(source: Source, casts: Casts, role: Role) -> Casts:
-    """Casts with the same result. A round trip that changes no bit leaves none, so products are fused again."""
+    """Return fewer casts with the same result. A round trip that changes no bit leaves none, so fusing goes on."""
     if casts[-1] == source.dtype:
         known = _round_trips.setdefault(source, {})
         can_compare = source.device.type != "meta" and not backends.is_capturing(source.device)
@@ -98,7 +98,7 @@ def _is_pinned(func: OpOverload, x: KeptView, device: torch.device | None = None
 
 @shortcut(aten.record_stream.default)
 def _record_stream(func: OpOverload, x: KeptView, stream: torch.Stream) -> object:
-    """Its schema calls it a write."""
+    """Record the stream on the compressed buffer. The general rule would decode, since the schema calls it a write."""
     if x.store.is_lent:
         return NotImplemented
     if isinstance(layout := x.store.source.held, DeviceLayout):

@@ -41,6 +41,7 @@ def shortcut(*operators: OpOverload, eager: bool = True, traced: bool = False) -
 
 
 def run(func: OpOverload, args: Sequence[object], kwargs: dict[str, object]) -> object:
+    """Serve an operator that was given a kept tensor: by its shortcut if one accepts, or else by its rule."""
     # Half the calls of a forward pass. It reads no values, and what follows it is checked.
     if func is _TRANSPOSE and (result := _transpose(func, args[0])) is not NotImplemented:  # type: ignore[arg-type]
         return result
@@ -64,7 +65,7 @@ def run(func: OpOverload, args: Sequence[object], kwargs: dict[str, object]) -> 
 
 
 def _under_a_mode(func: OpOverload, args: Sequence[object], kwargs: dict[str, object]) -> object:
-    """A mode has declined the call, and would see our buffers being made but not the kernels that fill them."""
+    """Run an operator that a dispatch mode has declined. The mode would see our buffers, but not what fills them."""
     if _rule(func) is _decompose:
         return _decompose(func, args, kwargs)
     modes = torch._C._TorchDispatchModeKey
@@ -80,6 +81,8 @@ def _under_a_mode(func: OpOverload, args: Sequence[object], kwargs: dict[str, ob
 
 @functools.cache
 def _rule(func: OpOverload) -> Rule:
+    """Choose the rule for an operator, from its schema and its kernels."""
+
     def has_kernel(key: str) -> bool:  # in C++: a Python decomposition is not what a plain tensor would run
         return torch._C._dispatch_has_kernel_for_dispatch_key(func.name(), key)
 
@@ -91,12 +94,12 @@ def _rule(func: OpOverload) -> Rule:
         return _view
     if torch.Tag.inplace_view in func.tags:
         return _reshape_in_place
-    return _write if _written(func) else _read
+    return _write if _written_arguments(func) else _read
 
 
 @functools.cache
-def _written(func: OpOverload) -> tuple[str, ...]:
-    """The names of the arguments that `func` may write to. Collectives declare none, and may write to any."""
+def _written_arguments(func: OpOverload) -> tuple[str, ...]:
+    """Return the names of the arguments that `func` may write to. Collectives declare none, and may write to any."""
     return tuple(
         argument.name
         for argument in func._schema.arguments
@@ -107,7 +110,7 @@ def _written(func: OpOverload) -> tuple[str, ...]:
 
 
 def _decompose(func: OpOverload, args: Sequence[object], kwargs: dict[str, object]) -> object:
-    """Composite operators arrive whole in inference mode."""
+    """Take a composite operator apart. Such operators arrive whole in inference mode."""
     # With view tracking back on: matmul picks its kernel by whether `weight.t()` requires grad.
     # The other key is that of `composites`.
     with _Excluded(_KEYS.ADInplaceOrView, False), _Excluded(_KEYS.PythonTLSSnapshot, False):
@@ -115,6 +118,8 @@ def _decompose(func: OpOverload, args: Sequence[object], kwargs: dict[str, objec
 
 
 def _read(func: OpOverload, args: Sequence[object], kwargs: dict[str, object]) -> object:
+    """Run an operator that only reads, on decoded copies."""
+
     @functools.cache  # some operators are quicker, and round otherwise, when given one tensor twice
     def values(tensor: KeptView) -> torch.Tensor:
         if tensor.store.is_lent:
@@ -130,6 +135,8 @@ def _read(func: OpOverload, args: Sequence[object], kwargs: dict[str, object]) -
 def _call(
     func: OpOverload, args: Sequence[object], kwargs: dict[str, object], plain: Callable[[KeptView], torch.Tensor]
 ) -> object:
+    """Call `func` with each kept tensor replaced by `plain(tensor)`."""
+
     def stand_in(value: object) -> object:
         return plain(value) if is_kept(value) else value
 
@@ -137,7 +144,7 @@ def _call(
 
 
 def _map(function: Callable[[object], object], value: object) -> object:
-    """Not by torch's pytrees, whose reference cycles would hold decoded weights until the next collection."""
+    """Apply `function` inside lists and tuples. torch's pytrees make cycles, which would keep decoded weights alive."""
     return type(value)(_map(function, item) for item in value) if isinstance(value, list | tuple) else function(value)
 
 
@@ -148,6 +155,7 @@ def _kept_in(value: object) -> list[KeptView]:
 
 
 def _view(func: OpOverload, args: Sequence[object], kwargs: dict[str, object]) -> object:
+    """Run a view operator on a meta tensor, and give its geometry to a kept one. Nothing is decoded."""
     base = args[0]
     if not is_kept(base):
         return _read(func, args, kwargs)
@@ -161,19 +169,21 @@ def _view(func: OpOverload, args: Sequence[object], kwargs: dict[str, object]) -
         if view.is_neg() or view.is_conj() or view.is_nested or view.layout != torch.strided:
             raise needs_plain(str(func))
         geometry = Geometry.of(view)
-        if view.numel() and _end(geometry) > store.numel * store.dtype.itemsize:  # the meta device does not check
+        if view.numel() and _end_byte(geometry) > store.numel * store.dtype.itemsize:  # the meta device does not check
             raise RuntimeError(f"{func}: the view is out of bounds for a storage of {store.numel} elements")
         return base.restrided(*geometry)
 
     return lazy(views) if isinstance(views, torch.Tensor) else [lazy(view) for view in views]
 
 
-def _end(view: Geometry) -> int:
+def _end_byte(view: Geometry) -> int:
+    """Return the byte after the last that `view` reaches."""
     last = view.offset + sum((size - 1) * step for size, step in zip(view.size, view.stride, strict=True))
     return (last + 1) * view.dtype.itemsize
 
 
 def _reshape_in_place(func: OpOverload, args: Sequence[object], kwargs: dict[str, object]) -> object:
+    """Serve `t_`, `set_` and their like, which change a tensor's geometry or storage and not its values."""
     x = args[0]
     if func is aten.set_.source_Tensor and is_kept(x) and not x.store.is_traced:
         x.data = args[1]  # type: ignore[assignment]
@@ -189,8 +199,9 @@ def _reshape_in_place(func: OpOverload, args: Sequence[object], kwargs: dict[str
 
 
 def _write(func: OpOverload, args: Sequence[object], kwargs: dict[str, object]) -> object:
+    """Run an operator that writes, on borrowed values, and compress those again afterwards."""
     given = dict(zip((argument.name for argument in func._schema.arguments), args, strict=False)) | kwargs
-    stores = {tensor.store for tensor in _kept_in([given.get(name) for name in _written(func)])}
+    stores = {tensor.store for tensor in _kept_in([given.get(name) for name in _written_arguments(func)])}
     if any(store.is_traced for store in stores):
         raise needs_plain(f"{func} under torch.compile")
     recompress_all()

@@ -17,7 +17,7 @@ from ptwm_hf.tensor.view import KeptView, is_kept
 
 
 def _is_joinable(x: torch.Tensor, first: KeptView) -> bool:
-    """On a device, kernels need a weight in one piece."""
+    """Say whether `x` can be joined to `first` as it is. On a device it cannot: kernels need a weight in one piece."""
     if not is_kept(x) or x.store.is_traced or x.store.is_lent or not x.store.is_checkpoint_part or not x.numel():
         return False
     if not x.store.source.is_on_host or x.device != first.device:
@@ -47,13 +47,14 @@ def _join(func: OpOverload, tensors: list[KeptView], dim: int = 0) -> object:
     if not is_kept(first) or not all(_is_joinable(x, first) for x in tensors):
         return NotImplemented
     is_stack = func is aten.stack.default
-    rank = first.dim() + is_stack
+    rank = first.dim() + 1 if is_stack else first.dim()
     shapes = [list(x.shape) for x in tensors]
     if not -rank <= dim < rank or any(len(shape) != first.dim() for shape in shapes):
         return NotImplemented  # torch says what is wrong
     dim %= rank
-    for shape in shapes if is_stack else ():
-        shape.insert(dim, 1)
+    if is_stack:
+        for shape in shapes:
+            shape.insert(dim, 1)
     outer, inner = shapes[0][:dim], shapes[0][dim + 1 :]
     turns = math.prod(outer)  # each input gives a piece in turn, this many times
     if any((shape[:dim], shape[dim + 1 :]) != (outer, inner) for shape in shapes) or turns > min(map(_pieces, tensors)):
@@ -78,7 +79,7 @@ def _clone(func: OpOverload, x: KeptView, memory_format: torch.memory_format | N
 
 
 def _take_apart(x: KeptView) -> object:
-    """`contiguous()` of some of the joined parts."""
+    """Serve `contiguous()` of some of the joined parts, by a new join of those."""
     if x.dtype != x.store.dtype or not x.numel():
         return NotImplemented
     axes, length = x.dim(), 1  # the last axes are contiguous, in segments of `length`

@@ -24,7 +24,7 @@ _are_usual: dict[int, bool] = {}  # for each set of dispatch keys
 def _linear(
     keys: DispatchKeySet, x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None = None
 ) -> torch.Tensor:
-    """Every layer of every token comes this way, so it calls as little Python as it can.
+    """Run `F.linear` by a bound product. Every layer of every token comes this way, so it calls little Python.
 
     The product is looked up by the weight's present storage and by all that was checked, so it is never stale.
     """
@@ -47,7 +47,7 @@ def _linear(
             x.shape, x.stride(), x.dtype, x.device,
             weight.shape, weight.stride(), weight.storage_offset(), weight.dtype,
             None if bias is None else (bias.shape, bias.stride(), bias.dtype, bias.device),
-            x.is_cpu and (x.data_ptr() & 63 == 0, probes.torch_settings()),
+            x.is_cpu and (x.data_ptr() % 64 == 0, probes.torch_settings()),
         )  # fmt: skip
         product = store.products.get(key) or _bind(key, x, weight, bias)
         if product and (result := product(x, bias)) is not None:
@@ -62,7 +62,7 @@ def _have_nothing_to_do(keys: DispatchKeySet) -> bool:
 
 
 def _bind(key: tuple[object, ...], x: torch.Tensor, weight: KeptView, bias: torch.Tensor | None) -> Product | None:
-    """None unless torch would compute this as one product of matrices."""
+    """Bind the product for this call. Return None unless torch would compute it as one product of matrices."""
     if x.dim() < 2 or weight.dim() != 2 or not x.numel() or not weight.numel() or not is_ordinary(x, weight):
         return None
     outputs, inputs = weight.shape
@@ -70,10 +70,8 @@ def _bind(key: tuple[object, ...], x: torch.Tensor, weight: KeptView, bias: torc
         return None
     if x.stride() != torch.empty(x.shape, device="meta").stride() or not (bias is None or bias.stride() == (1,)):
         return None
-    matrix, is_prompt = (
-        Matrix(int(weight.storage_offset()), inputs, outputs, True),
-        x.dim() > 2 and x.shape[-2] > _LONGEST_FUSED,
-    )
+    matrix = Matrix(int(weight.storage_offset()), inputs, outputs, transposed=True)
+    is_prompt = x.dim() > 2 and x.shape[-2] > _LONGEST_FUSED
     return binding.bind(weight.store, key, matrix, x, bias, may_fuse=not is_prompt)
 
 

@@ -14,7 +14,7 @@ _MAX_MODE = 2  # of an embedding bag
 
 
 def _rows(weight: torch.Tensor, indices: torch.Tensor | None, wrap: bool = False) -> torch.Tensor | None:
-    """`weight[indices]`. With `wrap`, a negative index counts from the end. None leaves the call to torch."""
+    """Decode `weight[indices]`, or return None to leave that to torch. With `wrap`, negative indices count back."""
     if not is_kept(weight) or type(indices) is not torch.Tensor or weight.store.is_lent:
         return None
     if indices.dtype not in (torch.int32, torch.int64) or not indices.numel() or not weight.numel():
@@ -78,7 +78,7 @@ def _embedding_bag(
     if not weight.is_contiguous() or not weight.is_cpu or is_kept(indices):
         return NotImplemented
     # The padding row is always in the table, because torch sums in another order without one.
-    wanted = torch.cat([indices.flatten(), indices.new_tensor([padding_idx] * (padding_idx >= 0))])
+    wanted = torch.cat([indices.flatten(), indices.new_tensor([padding_idx] if padding_idx >= 0 else [])])
     numbers, places = wanted.unique(return_inverse=True)
     if (table := _rows(weight, numbers)) is None:
         return NotImplemented

@@ -30,9 +30,8 @@ from ptwm_hf.tensor.view import Geometry
 
 Reduced = tuple[Callable[..., object], tuple[object, ...]]
 
-_INPUTS_FIRST = (
-    "_ptwm_hf_inputs_first"  # the rest of the role goes among the attributes, so earlier releases read it too
-)
+# This part of the role goes among the attributes, so that earlier releases can read the pickle too.
+_INPUTS_FIRST = "_ptwm_hf_inputs_first"
 # Views of one storage name one blob tensor, which a pickle holds once. Both entries last as long as the pickler.
 _blobs: "weakref.WeakValueDictionary[tuple[int, int], torch.Tensor]" = weakref.WeakValueDictionary()
 _storages: "weakref.WeakValueDictionary[int, Storage]" = weakref.WeakValueDictionary()
@@ -46,8 +45,9 @@ def rebuild(
     requires_grad: bool,
     attributes: dict[str, object],
 ) -> torch.Tensor:
-    """`contents` is the blob's dtype and shape, the casts and `fused`. `place` is empty, and on the tensor's device.
+    """Rebuild a pickled kept tensor.
 
+    `contents` is the blob's dtype and shape, the casts and `fused`. `place` is empty, and on the tensor's device.
     Everything is checked, so `torch.load` may call this with weights_only=True. The blob is parsed at its first
     use, because torch's older file format fills it in only after this has returned.
     """
@@ -97,7 +97,7 @@ def _send_storage(store: Storage) -> Reduced:
 
 
 def _sendable(source: Source) -> "_Call":
-    """What unpickles as those values on the CPU: their place in a mapped file, or else their bytes."""
+    """Return what unpickles as those values on the CPU: their place in a mapped file, or else their bytes."""
     if isinstance(held := source.held, JoinedLayout):
         parts = {part: _sendable(part) for part in {segment.source for segment in held.segments}}
         segments = [_Call(Segment, parts[segment.source], segment.start, segment.length) for segment in held.segments]

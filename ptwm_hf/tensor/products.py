@@ -16,7 +16,7 @@ PLAIN = (torch.Tensor, torch.nn.Parameter)
 
 
 def is_ordinary(x: torch.Tensor, weight: KeptView) -> bool:
-    """A plain tensor with a compressed one that it agrees with. Anything else is left to the general rule."""
+    """Say whether `x` is a plain tensor that agrees with the compressed `weight`. Others get the general rule."""
     return (
         type(x) in PLAIN
         and x.dtype == weight.dtype == weight.store.dtype
@@ -27,7 +27,7 @@ def is_ordinary(x: torch.Tensor, weight: KeptView) -> bool:
 
 
 def is_bias(bias: torch.Tensor | None, x: torch.Tensor, outputs: int) -> bool:
-    """Whether it is none, or a plain vector that suits the product."""
+    """Say whether `bias` is None, or a plain vector that suits the product."""
     return bias is None or (
         type(bias) in PLAIN and (bias.shape, bias.dtype, bias.device) == ((outputs,), x.dtype, x.device)
     )
@@ -39,7 +39,7 @@ def _multiply(x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None) 
     store, matrix = weight.store, _matrix(x.shape, weight.shape, weight.stride(), weight.storage_offset())
     if not matrix or not is_bias(bias, x, matrix.outputs):
         return NotImplemented
-    on_cpu = x.is_cpu and (x.data_ptr() & 63 == 0, probes.torch_settings())
+    on_cpu = x.is_cpu and (x.data_ptr() % 64 == 0, probes.torch_settings())
     key = matrix, x.shape, x.stride(), None if bias is None else bias.stride(), on_cpu
     result = (store.products.get(key) or binding.bind(store, key, matrix, x, bias))(x, bias)
     return binding.decoding(store, matrix, x, bias)(x, bias) if result is None else result
@@ -47,7 +47,7 @@ def _multiply(x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None) 
 
 @functools.lru_cache(4096)
 def _matrix(x_size: torch.Size, size: torch.Size, stride: tuple[int, ...], start: int) -> Matrix | None:
-    """The weight's place, if it is a dense matrix that fits x and nothing is empty."""
+    """Return the weight's place in its storage, if it is a dense matrix that fits x and nothing is empty."""
     if not len(x_size) == len(size) == 2 or x_size[1] != size[0] or 0 in (*x_size, *size):
         return None
     transposed = stride == (1, size[0])
@@ -68,7 +68,10 @@ def _addmm(
 
 @shortcut(aten.bmm.default)
 def _bmm(func: OpOverload, x: torch.Tensor, weight: torch.Tensor) -> object:
-    """`F.linear` comes here with a frozen weight and a slice of x. torch sums that in another order than `mm`."""
+    """Turn a fused `bmm` with one repeated matrix into `mm`. An exact one stays, since torch sums it in another order.
+
+    `F.linear` comes here with a frozen weight and a slice of x.
+    """
     if not is_kept(weight) or not weight.store.role.fused or not is_ordinary(x, weight) or x.dim() != 3:
         return NotImplemented
     if weight.dim() != 3 or not 0 < len(x) == len(weight) or (len(x) > 1 and weight.stride(0)):
@@ -93,7 +96,7 @@ def _convolution(func: OpOverload, x: torch.Tensor, weight: torch.Tensor, *rest:
 def _grouped_mm(
     func: OpOverload, x: torch.Tensor, weight: torch.Tensor, ends: torch.Tensor | None = None, *rest: object
 ) -> object:
-    """Tokens sorted by expert, times a stack of experts: those that got no token are not decoded."""
+    """Multiply tokens that are sorted by expert by a stack of experts. Experts without a token are not decoded."""
     if not is_kept(weight) or not is_ordinary(x, weight) or (x.dim(), weight.dim()) != (2, 3):
         return NotImplemented
     (count, inputs, outputs), store, start = weight.shape, weight.store, int(weight.storage_offset())
@@ -119,7 +122,7 @@ def _grouped_mm(
 
 
 def _routed(store: Storage, first: Matrix, x: torch.Tensor, ends: torch.Tensor) -> torch.Tensor | None:
-    """The fused product with each vector's own expert, which the device looks up itself."""
+    """Run the fused product with each vector's own expert, which the device looks up itself."""
     key, products = (first, len(ends), len(x)), store.products
     if not (product := products.get(key)):
         layout = store.layout_without_casts()

@@ -1,8 +1,9 @@
-"""What a compressed tensor and all its views share, as ordinary tensors share a storage.
+"""Holds the values that a kept tensor and all its views share, as ordinary tensors share a storage.
 
-Whatever must write to the values, or hold their memory, borrows them: they are decoded, and stay so for as
-long as any ordinary tensor lies in that memory. So writes behave as in torch itself, from several threads
-or a collective's background work too. They are encoded again at the first use after the last borrower is gone.
+A storage is in one of two states. Usually it is compressed: its `source` holds the values, and never changes. When
+something must write to the values, or hold their memory, the storage *lends* them: they are decoded, and stay so for as
+long as any ordinary tensor lies in that memory. So writes behave as in torch itself, from several threads or a
+collective's background work too. At the first use after the last such tensor is gone, `recompress` encodes them again.
 """
 
 import itertools
@@ -30,6 +31,7 @@ from ptwm_hf.layouts.tiered.layout import TieredLayout
 
 
 def needs_plain(action: str) -> PtwmError:
+    """Return the error for what a kept weight cannot do, with the remedy."""
     return PtwmError(f"{action} needs an ordinary weight, but this one is compressed; call decompress_model(model)")
 
 
@@ -63,7 +65,7 @@ class AbsentMemory(torch.UntypedStorage):
 Casts = tuple[torch.dtype, ...]
 
 ALIGNMENT = 64  # bytes, of torch's own allocations. BLAS libraries order their sums by an address's remainder
-_WORTH_RETURNING = 1 << 17  # elements
+_WORTH_RETURNING = 1 << 17  # elements, from which freed memory is given back to the system
 _COMPARED = 1 << 20  # elements at a time
 _tokens = itertools.count()
 _lent: "weakref.WeakValueDictionary[int, Storage]" = weakref.WeakValueDictionary()
@@ -88,11 +90,11 @@ class BaseStorage:
         return memory
 
     def decoded(self, size: tuple[int, ...], stride: tuple[int, ...], offset: int) -> torch.Tensor:
-        """The values of a view, with its strides: torch picks kernels, and so rounding, by strides."""
+        """Decode a view, with its strides: torch picks kernels, and so rounding, by strides."""
         raise NotImplementedError
 
     def handle(self) -> torch.Tensor:
-        """The tensor that stands for this storage in a compiled graph."""
+        """Return the tensor that stands for this storage in a compiled graph."""
         raise NotImplementedError
 
 
@@ -117,35 +119,36 @@ class Storage(BaseStorage):
         self._hold(source, casts)
 
     def _hold(self, source: Source, casts: Casts) -> None:
-        """Every change of the values or of their layout comes this way, and drops the products that were bound."""
+        """Take `source` as the values, and drop the bound products. Every change of values or layout comes this way."""
         self.source, self.casts = source, casts
         # A new dictionary: a thread that is still binding to the old values files its product in the old one.
         self.products: dict[Hashable, Product] = {}
 
     @classmethod
     def borrowed_from(cls, tensor: torch.Tensor, shape: tuple[int, ...] | None, role: Role) -> "Storage":
-        """A storage in all the memory that `tensor` lies in. `shape` is how to encode that memory, if not flat."""
+        """Make a storage over all the memory that `tensor` lies in. `shape` is how to encode it, if not flat."""
         recompress_all()
         memory = tensor.untyped_storage()
         store = cls(_plain_source(tensor, shape or (memory.nbytes() // tensor.itemsize,)), role=role)
-        store.is_lent, store.is_foreign = True, not memory.resizable() or (tensor.is_cpu and memory.is_shared())
+        store.is_lent = True
+        store.is_foreign = not memory.resizable() or (tensor.is_cpu and memory.is_shared())
         _lent[store.token] = store
         return store
 
     def layout(self) -> tuple[Layout, Casts]:
-        """The present layout, and the casts that follow it. While the values are lent, it is not to be kept."""
+        """Return the present layout, and the casts that follow it. While the values are lent, do not keep it."""
         with forks.LOCK:
             source, casts = self.source, self.casts
         return source.layout(self.role), casts
 
     def layout_without_casts(self) -> Layout | None:
-        """The layout, if its values are this storage's with no conversion, and never change."""
+        """Return the layout, if its values are this storage's with no conversion, and never change."""
         with forks.LOCK:
             source = None if self.casts or self.is_lent else self.source
         return source.layout(self.role) if source else None
 
     def read(self, start: int, stop: int, out: torch.Tensor | None = None) -> torch.Tensor:
-        """These elements, in new memory or at the start of the flat tensor `out`."""
+        """Decode these elements, into new memory or to the start of the flat tensor `out`."""
         layout, casts = self.layout()
         if not casts or out is None:
             return cast(layout.decode(start, stop, out), casts)
@@ -160,22 +163,24 @@ class Storage(BaseStorage):
         return buffer.as_strided(size, stride, align_offset)
 
     def align_offset(self, offset: int) -> int:
-        """How many elements past an aligned address the plain value at `offset` would lie."""
+        """Return how many elements past an aligned address the plain value at `offset` would lie."""
         return (offset + self.first_align_offset) % (ALIGNMENT // self.dtype.itemsize)
 
     def snapshot(self) -> tuple[Source, Casts]:
-        """A source and casts that hold the present values, and never change."""
+        """Return a source and casts that hold the present values, and never change."""
         with forks.LOCK, _disable_current_modes():
             self.recompress()
-            return (compressed(self._values(), self.role), ()) if self.is_lent else (self.source, self.casts)
+            if self.is_lent:
+                return compressed(self._values(), self.role), ()
+            return self.source, self.casts
 
     def snapshot_for_move(self) -> tuple[Source, Casts]:
-        """As `snapshot`, for a move. That may change the source's layout, and products would keep the old one alive."""
+        """Take a `snapshot`, and drop the bound products: they would keep alive a layout that the move replaces."""
         self.products = {}
         return self.snapshot()
 
     def set_role(self, role: Role) -> None:
-        """On a device, this packs the values again if the new role needs another layout."""
+        """Change the role. On a device, this packs the values again if the new role needs another layout."""
         with forks.LOCK:
             source, self.role = self.source, role
             if source.device.type != "cpu" and not self.is_lent and not source.is_captured:
@@ -197,12 +202,14 @@ class Storage(BaseStorage):
             self._hold(compressed(self.read(0, self.numel).view(source.shape), self.role), ())
 
     def lend(self) -> torch.Tensor:
-        """All the values, flat and writable."""
+        """Decode all the values into lasting memory, and return them flat and writable."""
         with forks.LOCK, _disable_current_modes(), torch.inference_mode(False):
             self.writes += 1
             if not self.is_lent:
                 source = _plain_source(self.read(0, self.numel), self.source.shape)
-                self._before, self.is_lent, _lent[self.token] = (self.source, self.casts), True, self
+                self._before = self.source, self.casts
+                self.is_lent = True
+                _lent[self.token] = self
                 self._hold(source, ())
             return self._values(flat=True)
 
@@ -228,16 +235,13 @@ class Storage(BaseStorage):
         )
 
     def after_write(self) -> None:
-        """Called after each write."""
+        """Undo and refuse a write that other processes or a CUDA graph would miss, and tell autograd of any other."""
         with forks.LOCK:
-            is_captured = bool(self._before and self._before[0].is_captured)
-            readers = (
-                "other processes have"
-                if self.is_seen_by_other_processes()
-                else "a CUDA graph has"
-                if is_captured
-                else None
-            )
+            readers = None
+            if self.is_seen_by_other_processes():
+                readers = "other processes have"
+            elif self._before and self._before[0].is_captured:
+                readers = "a CUDA graph has"
             if readers and self.is_lent and not self._is_unchanged():
                 self.recompress(discard=True)
                 raise needs_plain(f"A write that {readers} to see")
@@ -245,11 +249,12 @@ class Storage(BaseStorage):
             torch.autograd.graph.increment_version(handle)  # a compiled graph has saved it for backward
 
     def handle(self) -> torch.Tensor:
-        """Its shape is always the same, so like layers share a graph. Its memory carries the way back here."""
+        """Return the handle. All have one shape, so like layers share a graph. `of_handle` finds the storage again."""
         with forks.LOCK, _disable_current_modes(), torch.inference_mode(False):
             if (handle := self._handle()) is None:
                 handle = torch.empty(1, dtype=torch.uint8, device=self.device)
-                vars(handle.untyped_storage())["kept"], self._handle = self, weakref.ref(handle)
+                vars(handle.untyped_storage())["kept"] = self
+                self._handle = weakref.ref(handle)
             return handle
 
     @staticmethod
@@ -263,7 +268,7 @@ class Storage(BaseStorage):
         return self.source.held.data
 
     def _values(self, flat: bool = False) -> torch.Tensor:
-        """A new tensor in the lent memory. A view of ours would share its autograd history and version."""
+        """Return a new tensor in the lent memory. A view of ours would share its autograd history and version."""
         data = self._lent_bytes()
         values = data.new_empty(0, dtype=self.dtype).set_(data.untyped_storage())
         return values if flat else values.view(self.source.shape)
@@ -281,7 +286,7 @@ class Storage(BaseStorage):
 
 
 def compressed(values: torch.Tensor, role: Role, levels: Levels | None = None) -> Source:
-    """A source on their device for the contiguous `values`, or for their `levels` if they have such."""
+    """Encode the contiguous `values`, or their `levels` if they have such, into a source on their device."""
     if levels:
         return Source(LevelsLayout(levels)).to(values.device, role)
     if values.is_cpu:
@@ -313,7 +318,7 @@ def recompress_all() -> None:
 
 
 def _plain_source(tensor: torch.Tensor, shape: tuple[int, ...]) -> Source:
-    """The one kind of source whose values change: all the memory that `tensor` lies in."""
+    """Return a source over all the memory that `tensor` lies in. It is the one kind whose values change."""
     with torch.inference_mode(False):
         data = torch.empty(0, dtype=torch.uint8, device=tensor.device).set_(tensor.untyped_storage())
     return Source(PlainLayout(data, tensor.dtype, shape))

@@ -23,7 +23,7 @@ _DATA = vars(torch._C.TensorBase)["data"]
 
 
 def _on_borrowed(name: str) -> Callable[..., object]:
-    """The method `name` of an ordinary tensor that shares the values."""
+    """Return a method that calls the method `name` of an ordinary tensor that shares the values."""
 
     def method(self: KeptView, *args: object, **kwargs: object) -> object:
         if self.store.is_seen_by_other_processes():
@@ -57,7 +57,7 @@ class CompressedTensor(KeptView):
     __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
 
     def __new__(cls, tensor: torch.Tensor, requires_grad: bool = False) -> torch.nn.Parameter:  # type: ignore[misc]
-        """Accelerate rebuilds a parameter as `type(old)(new_value, requires_grad=...)`."""
+        """Return an ordinary parameter. Accelerate rebuilds one as `type(old)(new_value, requires_grad=...)`."""
         return torch.nn.Parameter(tensor, requires_grad)
 
     def __init__(self, *args: object, **kwargs: object) -> None:
@@ -84,7 +84,7 @@ class CompressedTensor(KeptView):
         vars(self).pop("_handle", None)
 
     def _sharing(self, values: torch.Tensor) -> Self:
-        """A kept tensor in the very memory of `values`. It is compressed once the caller has let go of that."""
+        """Return a kept tensor in the very memory of `values`. It is compressed once the caller lets go of that."""
         if not isinstance(values, torch.Tensor):
             raise TypeError(f"Variable data has to be a tensor, but got {type(values).__name__}")
         is_ordinary = type(values) in (torch.Tensor, torch.nn.Parameter) and values.layout == torch.strided
@@ -103,7 +103,7 @@ class CompressedTensor(KeptView):
         return super().untyped_storage() if self.store.is_traced else self.store.memory
 
     def share_memory_(self) -> Self:
-        """Other processes can read the values as they are. They would not see a write, so writes are refused."""
+        """Mark the values as shared. Other processes can read them, but would miss a write, so writes are refused."""
         self.store.is_shared = True
         return self
 
@@ -115,7 +115,7 @@ class CompressedTensor(KeptView):
             return self.decoded().tolist()
 
     def __float__(self) -> float:
-        """`torch.tensor` calls this with the dispatch to subclasses turned off."""
+        """Decode one value. `torch.tensor` calls this with the dispatch to subclasses turned off."""
         return float(self.decoded()) if not self.store.is_traced else super().__float__()
 
     numpy: Callable[..., np.ndarray] = _on_borrowed("numpy")  # type: ignore[assignment]
@@ -138,7 +138,7 @@ class CompressedTensor(KeptView):
         return self.assemble(store, Geometry.of(self), self.requires_grad, self.attributes())
 
     def attributes(self) -> dict[str, object]:
-        """What torch and other libraries have noted on the tensor, such as that it is a parameter."""
+        """Return what torch and other libraries have noted on the tensor, such as that it is a parameter."""
         return {name: value for name, value in vars(self).items() if name not in ("store", "_handle")}
 
     @classmethod
@@ -165,6 +165,6 @@ composites.serve_control_flow(CompressedTensor)
 
 
 def compress(tensor: torch.Tensor, role: Role = EXACT) -> CompressedTensor:
-    """A kept copy of `tensor`, with its strides if it is dense."""
+    """Return a kept copy of `tensor`, with its strides if it is dense."""
     tensor = tensor if is_dense(tensor) else tensor.contiguous()
     return CompressedTensor.over(storage_of(tensor, role), tensor.shape, tensor.stride())

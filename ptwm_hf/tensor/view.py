@@ -19,7 +19,7 @@ class Geometry(NamedTuple):
         return cls(tuple(tensor.shape), tensor.stride(), tensor.storage_offset(), tensor.dtype)  # type: ignore[arg-type]
 
     def within(self, values: torch.Tensor) -> torch.Tensor:
-        """This view of the flat tensor `values`."""
+        """Return this view of the flat tensor `values`."""
         if values.dtype != self.dtype:
             whole = len(values) * values.itemsize // self.dtype.itemsize * self.dtype.itemsize
             values = values.view(torch.uint8)[:whole].view(self.dtype)
@@ -34,7 +34,10 @@ class _NoStore:
 
 
 class KeptView(torch.Tensor):
-    """Only `CompressedTensor` derives from this. The operators are written against it, and so come before that."""
+    """A view of a compressed storage, and the base of `CompressedTensor` alone.
+
+    The operators are written against this class, so that they need not import the one that calls them.
+    """
 
     # While torch.compile traces, it is a stand-in whose operators never reach for the rest of a Storage.
     store: Storage = _NoStore()  # type: ignore[assignment]
@@ -48,6 +51,7 @@ class KeptView(torch.Tensor):
         offset: int | None = None,
         dtype: torch.dtype | None = None,
     ) -> Self:
+        """Make a tensor of this geometry over `store`."""
         tensor = torch.Tensor._make_wrapper_subclass(
             cls, size, stride, offset, dtype=dtype or store.dtype, device=store.device
         )
@@ -58,6 +62,7 @@ class KeptView(torch.Tensor):
     def restrided(
         self, size: Sequence[int], stride: Sequence[int], offset: int, dtype: torch.dtype | None = None
     ) -> Self:
+        """Make another view of this tensor's storage."""
         if torch.is_inference_mode_enabled() != self.is_inference():
             with torch.inference_mode(self.is_inference()):  # a view must be the same kind of tensor as its base
                 return self.restrided(size, stride, offset, dtype)
@@ -74,17 +79,17 @@ class KeptView(torch.Tensor):
         return self.dtype == self.store.dtype and self.numel() == self.store.numel and is_dense(self)
 
     def decoded(self) -> torch.Tensor:
-        """The values, with this tensor's strides and alignment."""
+        """Decode the values, with this tensor's strides and alignment."""
         if self.dtype != self.store.dtype:
             return self.with_storage()
         return self.store.decoded(tuple(self.shape), self.stride(), self.storage_offset())  # type: ignore[arg-type]
 
     def with_storage(self) -> torch.Tensor:
-        """The values, at their own offset in a copy of the whole storage."""
+        """Decode the whole storage, and return this view of the copy."""
         return Geometry.of(self).within(self.store.decoded((self.store.numel,), (1,), 0).clone())
 
     def borrowed(self) -> torch.Tensor:
-        """An ordinary tensor that shares this one's values for as long as it lives."""
+        """Return an ordinary tensor that shares this one's values for as long as it lives."""
         return Geometry.of(self).within(self.store.lend())
 
 
@@ -93,7 +98,7 @@ def is_kept(value: object) -> TypeGuard[KeptView]:
 
 
 def in_memory_order(tensor: torch.Tensor) -> torch.Tensor:
-    """`tensor` with its axes sorted by stride, which is contiguous if the tensor is dense."""
+    """Sort the axes of `tensor` by stride. The result is contiguous if the tensor is dense."""
     if tensor.is_contiguous():
         return tensor
     return tensor.permute(sorted(range(tensor.dim()), key=lambda axis: -tensor.stride()[axis]))
@@ -104,5 +109,5 @@ def is_dense(tensor: torch.Tensor) -> bool:
 
 
 def like(tensor: torch.Tensor) -> torch.Tensor:
-    """A tensor of the same shape, strides and dtype, without memory."""
+    """Return a tensor of the same shape, strides and dtype, without memory."""
     return torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device="meta")

@@ -67,7 +67,7 @@ def launched(function, arguments):
 ctypes.c_void_p.in_dll(driver, "on_launch").value = ctypes.cast(on_launch, ctypes.c_void_p).value
 triton.compiler.CompiledKernel._init_handles, triton.JITFunction.run = note_sizes, counted
 torch.Tensor.new_empty = the_same_memory
-self_check._chosen = lambda *question: launch.LaunchMode(is_direct=True, uses_ptx=question[-1])
+self_check._choose_mode = lambda *question: launch.LaunchMode(is_direct=True, uses_ptx=question[-1])
 
 for layout, function, arguments in calls():
     first, publicly = launched(function, arguments)

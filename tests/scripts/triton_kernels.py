@@ -155,7 +155,7 @@ def check_trials_launch_the_real_kernels():
             calls += [(multiply, layout.bind_routed, second, 1, 1, memory[at:][:width], picks[1:2])]
             for function, *arguments in calls:
                 tried = set()
-                with mock.patch.object(self_check, "_chosen", trusting):
+                with mock.patch.object(self_check, "_choose_mode", trusting):
                     real = binaries(functools.partial(function, *arguments))
                 assert real and real <= tried, (type(layout), rows, function)
 

@@ -1,4 +1,4 @@
-"""Which code reads a device's layouts: Triton's kernels where they run, and torch's operators elsewhere."""
+"""Decides which code reads a device's layouts: Triton's kernels where they run, and torch's operators elsewhere."""
 
 import functools
 import importlib
@@ -23,7 +23,7 @@ def fastest(device_type: str) -> str:
 
 
 def accelerator() -> torch.device:
-    """The kind of device that weights will go to, when nobody has said."""
+    """Return the kind of device that weights will go to, when nobody has said."""
     return torch.accelerator.current_accelerator() or torch.device("cpu")
 
 

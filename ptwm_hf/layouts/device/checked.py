@@ -42,7 +42,7 @@ class CheckedLayout(KernelLayout):
         return (lambda x, picks: product(x, None, picks)) if product else None
 
     def bind_read(self, read: Read) -> Launch:
-        """By the kernel; if that fails, by torch's operators; and if those do too, by the CPU."""
+        """Return the quickest reader that passes the self-check: the kernel, torch's operators, or the CPU."""
         self.check_range(read.table.start, read.table.stop)
         if self.backend == backends.TRITON and (mode := self_check.read_mode(self, read)):
             return self.bind_read_kernel(read, mode)
@@ -60,7 +60,7 @@ class CheckedLayout(KernelLayout):
         self.read_by_torch(read, out, indices)
 
     def _read_on_host(self, read: Read, out: torch.Tensor, indices: torch.Tensor | None = None) -> None:
-        """The last resort: it copies the whole buffer for each call."""
+        """Decode on the CPU. This is the last resort, because each call copies the whole buffer."""
         values = out.cpu()
         self.to(CPU).read_by_torch(read, values, None if indices is None else indices.cpu())
         out.copy_(values)

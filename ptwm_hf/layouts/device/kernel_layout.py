@@ -1,4 +1,4 @@
-"""A device layout that is read by Triton kernels, and where those fail or are missing, by torch's operators."""
+"""Declares what a layout with Triton kernels must define: a sample, a reference decoder, and its launches."""
 
 from abc import abstractmethod
 from collections.abc import Callable, Hashable
@@ -17,7 +17,7 @@ REFERENCE_SCRATCH = 48  # bytes that each of them takes meanwhile, at most
 
 
 class Read(NamedTuple):
-    """All of a table, or with `picks`, that many of its rows. Indices are held to the table."""
+    """A request to decode all of a table, or with `picks`, that many of its rows. Indices are clamped to the table."""
 
     table: Table
     picks: int = 0
@@ -51,25 +51,28 @@ class KernelLayout(DeviceLayout):
 
     @abstractmethod
     def sample(self, rows: int, is_aligned: bool, is_finite: bool) -> tuple[Self, torch.Tensor]:
-        """A layout of this kind on this device that takes every path of the kernels, and its values on the CPU.
+        """Return a small layout of this kind on this device, and its values on the CPU, for the self-check.
 
-        It is a stack of three matrices of `rows` rows.
+        It is a stack of three matrices of `rows` rows, and takes every path of the kernels.
         """
 
     @abstractmethod
     def read_by_torch(self, read: Read, out: torch.Tensor, indices: torch.Tensor | None = None) -> None:
-        """The reference decoder. No shape in it depends on the data, so it never waits for the host."""
+        """Decode with torch's operators. No shape may depend on the data, so that it never waits for the host."""
 
     @abstractmethod
     def bind_read_kernel(self, read: Read, mode: LaunchMode) -> Launch:
-        """launch(out), or with picks launch(out, indices) for contiguous int64 indices."""
+        """Return launch(out), or with picks launch(out, indices) for contiguous int64 indices."""
 
     @abstractmethod
     def plan(self, matrix: Matrix, vectors: int, experts: int = 0) -> KernelPlan | None:
-        """None if no kernel would beat decoding and torch's own product. With `experts`, the vectors are routed."""
+        """Choose the kernel for a product, or return None if none would beat decoding and torch's own product.
+
+        With `experts`, each of the `vectors` is multiplied by its own expert.
+        """
 
     @abstractmethod
     def bind_product_kernel(
         self, plan: KernelPlan, matrix: Matrix, batch: tuple[int, ...], mode: LaunchMode
     ) -> KernelProduct:
-        """The product for an x of shape [*batch, inputs]."""
+        """Return the product that `plan` describes, for an x of shape [*batch, inputs]."""

@@ -45,7 +45,7 @@ def bind(
     mode: LaunchMode,
     **options: int,
 ) -> Launch:
-    """A launch on `layout`'s device, whose last arguments are `fixed`. It keeps the layout alive."""
+    """Return a launch on `layout`'s device, whose last arguments are `fixed`. It keeps the layout alive."""
     device, (x, y, z) = layout.device, (*grid, 1, 1)[:3]
     index, direct = device.index, None
 
@@ -83,5 +83,5 @@ def _has_known_launcher(compiled: "CompiledKernel | None") -> bool:
 
 
 def _on(device: torch.device) -> contextlib.AbstractContextManager[object]:
-    """Triton launches on the current device, wherever its arguments are."""
+    """Make `device` the current one, because Triton launches there wherever its arguments are."""
     return torch.cuda.device(device) if device.type == "cuda" else contextlib.nullcontext()

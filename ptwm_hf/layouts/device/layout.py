@@ -24,13 +24,13 @@ class DeviceLayout(Layout):
         self.set_buffer(data)
 
     def set_buffer(self, data: torch.Tensor) -> None:
-        """Take `data` as the buffer. Subclasses find their parts in it."""
+        """Take `data` as the buffer. Subclasses find their sections in it."""
         self.data, self.device = data, data.device
         self.backend = backends.fastest(data.device.type)
         self.is_captured = False  # a CUDA graph may have the buffer's address
 
-    def over(self, data: torch.Tensor) -> Self:
-        """These values, in a copy of the buffer."""
+    def with_buffer(self, data: torch.Tensor) -> Self:
+        """Return this layout over `data`, which is a copy of its buffer."""
         moved = copy.copy(self)
         moved.set_buffer(data)
         return moved
@@ -39,16 +39,16 @@ class DeviceLayout(Layout):
         if device == self.device:
             return self
         if self.data.is_cpu and upload.has_pinned_memory(device) and not self.data.is_pinned():
-            return self.over(upload.copy_to(self.data, device))
+            return self.with_buffer(upload.copy_to(self.data, device))
         # MPS would go on reading a buffer that is freed when this returns.
-        return self.over(self.data.to(device, non_blocking=non_blocking and device.type != "mps"))
+        return self.with_buffer(self.data.to(device, non_blocking=non_blocking and device.type != "mps"))
 
     @property
     def nbytes(self) -> int:
         return self.data.nbytes
 
     def decode(self, start: int, stop: int, out: torch.Tensor | None = None) -> torch.Tensor:
-        """`out` may have any address, and be on any device."""
+        """Decode as `Layout.decode` does. Here `out` may have any address, and be on any device."""
         if out is None or (out.device == self.device and not out.data_ptr() % ALIGNMENT):
             return super().decode(start, stop, out)
         if stop > start:
@@ -59,13 +59,13 @@ class DeviceLayout(Layout):
         self.decode(experts.start, experts.stop, out)
 
     def note_use(self) -> None:
-        """Called before the buffer is read."""
+        """Record whether a CUDA graph is being captured. Call it before the buffer is read."""
         if backends.is_capturing(self.device):
             self.is_captured = True
 
 
 def decode_to(values: Layout, start: int, stop: int, device: torch.device) -> torch.Tensor:
-    """Those elements of any layout, on `device`. The copy there may still be queued."""
+    """Decode those elements of any layout onto `device`. The copy there may still be queued."""
     if values.device == device or values.device.type != "cpu":
         return values.decode(start, stop).to(device)
     out = torch.empty(stop - start, dtype=values.dtype, device=device)
@@ -74,7 +74,7 @@ def decode_to(values: Layout, start: int, stop: int, device: torch.device) -> to
 
 
 def join_sections(sections: Sequence[Sequence[torch.Tensor]]) -> torch.Tensor:
-    """One buffer of the sections, each of which is given in pieces, for `split_sections`."""
+    """Join sections, each of which is given in pieces, into one buffer that `split_sections` takes apart."""
     pieces = []
     for section in sections:
         pieces += [piece.contiguous().view(-1).view(torch.uint8) for piece in section if piece.numel()]
@@ -83,7 +83,7 @@ def join_sections(sections: Sequence[Sequence[torch.Tensor]]) -> torch.Tensor:
 
 
 def split_sections(data: torch.Tensor, sections: Sequence[Section]) -> list[torch.Tensor]:
-    """Views of a buffer, in which each section starts at a multiple of ALIGNMENT."""
+    """Return a view of each section of a buffer. Each starts at a multiple of ALIGNMENT."""
     views, start = [], 0
     for dtype, shape in sections:
         size = math.prod(shape) * dtype.itemsize

@@ -31,7 +31,7 @@ class Stack(NamedTuple):
 
     @classmethod
     def of(cls, shape: tuple[int, ...], columns: int, role: Role) -> "Stack":
-        """For a tensor whose own rows have `columns` elements."""
+        """Return the stack for a tensor whose own rows have `columns` elements."""
         are_matrices = len(shape) in (2, 3) and shape[-1] == columns
         matrices = math.prod(shape[:-2]) if are_matrices else 1
         rows = math.prod(shape) // (matrices * columns)
@@ -57,12 +57,12 @@ ENOUGH_PROGRAMS, MOST_SPLIT = 128, 8  # fewer programs leave a large GPU idle, s
 
 
 class RowLayout(CheckedLayout):
-    """Its `Read`s count the elements of the stack, and cover whole rows."""
+    """A stack of matrices that is read by whole rows. Its `Read`s count the elements of the stack."""
 
     def __init__(
         self, data: torch.Tensor, dtype: torch.dtype, shape: tuple[int, ...], stack: Stack, most_listed: int
     ) -> None:
-        """No row has more than `most_listed` weights in a list of their own."""
+        """`most_listed` is the greatest number of exceptions or outliers that one row has."""
         self.stack = stack
         self.reference_rows = max(REFERENCE_WINDOW // (stack.columns + stack.padding + 4 * most_listed), 1)
         # The tensor and the stack have the same elements between any two multiples of this.
@@ -71,7 +71,7 @@ class RowLayout(CheckedLayout):
 
     @abstractmethod
     def rows_by_torch(self, rows: torch.Tensor) -> torch.Tensor:
-        """The reference decoder: the values of those rows of the stack, as [len(rows), columns]."""
+        """Decode those rows of the stack with torch's operators, as [len(rows), columns]."""
 
     def bind_decode(self, start: int, stop: int, past_cache: bool = False) -> Decoder:
         low, high = start - start % self._grain, stop + -stop % self._grain
@@ -111,7 +111,7 @@ class RowLayout(CheckedLayout):
             target[rows if in_place else slice(low, high)] = _bits(self.rows_by_torch(first + rows))
 
     def rows_of(self, read: Read) -> tuple[int, int, int, int]:
-        """The arguments of `kernels.source_and_target`."""
+        """Return `read` as the arguments of `triton_common.source_and_target`."""
         start, height, width = read.table
         return start // self.stack.columns, height, width // self.stack.columns, int(read.in_place)
 
@@ -123,7 +123,7 @@ class RowLayout(CheckedLayout):
         return not stack.is_transposed or matrix.outputs == stack.rows
 
     def product_of(self, shape: Sequence[int], bind: Callable[[int], Launch]) -> KernelProduct:
-        """The product of that shape by `bind(has_bias)`, which is called with out, x, bias and any experts."""
+        """Return a product whose result has `shape`. `bind(has_bias)` gives its launch(out, x, bias, *experts)."""
         padding, without_bias, with_bias = self.stack.padding, bind(0), bind(1)
 
         def product(x: torch.Tensor, bias: torch.Tensor | None, *experts: torch.Tensor) -> torch.Tensor:
@@ -149,7 +149,7 @@ def with_entries(
     dense: torch.Tensor, starts: torch.Tensor, stops: torch.Tensor, most: int,
     entries: Callable[[torch.Tensor], tuple[torch.Tensor, torch.Tensor]],
 ) -> torch.Tensor:  # fmt: skip
-    """`dense`, with the listed entries from `starts` to `stops` of each row, which are at most `most`, put in.
+    """Return `dense` with each row's listed entries put in: those from `starts` to `stops`, at most `most` of them.
 
     `entries(numbers)` gives their columns and values. A list ends with a spare entry.
     """
@@ -160,10 +160,10 @@ def with_entries(
 
 
 def split_for(programs: int, steps: int) -> int:
-    """Into how many parts to split sums of so many steps."""
+    """Return into how many parts to split sums of so many steps, so that the GPU has enough programs."""
     return min(-(-ENOUGH_PROGRAMS // programs), steps, MOST_SPLIT)
 
 
 def _bits(values: torch.Tensor) -> torch.Tensor:
-    """A copy of floats may change a NaN's bits, but not one of integers."""
+    """View floats as integers, because a copy of floats may change a NaN's bits."""
     return values.view(SAME_SIZE_INTEGER[values.itemsize])

@@ -1,7 +1,7 @@
-"""Trusts no kernel until it has given the CPU's results on its device.
+"""Checks each kernel on its device, against the CPU's results, before the kernel is trusted.
 
-A trial runs the very binary that a real call is about to, launched in the same way, on a sample. A kernel that
-fails is given up alone.
+The check runs the very binary that a real call is about to, launched in the same way, on a sample. A kernel that
+fails is given up, and the others stay in use.
 """
 
 import functools
@@ -28,38 +28,40 @@ class WrongResult(Exception):
 
 
 def read_mode(layout: KernelLayout, read: Read) -> LaunchMode | None:
-    """How to run the kernel for `read`, or None if it fails."""
+    """Return how to launch the kernel for `read`, or None if it fails its check."""
     question = layout.is_aligned(read.table.start, read.table.width), bool(read.picks)
-    trial = functools.partial(try_read, layout, *question)
-    return _chosen(layout, question, "decoding kernel", "torch's operators, which are much slower", trial, False)
+    check = functools.partial(try_read, layout, *question)
+    return _choose_mode(layout, question, "decoding kernel", "torch's operators, which are much slower", check, False)
 
 
 def product_mode(layout: KernelLayout, plan: KernelPlan) -> LaunchMode | None:
-    """How to run the kernel of `plan`, or None if it fails."""
-    trial = functools.partial(try_product, layout, plan)
-    return _chosen(layout, plan, "fused kernel", "the exact product, which is slower", trial, plan.has_ptx)
+    """Return how to launch the kernel of `plan`, or None if it fails its check."""
+    check = functools.partial(try_product, layout, plan)
+    return _choose_mode(layout, plan, "fused kernel", "the exact product, which is slower", check, plan.has_ptx)
 
 
 def torch_reads(layout: KernelLayout) -> bool:
     """Whether the reference decoder works on the layout's device."""
 
-    def trial(mode: LaunchMode) -> None:
+    def check(mode: LaunchMode) -> None:
         for gathers in (False, True):
             try_read(layout, True, gathers, None)
 
     return (
-        _chosen(layout, backends.TORCH, "decoder in torch", "the CPU, which is much slower", trial, False) is not None
+        _choose_mode(layout, backends.TORCH, "decoder in torch", "the CPU, which is much slower", check, False)
+        is not None
     )
 
 
-def _chosen(
+def _choose_mode(
     layout: KernelLayout,
     variant: Hashable,
     what: str,
     fallback: str,
-    trial: Callable[[LaunchMode], None],
+    check: Callable[[LaunchMode], None],
     has_ptx: bool,
 ) -> LaunchMode | None:
+    """Return the quickest mode in which `check` passes, and warn once of what failed. The answer is remembered."""
     device = layout.device
     if (key := (device, type(layout), layout.kind, variant)) in _results:
         return _results[key]
@@ -69,7 +71,7 @@ def _chosen(
     def passes(mode: LaunchMode, instead: str) -> bool:
         try:
             if device.type != "meta":  # which has no values
-                trial(mode)
+                check(mode)
         except Exception as error:
             if _is_out_of_memory(error):
                 raise  # it says nothing about the kernel, which is tried again next time
@@ -85,7 +87,8 @@ def _chosen(
         mode = LaunchMode()
     if mode and has_ptx and backends.has_ptx(device) and passes(mode._replace(uses_ptx=True), "its twin without PTX"):
         mode = mode._replace(uses_ptx=True)
-    for cause, instead in failures[-1:]:
+    if failures:
+        cause, instead = failures[-1]
         if (device, cause) not in _warned:  # a missing C compiler fails every kernel
             _warned.add((device, cause))
             warnings.warn(f"ptwm_hf's {what} fails on {device} ({cause}); using {instead}", stacklevel=1)
@@ -93,7 +96,7 @@ def _chosen(
 
 
 def try_read(layout: KernelLayout, is_aligned: bool, gathers: bool, mode: LaunchMode | None) -> None:
-    """Without a `mode`, it tries the reference decoder."""
+    """Raise WrongResult unless the sample is decoded exactly. Without a `mode`, try the reference decoder."""
     sample, values = layout.sample(FEW_ROWS, is_aligned, is_finite=False)
     values = values.flatten(0, 1).view(SAME_SIZE_INTEGER[values.itemsize])
     width, count = values.shape[1], FEW_ROWS + 1
@@ -115,6 +118,7 @@ def try_read(layout: KernelLayout, is_aligned: bool, gathers: bool, mode: Launch
 
 
 def try_product(layout: KernelLayout, plan: KernelPlan, mode: LaunchMode) -> None:
+    """Raise WrongResult unless the sample's product is within the error of summing in float32."""
     sample, values = layout.sample(MANY_ROWS if plan.rows > FEW_ROWS else FEW_ROWS, plan.is_aligned, is_finite=True)
     stack = values[1:].transpose(1, 2) if plan.transposed else values[1:]
     (_, inputs, outputs), device, random = stack.shape, layout.device, np.random.default_rng(1)
@@ -122,7 +126,7 @@ def try_product(layout: KernelLayout, plan: KernelPlan, mode: LaunchMode) -> Non
     # Powers of two, so that a kernel which scales its inputs adds no error, and one wrong bit of a weight shows.
     x = torch.from_numpy(random.choice([-2, -1, -0.5, 0.5, 1, 2], (count, inputs))).to(layout.dtype)
     bias = torch.from_numpy(random.normal(size=outputs)).to(layout.dtype)
-    experts = torch.arange(1, count + 1, device=CPU) % 2 * plan.is_routed
+    experts = torch.arange(1, count + 1, device=CPU) % (2 if plan.is_routed else 1)
     matrices = stack.double()
     exact = torch.stack([vector @ matrices[expert] for vector, expert in zip(x.double(), experts, strict=True)])
     magnitudes = matrices.abs().sum(1)[experts]
@@ -133,19 +137,19 @@ def try_product(layout: KernelLayout, plan: KernelPlan, mode: LaunchMode) -> Non
         has_bias = not plan.is_routed and call == _calls(mode) - 1
         routing = [experts.to(device)] if plan.is_routed else []
         found = product(x.to(device), bias.to(device) if has_bias else None, *routing).cpu().double()
-        expected = exact + bias.double() * has_bias
+        expected = exact + bias.double() if has_bias else exact
         allowed = torch.finfo(layout.dtype).eps * expected.abs() + 2.0**-18 * magnitudes + 2.0**-24
         if not ((found - expected).abs() <= allowed).all():
             raise WrongResult(f"a wrong {layout.dtype} product")
 
 
 def _calls(mode: LaunchMode | None) -> int:
-    """A direct launch begins with its second call."""
+    """Return how many calls a check needs. A direct launch begins with its second call."""
     return 2 if mode and mode.is_direct else 1
 
 
 def _is_out_of_memory(error: Exception) -> bool:
-    """Only CUDA's allocator has a class for it; the driver, Triton and MPS have words."""
+    """Recognise a lack of memory. Only CUDA's allocator has a class for it; the driver, Triton and MPS have words."""
     words = str(error).lower()
     return (
         isinstance(error, torch.OutOfMemoryError | MemoryError) or "out of memory" in words or "enough memory" in words

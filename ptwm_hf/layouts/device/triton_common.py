@@ -11,7 +11,7 @@ _INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
 
 @triton.jit
 def widened(values: tl.tensor) -> tl.tensor:
-    """Floats as float32. 16-bit integers are the bits of bfloat16."""
+    """Convert floats to float32. 16-bit integers are taken as the bits of bfloat16."""
     if values.dtype.is_bf16() or values.dtype.is_int():
         result = (values.to(tl.uint16, bitcast=True).to(tl.uint32) << 16).to(tl.float32, bitcast=True)
     else:
@@ -21,10 +21,10 @@ def widened(values: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def rounded(values: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
-    """float32 values to the nearest of DTYPE."""
+    """Round float32 values to the nearest of DTYPE."""
     if _INTERPRETED and DTYPE.is_bf16():  # its own conversion truncates
         words = values.to(tl.uint32, bitcast=True)
-        words = tl.where(values == values, (words + 0x7FFF + (words >> 16 & 1)) >> 16, 0x7FFF)
+        words = tl.where(values == values, (words + 0x7FFF + ((words >> 16) & 1)) >> 16, 0x7FFF)
         result = words.to(tl.uint16).to(tl.bfloat16, bitcast=True)
     else:
         result = values.to(DTYPE)
@@ -33,7 +33,7 @@ def rounded(values: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def add_product(total: tl.tensor, left: tl.tensor, right: tl.tensor) -> tl.tensor:
-    """`total + left @ right`, for bfloat16 blocks."""
+    """Return `total + left @ right`, for bfloat16 blocks."""
     if _INTERPRETED:
         left, right = widened(left), widened(right)
     return tl.dot(left, right, total)
@@ -41,13 +41,13 @@ def add_product(total: tl.tensor, left: tl.tensor, right: tl.tensor) -> tl.tenso
 
 @triton.jit
 def halves(words: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
-    """The two bfloat16 numbers in each uint32, as float32."""
+    """Return the two bfloat16 numbers in each uint32, as float32."""
     return (words << 16).to(tl.float32, bitcast=True), (words & 0xFFFF0000).to(tl.float32, bitcast=True)
 
 
 @triton.jit
 def load_pairs(start: tl.tensor, pairs: tl.tensor, inside: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
-    """Elements `2 * pairs` and `2 * pairs + 1` from `start`, as float32. Zeros where not `inside`, if given."""
+    """Load elements `2 * pairs` and `2 * pairs + 1` from `start`, as float32. Zeros where not `inside`, if given."""
     WORD: tl.constexpr = tl.uint64 if start.dtype.element_ty.is_fp32() else tl.uint32
     pointers = start.to(tl.pointer_type(WORD)) + pairs
     words = tl.load(pointers) if inside is None else tl.load(pointers, inside, 0)
@@ -64,7 +64,7 @@ def load_pairs(start: tl.tensor, pairs: tl.tensor, inside: tl.tensor) -> tuple[t
 
 @triton.jit
 def load_floats(pointers: tl.tensor, inside: tl.tensor) -> tl.tensor:
-    """As float32, and zeros where not `inside`."""
+    """Load floats as float32, and zeros where not `inside`."""
     return tl.where(inside, widened(tl.load(pointers, inside)), 0.0)
 
 
@@ -79,7 +79,7 @@ kernel = triton.jit(do_not_specialize=_INTEGERS, do_not_specialize_on_alignment=
 def source_and_target(
     indices: tl.tensor, first: tl.tensor, height: tl.tensor, group: tl.tensor, in_place: tl.tensor
 ) -> tuple[tl.tensor, tl.tensor]:
-    """The row of the stack that this program decodes, and the row of the result that it goes to.
+    """Return the row of the stack that this program decodes, and the row of the result that it goes to.
 
     A row of the table is a `group` of the stack's rows. It has `height` of them, from the stack's row `first`.
     """
@@ -94,7 +94,7 @@ def source_and_target(
 
 @triton.jit
 def expert_of(experts: tl.tensor) -> tl.tensor:
-    """The matrix for this program's vector: its expert's, or else the first."""
+    """Return the number of the matrix for this program's vector: its expert's, or else 0."""
     expert = 0
     if experts is not None:
         expert = tl.load(experts + tl.program_id(1)).to(tl.int32)
@@ -106,6 +106,6 @@ def store_sums(
     out: tl.tensor, sums: tl.tensor, bias: tl.tensor, has_bias: tl.tensor, vector: tl.tensor, row: tl.tensor,
     rows: tl.tensor, inside: tl.tensor,
 ) -> None:  # fmt: skip
-    """out[vector, row] = sums + bias[row], where `inside`. Every `row` is below `rows`."""
+    """Set out[vector, row] = sums + bias[row], where `inside`. Every `row` is below `rows`."""
     sums += load_floats(bias + row, row < rows * has_bias)
     tl.store(out + vector.to(tl.int64) * rows + row, rounded(sums, out.dtype.element_ty), inside)

@@ -39,7 +39,7 @@ def upload(fill: Fill, out: torch.Tensor) -> None:
 
 
 def copy_to(values: torch.Tensor, device: torch.device) -> torch.Tensor:
-    """The contiguous tensor `values` on `device`. The copy may still be queued, but `values` is free to change."""
+    """Copy the contiguous `values` to `device`. The copy may still be queued, but `values` is free to change."""
     if not values.is_cpu or not has_pinned_memory(device):
         return values.to(device)
     flat, out = values.view(-1), torch.empty_like(values, device=device)
@@ -66,5 +66,5 @@ def record_event(device: torch.device) -> torch.cuda.Event:
 
 
 def _bytes(values: torch.Tensor) -> torch.Tensor:
-    """Copying as bytes keeps every bit, and works for dtypes that a device has no copy for."""
+    """View `values` as bytes. Copying those keeps every bit, and works for dtypes that a device cannot copy."""
     return values.view(torch.uint8)

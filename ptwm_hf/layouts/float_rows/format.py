@@ -53,7 +53,7 @@ class FloatRows(NamedTuple):
 def pack(
     values: Layout, stack: Stack, device: torch.device, share: float
 ) -> tuple[torch.Tensor, ExceptionCounts] | None:
-    """The buffer, made on `device`; or None if more than that share of any window's weights are exceptions.
+    """Build the buffer on `device`. Return None if more than that `share` of any window's weights are exceptions.
 
     It waits for the device only once all windows are queued, so the CPU decodes one while the device packs another.
     """
@@ -63,24 +63,23 @@ def pack(
     if any(total > len(room) for total, room in zip(totals, places, strict=True)) or sum(totals) >= 1 << 31:
         return None
     starts = torch.constant_pad_nd(torch.cat(counts).cumsum(0), (1, 0)).int()
-    return join_sections(
-        [words, scales, [starts], _listed(places, totals), _listed(exceptions, totals)]
-    ), ExceptionCounts(sum(totals), most)
+    data = join_sections([words, scales, [starts], _listed(places, totals), _listed(exceptions, totals)])
+    return data, ExceptionCounts(sum(totals), most)
 
 
 def unpack(sections: FloatRows, counts: ExceptionCounts, rows: torch.Tensor) -> torch.Tensor:
-    """The bits of those rows, with their padding."""
+    """Return the bits of those rows, with their padding."""
     a, b, c = sections.words[rows].unbind(1)
-    fourth = (a >> 11 & 0xF) | (b >> 7 & 0xF0) | (c >> 3 & 0x700) | (c >> 14 << 15)
+    fourth = ((a >> 11) & 0xF) | ((b >> 7) & 0xF0) | ((c >> 3) & 0x700) | ((c >> 14) << 15)
     small = torch.cat([a, b, c, fourth], 1) & _SMALL_BITS
     shifts = sections.scales[rows, None] - (127 << 7)
-    bits = torch.where(small & 0x7FFF == 0, small, small + shifts)
+    bits = torch.where((small & 0x7FFF) == 0, small, small + shifts)
     listed = sections.starts[rows], sections.starts[rows + 1], counts.most_in_a_row
     return with_entries(bits, *listed, lambda numbers: (sections.places[numbers], sections.values[numbers]))
 
 
 def _rows(values: Layout, stack: Stack, device: torch.device) -> Iterator[torch.Tensor]:
-    """The bits of the stack's rows, a window at a time."""
+    """Yield the bits of the stack's rows, a window at a time."""
     height = max(WINDOW // stack.columns, 1)
     if stack.is_transposed:
         for start, stop in windows(0, values.numel, stack.size):
@@ -92,7 +91,7 @@ def _rows(values: Layout, stack: Stack, device: torch.device) -> Iterator[torch.
 
 
 def _pack_rows(bits: torch.Tensor, padding: int, room: int) -> tuple[torch.Tensor, ...]:
-    """The words, the scales, each row's number of exceptions, and the places and values of the first `room`."""
+    """Return the words, the scales, each row's number of exceptions, and the places and values of the first `room`."""
     bits = torch.constant_pad_nd(bits, (0, padding)) if padding else bits
     magnitudes = bits & 0x7FFF
     is_zero = magnitudes == 0
@@ -101,7 +100,10 @@ def _pack_rows(bits: torch.Tensor, padding: int, room: int) -> tuple[torch.Tenso
     magnitudes -= shifts
     fits = (magnitudes >= _ONE) & (magnitudes < _TOO_LARGE)
     a, b, c, d = torch.where(fits, bits - shifts, bits * is_zero).view(len(bits), 4, -1).unbind(1)
-    words = torch.stack([a | (d & 0xF) << 11, b | (d & 0xF0) << 7, c | (d & 0x700) << 3 | (d >> 1 & 0x4000)], 1)
+    a = a | ((d & 0xF) << 11)
+    b = b | ((d & 0xF0) << 7)
+    c = c | ((d & 0x700) << 3) | ((d >> 1) & 0x4000)
+    words = torch.stack([a, b, c], 1)
     is_exception = ~(fits | is_zero)
     found = torch.nonzero_static(is_exception.view(-1), size=room, fill_value=0)[:, 0]
     places = (found % bits.shape[1]).int()

@@ -155,11 +155,12 @@ def sum_kernel(
 
 @triton.jit
 def _load_quarters(words: tl.tensor, pairs: tl.tensor, inside: tl.tensor) -> tl.tuple:
-    """A pair of small floats from each quarter of a row that has `pairs` of them in each."""
+    """Load a pair of small floats from each quarter of a row that has `pairs` of them in each."""
     a = tl.load(words, inside, 0, eviction_policy="evict_first")
     b = tl.load(words + pairs, inside, 0, eviction_policy="evict_first")
     c = tl.load(words + 2 * pairs, inside, 0, eviction_policy="evict_first")
-    return a, b, c, (a >> 11 & 0x000F000F) | (b >> 7 & 0x00F000F0) | (c >> 3 & 0x07000700) | (c << 1 & 0x80008000)
+    d = ((a >> 11) & 0x000F000F) | ((b >> 7) & 0x00F000F0) | ((c >> 3) & 0x07000700) | ((c << 1) & 0x80008000)
+    return a, b, c, d
 
 
 @triton.jit
@@ -182,8 +183,8 @@ def _quarters_by_ptx(a: tl.tensor, b: tl.tensor, c: tl.tensor, scale: tl.tensor)
 
 @triton.jit
 def _quarters(a: tl.tensor, b: tl.tensor, c: tl.tensor, scale: tl.tensor) -> tl.tuple:
-    """The twin of `_quarters_by_ptx`."""
-    d = (a >> 11 & 0xF) | (b >> 7 & 0xF0) | (c >> 3 & 0x700) | (c << 1 & 0x8000)
+    """Compute the same as `_quarters_by_ptx`, without PTX."""
+    d = ((a >> 11) & 0xF) | ((b >> 7) & 0xF0) | ((c >> 3) & 0x700) | ((c << 1) & 0x8000)
     return _scaled(a, scale), _scaled(b, scale), _scaled(c, scale), _scaled(d, scale)
 
 

@@ -34,12 +34,16 @@ class FloatRowLayout(RowLayout):
         if not role.fused or values.dtype != torch.bfloat16 or len(values.shape) not in (2, 3) or not values.numel:
             return None
         stack = Stack.of(values.shape, values.shape[-1], role)
-        if 12 * GROUP * stack.groups + 48 > _LARGEST_SIZE * 16 * stack.columns:
+        row_bits = 12 * GROUP * stack.groups + 16 + 32  # with its scale, and the start of its exceptions
+        if row_bits > _LARGEST_SIZE * 16 * stack.columns:
             return None
         packed = format.pack(values, stack, device if backends.packs_quickly(device) else CPU, _MOST_EXCEPTIONS)
-        if not packed or packed[1].most_in_a_row > max(_MOST_IN_A_ROW, _MOST_EXCEPTIONS * stack.columns):
+        if not packed:
             return None
-        return cls(*packed, values.shape, stack)
+        data, counts = packed
+        if counts.most_in_a_row > max(_MOST_IN_A_ROW, _MOST_EXCEPTIONS * stack.columns):
+            return None
+        return cls(data, counts, values.shape, stack)
 
     def set_buffer(self, data: torch.Tensor) -> None:
         super().set_buffer(data)
@@ -51,8 +55,9 @@ class FloatRowLayout(RowLayout):
         return bool(self.stack.padding)
 
     def sample(self, rows: int, is_aligned: bool, is_finite: bool) -> tuple[Self, torch.Tensor]:
-        """Its rows have scales of their own, and from none to dozens of exceptions, each of which counts."""
-        random, stack = np.random.default_rng(0), Stack(3, rows, (2048 if is_aligned else 1120) - 3 * self.kind)
+        """Make a sample whose rows have scales of their own, and from none to dozens of exceptions."""
+        random, columns = np.random.default_rng(0), 2048 if is_aligned else 1120
+        stack = Stack(3, rows, columns - 3 if self.stack.padding else columns)
         exponents = random.integers(-8, 0, (3, rows, 1))
         exponents[:, ::2] = 15  # one weight in 20 is then too large for any scale
         values = torch.from_numpy(random.normal(size=stack[:3]) * 2.0**exponents).bfloat16()
@@ -78,7 +83,7 @@ class FloatRowLayout(RowLayout):
         return launch.bind(read_kernel, [programs], self, fixed, mode, num_warps=4)
 
     def plan(self, matrix: Matrix, vectors: int, experts: int = 0) -> KernelPlan | None:
-        """The settings are those that were fastest on an H200 for the shapes of Llama 3 8B."""
+        """Choose a kernel, with the settings that were fastest on an H200 for the shapes of Llama 3 8B."""
         if not self.has_rows_of(matrix):
             return None
         if experts or vectors == 1:
@@ -122,6 +127,6 @@ class FloatRowLayout(RowLayout):
 
             return run
 
-        return self.product_of(
-            (*batch, rows), by_vector if plan.vectors == 1 else by_parts if plan.split > 1 else by_batch
-        )
+        if plan.vectors == 1:
+            return self.product_of((*batch, rows), by_vector)
+        return self.product_of((*batch, rows), by_parts if plan.split > 1 else by_batch)

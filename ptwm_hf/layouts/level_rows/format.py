@@ -93,7 +93,7 @@ def outlier_words(count: int, entry_bits: int) -> int:
 
 
 def levels_of(sections: LevelRows, stack: Stack, counts: Sizes, rows: torch.Tensor) -> torch.Tensor:
-    """The levels of those rows, as int32 [row, column]."""
+    """Return the levels of those rows, as int32 [row, column]."""
     block, position = _find(sections, rows)
     width, slot, bits = block.width[:, None], block.first_slot + position, column_bits(stack)
     first_bits = width * torch.arange(FIELDS, dtype=torch.int32, device=rows.device)
@@ -106,19 +106,18 @@ def levels_of(sections: LevelRows, stack: Stack, counts: Sizes, rows: torch.Tens
         first_bit = numbers * counts.entry_bits
         word, shift, unused = first_bit // 64, first_bit % 64, 64 - counts.entry_bits
         above = torch.full_like(shift, -2) << (63 - shift)  # the bits that come from the next word
-        entries = ((sections.outliers[word] >> shift) & ~above) | (sections.outliers[word + 1] << 1 << (63 - shift))
-        entries = entries << unused >> unused
+        entries = ((sections.outliers[word] >> shift) & ~above) | ((sections.outliers[word + 1] << 1) << (63 - shift))
+        entries = (entries << unused) >> unused  # extends the sign
         return entries & ((1 << bits) - 1), entries >> bits
 
-    return with_entries(levels, sections.starts[slot], sections.starts[slot + 1], counts.most_in_a_row, outliers)[
-        :, : stack.columns
-    ]
+    starts, stops = sections.starts[slot], sections.starts[slot + 1]
+    return with_entries(levels, starts, stops, counts.most_in_a_row, outliers)[:, : stack.columns]
 
 
 def factors_of(
     sections: LevelRows, stack: Stack, rows: torch.Tensor, band: int | None = None
 ) -> tuple[torch.Tensor, torch.Tensor]:
-    """Those rows' factors as [factor, row], and their columns' as [factor, row, column], in float32.
+    """Return those rows' factors as [factor, row], and their columns' as [factor, row, column], in float32.
 
     If all the rows are of one `band`, the latter are just [factor, column].
     """
@@ -129,6 +128,6 @@ def factors_of(
 
 
 def _find(sections: LevelRows, rows: torch.Tensor) -> tuple[Block[torch.Tensor], torch.Tensor]:
-    """Each row's block, and its place there."""
+    """Return each row's block, and its place there."""
     place = sections.places[rows].long()
     return Block(*sections.blocks[place // BLOCK].unbind(1)), place % BLOCK

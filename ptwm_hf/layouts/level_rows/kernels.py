@@ -201,7 +201,7 @@ def finish_kernel(
 
 @triton.jit
 def _length(groups: tl.tensor, LOAD: tl.constexpr) -> tl.tensor:
-    """The words of a plane, spelled so that the compiler sees a multiple of LOAD."""
+    """Return the words of a plane, spelled so that the compiler sees a multiple of LOAD."""
     return groups // (LOAD // 2) * LOAD
 
 
@@ -215,17 +215,17 @@ def _load_block(blocks: tl.tensor, number: tl.tensor) -> tl.tuple:
 def _load_outliers(
     outliers: tl.tensor, entry: tl.tensor, there: tl.tensor, column_bits: tl.tensor, entry_bits: tl.tensor
 ) -> tuple[tl.tensor, tl.tensor]:
-    """Their levels and columns; zeros where there is none."""
+    """Load outliers' levels and columns; zeros where there is none."""
     first_bit, unused = entry.to(tl.int64) * entry_bits, (64 - entry_bits).to(tl.int64)
     word, shift = outliers.to(tl.pointer_type(tl.uint64)) + (first_bit >> 6), (first_bit & 63).to(tl.uint64)
-    entries = (tl.load(word, there, 0) >> shift) | (tl.load(word + 1, there, 0) << 1 << (63 - shift))
-    entries = entries.to(tl.int64, bitcast=True) << unused >> unused
+    entries = (tl.load(word, there, 0) >> shift) | ((tl.load(word + 1, there, 0) << 1) << (63 - shift))
+    entries = (entries.to(tl.int64, bitcast=True) << unused) >> unused  # extends the sign
     return (entries >> column_bits).to(tl.int32), entries.to(tl.int32) & ((1 << column_bits) - 1)
 
 
 @triton.jit
 def _row_factors(row_factors: tl.tensor, slot: tl.tensor, rows: tl.tensor, FACTORS: tl.constexpr) -> tl.tuple:
-    """The step and the centre. Without centres, the second is not to be used."""
+    """Load a row's step and centre. Without centres, the second is not to be used."""
     return widened(tl.load(row_factors + slot)), widened(tl.load(row_factors + (FACTORS - 1) * rows + slot))
 
 
@@ -233,7 +233,7 @@ def _row_factors(row_factors: tl.tensor, slot: tl.tensor, rows: tl.tensor, FACTO
 def _values(
     levels: tl.tensor, factors: tl.tuple, column: tl.tensor, inside: tl.tensor, FACTORS: tl.constexpr
 ) -> tl.tensor:
-    """As `codec.levels.Band.values`. The products of factors are exact, so an FMA gives the same bits."""
+    """Compute weights as `codec.levels.Band.values` does. Products of factors are exact, so an FMA keeps the bits."""
     of_row, column_factors, columns = factors
     values = levels.to(tl.float32)
     if FACTORS == 2:
@@ -246,7 +246,7 @@ def _multiply_fields(
     words: tl.tensor, x: tl.tensor, steps: tl.tensor, pairs: tl.tensor, WIDTH: tl.constexpr, FACTORS: tl.constexpr,
     ROWS: tl.constexpr, STEP: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:  # fmt: skip
-    """The sums of each row's levels times the scaled inputs, and the sum of the columns' centres times those."""
+    """Return the sums of each row's levels times the scaled inputs, and that of the columns' centres times those."""
     TOGETHER: tl.constexpr = STEP // 32  # pairs of a thread
     total = tl.zeros((ROWS, STEP), tl.float32)
     inputs, centre_sum = tl.zeros((1, STEP), tl.float32), tl.zeros((1, STEP), tl.float32)
@@ -282,13 +282,13 @@ def _add_pair(
     MASK: tl.constexpr = ((1 << BITS) - 1) << OFFSET
     RAISE: tl.constexpr = 2.0 ** (_RAISED - OFFSET + PLACE)
     total += (word & MASK).to(tl.float32, bitcast=True) * (low * RAISE)
-    return total + (word >> 16 & MASK).to(tl.float32, bitcast=True) * (high * RAISE)
+    return total + ((word >> 16) & MASK).to(tl.float32, bitcast=True) * (high * RAISE)
 
 
 @triton.jit
 def _levels(words: tl.tensor, inside: tl.tensor, length: tl.tensor, width: tl.tensor, field: tl.tensor) -> tl.tensor:
-    """The levels of that field, from the words of the first plane on. With `rounded`, it is the twin of `ptx`."""
+    """Load the levels of that field, from the words of the first plane on. With `rounded`, it does what `ptx` does."""
     bit = width * field
     low = tl.load(words + bit // 16 * length, inside, 0).to(tl.int32)
     high = tl.load(words + (bit + width - 1) // 16 * length, inside, 0).to(tl.int32)
-    return (((low | high << 16) >> bit % 16) & ((1 << width) - 1)) - (1 << (width - 1))
+    return (((low | (high << 16)) >> (bit % 16)) & ((1 << width) - 1)) - (1 << (width - 1))

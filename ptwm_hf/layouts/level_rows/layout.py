@@ -61,9 +61,13 @@ class LevelRowLayout(RowLayout):
         return Levels(self.dtype, self.shape, self._columns, self._heights, band, self._fixed_point)
 
     def sample(self, rows: int, is_aligned: bool, is_finite: bool) -> tuple[Self, torch.Tensor]:
-        """Each matrix has a band for each width, and outliers in most rows."""
+        """Make a sample in which each matrix has a band for each width, and most rows have outliers."""
         kind, random = self._kind, np.random.default_rng(0)
-        columns = (1120 if kind.load == 2 else 4224 if is_aligned else 1152) - 3 * bool(self.stack.padding)
+        columns = 4224 if is_aligned else 1152
+        if kind.load == 2:
+            columns = 1120
+        if self.stack.padding:
+            columns -= 3
         heights, bands = (1,) * (WIDTHS - 1) + (rows - WIDTHS + 1,), []
 
         def factors(count: int, scale: float) -> torch.Tensor:
@@ -100,7 +104,7 @@ class LevelRowLayout(RowLayout):
         return launch.bind(read_kernel, [programs], self, fixed, mode, num_warps=4)
 
     def plan(self, matrix: Matrix, vectors: int, experts: int = 0) -> KernelPlan | None:
-        """Rows are sorted, so only a whole matrix has a kernel."""
+        """Choose a kernel. Rows are sorted, so only a whole matrix has one."""
         if not self.has_rows_of(matrix) or matrix.start % self.stack.size or matrix.outputs != self.stack.rows:
             return None
         length = self.stack.groups * GROUP // FIELDS

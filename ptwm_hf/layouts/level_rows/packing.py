@@ -55,7 +55,7 @@ class Packer:
         return self._finish()
 
     def _add(self, band: Band) -> None:
-        """Rows of one band and one matrix."""
+        """Add rows of one band and one matrix."""
         integers = upload.copy_to(band.integers.contiguous(), self._device)
         self._narrowest = self._narrowest or _best_narrowest(integers)
         order, widths = _order_and_widths(integers, self._narrowest)
@@ -74,7 +74,7 @@ class Packer:
         half = 1 << (width - 1)
         is_outlier = (integers < -half) | (integers >= half)
         rows, columns = is_outlier.nonzero().unbind(1)
-        self._outliers.append(integers[rows, columns].long() << column_bits(self._stack) | columns)
+        self._outliers.append((integers[rows, columns].long() << column_bits(self._stack)) | columns)
         self._outlier_counts.append(is_outlier.sum(1))
         fields = (integers.masked_fill(is_outlier, 0) + half).view(len(integers), FIELDS, -1)
         words = fields.new_zeros(len(integers), width, fields.shape[2])
@@ -112,17 +112,17 @@ def _factors(steps: torch.Tensor, centres: torch.Tensor | None) -> torch.Tensor:
 
 
 def _end_to_end(entries: torch.Tensor, fewest_bits: int) -> tuple[torch.Tensor, int]:
-    """Words that hold the signed `entries` without gaps, and the bits of each."""
+    """Return words that hold the signed `entries` without gaps, and the bits of each entry."""
     largest = int((entries ^ (entries >> 63)).max()) if len(entries) else 0
     bits = max(largest.bit_length(), fewest_bits) + 1
     first_bits, entries = bits * torch.arange(len(entries), device=entries.device), entries & ((1 << bits) - 1)
     words, places, shifts = entries.new_zeros(outlier_words(len(entries), bits)), first_bits // 64, first_bits % 64
     words.index_add_(0, places, entries << shifts)  # no two have a bit in common
-    return words.index_add_(0, places + 1, entries >> 1 >> (63 - shifts)), bits
+    return words.index_add_(0, places + 1, (entries >> 1) >> (63 - shifts)), bits
 
 
 def _costs(integers: torch.Tensor, widths: range) -> torch.Tensor:
-    """The bits that each row would take with each of the widths, as [row, width] on the CPU."""
+    """Return the bits that each row would take with each of the widths, as [row, width] on the CPU."""
     parts = []
     for rows in integers.split(max(WINDOW // integers.shape[1], 1)):
         sizes = rows ^ (rows >> 31)
@@ -131,14 +131,14 @@ def _costs(integers: torch.Tensor, widths: range) -> torch.Tensor:
 
 
 def _best_narrowest(integers: torch.Tensor) -> int:
-    """The first of the range of widths that suits these rows. Each takes kernels of its own, so it must pay."""
+    """Choose the first of the range of widths for these rows. Each range takes kernels of its own, so it must pay."""
     costs = _costs(integers[:: -(-len(integers) // _SURVEYED)], range(1, NARROWEST[-1] + WIDTHS))
     totals = {first: int(costs[:, first - 1 : first - 1 + WIDTHS].amin(1).sum()) for first in NARROWEST}
     return next(first for first, total in totals.items() if total <= 1.02 * min(totals.values()))
 
 
 def _order_and_widths(integers: torch.Tensor, narrowest: int) -> tuple[torch.Tensor, list[int]]:
-    """The rows sorted by their best width and then by their outliers, and the best width for each block of those."""
+    """Sort the rows by their best width and then by their outliers, and choose a width for each block of them."""
     costs = _costs(integers, range(narrowest, narrowest + WIDTHS))
     least, best = costs.min(1)
     order = (best * (int(least.max()) + 1) + least).argsort(stable=True)
@@ -147,7 +147,7 @@ def _order_and_widths(integers: torch.Tensor, narrowest: int) -> tuple[torch.Ten
 
 
 def _runs(order: torch.Tensor, widths: list[int], most: int) -> Iterator[tuple[int, torch.Tensor]]:
-    """Each width in turn, with at `most` so many of the rows that have it."""
+    """Yield each width in turn, with at `most` so many of the rows that have it."""
     first = 0
     for width, blocks in itertools.groupby(widths):
         last = first + BLOCK * len(list(blocks))

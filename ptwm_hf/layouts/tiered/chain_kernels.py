@@ -17,7 +17,7 @@ from ptwm_hf.codec.language.memory import routine
 from ptwm_hf.codec.language.vector import store
 from ptwm_hf.layouts.tiered import jobs
 from ptwm_hf.layouts.tiered.jobs import CHAIN_ROWS, CHAIN_STEP, MAX_BATCH, TierProduct
-from ptwm_hf.layouts.tiered.kernels import RowPiece, emitter, judge, load_group_bytes, run_walker
+from ptwm_hf.layouts.tiered.kernels import RowPiece, emitter, judge, load_group_bytes, piece_walker
 
 _load_sums, _load_band_sums, _load_sum = (v.loader(types.float32, lanes) for lanes in (16, CHAIN_ROWS, 1))
 _repeat = v.repeater(types.float32, CHAIN_ROWS)
@@ -28,7 +28,7 @@ _emit, _verdict = emitter("bfloat16"), judge("bfloat16")
 
 @routine
 def _stride(job: TierProduct) -> int:
-    """Bytes between the rows of the band. The padding keeps them out of one another's sets in the cache."""
+    """Return the bytes between the rows of the band. Padding keeps them out of one another's cache sets."""
     return 2 * job.columns + 64
 
 
@@ -49,7 +49,7 @@ def _sum_chain(job: TierProduct, start: int, stop: int, scratch: int) -> None:
 
 @routine
 def _sum_band(job: TierProduct, first: int, count: int, scratch: int) -> None:
-    """An item's last band may be short. Its spare rows hold anything, and are summed in vain."""
+    """Sum a band's rows. An item's last band may be short: its spare rows hold anything, and their sums are dropped."""
     start, whole = 0, job.columns & -CHAIN_STEP
     while start < job.columns:
         stop = min(start + job.chain, whole) if start < whole else job.columns
@@ -61,23 +61,23 @@ def _sum_band(job: TierProduct, first: int, count: int, scratch: int) -> None:
 
 
 @routine
-def _add_run(job: TierProduct, run: RowPiece, palette: Any, deeper: int, scratch: int) -> int:
-    place, top = run.row % CHAIN_ROWS, top_bits()  # items start at multiples of CHAIN_ROWS
-    words = scratch + TIER_SCRATCH + place * _stride(job) + 128 * run.column
-    for g in range(run.groups):
-        low, high, deeper = load_group_bytes(run, g, palette, deeper, top)
+def _add_piece(job: TierProduct, piece: RowPiece, palette: Any, deeper: int, scratch: int) -> int:
+    place, top = piece.row % CHAIN_ROWS, top_bits()  # items start at multiples of CHAIN_ROWS
+    words = scratch + TIER_SCRATCH + place * _stride(job) + 128 * piece.column
+    for g in range(piece.groups):
+        low, high, deeper = load_group_bytes(piece, g, palette, deeper, top)
         store(words + 128 * g, interleave(low, high))
-    if run.column + run.groups == job.columns >> 6 and (place == CHAIN_ROWS - 1 or run.row == run.last - 1):
-        _sum_band(job, run.row - place, place + 1, scratch)
+    if piece.column + piece.groups == job.columns >> 6 and (place == CHAIN_ROWS - 1 or piece.row == piece.last - 1):
+        _sum_band(job, piece.row - place, place + 1, scratch)
     return deeper
 
 
-_walk = run_walker(_add_run)
+_walk = piece_walker(_add_piece)
 
 
 @routine
 def dot(job: TierProduct, item: int, scratch: int) -> int:
-    """As `products.dot`, for what `run_walker` serves."""
+    """Multiply as `kernels.dot` does, for the matrices that `piece_walker` serves."""
     row = item * job.rows_per_item
     last = min(row + job.rows_per_item, job.rows)
     return _walk(job, tier_blocks.read_stream(job.stream), row, last, scratch) or _verdict(job, row, last)

@@ -1,10 +1,15 @@
-"""Matrix products computed from a tiered stream, for a few vectors at a time, accumulating in float32.
+"""The numba kernels that multiply a few vectors by a tiered blob's matrix, summing in float32.
 
-Weights are decoded a block at a time and used while they are in the cache; the matrix never exists.
-Scratch holds the decoder's own, then the vectors as float32, then the decoded words not yet used.
+A tiered stream is cut into blocks of TIER_BLOCK weights, in row-major order, so a row may begin and end anywhere in a
+block. Each block holds its weights' raw low bytes, and the codes of their exponents (see `codec/kernels`). A *group*
+is 64 weights. A work item takes whole rows, decodes them a block at a time, and uses the weights while they are in the
+cache. The matrix never exists.
 
-`dot` keeps 64 sums for a row, one for each column modulo 64, and adds them up by halves. That is also
-what torch's own kernel for 16-bit floats does on x86, for rows of whole groups.
+Scratch holds the decoder's own TIER_SCRATCH bytes; then each vector as float32, padded to whole groups; then the
+decoded weights that do not yet make a whole row.
+
+`dot` keeps 64 sums for a row, one for each column modulo 64, and adds them up by halves. torch's own kernel for
+16-bit floats does the same on x86, for rows of whole groups, so the two give the same bits.
 """
 
 from typing import Any, NamedTuple
@@ -27,7 +32,7 @@ _BLOCK_GROUPS, _RESOLVED_GROUPS = TIER_BLOCK // 64, tier_blocks.TILE // 64  # in
 
 
 def conversions(dtype: str) -> tuple[int, Any, Any]:
-    """The word size; `widen(lanes)`, which makes a loader of float32; and `narrow`, which rounds back."""
+    """Return the word size; `widen(lanes)`, which makes a loader of float32; and `narrow`, which rounds back."""
 
     def widen(lanes: int) -> Any:
         load = v.loader(types.float32 if dtype == "float32" else types.uint16, lanes)
@@ -37,15 +42,15 @@ def conversions(dtype: str) -> tuple[int, Any, Any]:
 
     def to_bfloat16(x: Any) -> Any:
         bits = _as_integers(x)
-        rounded = (bits + (bits >> 16 & 1) + 0x7FFF) >> 16
-        return _to_halves(v.where(v.below(bits & 0x7FFFFFFF, 0x7F800001), rounded, bits >> 16 | 0x40))
+        rounded = (bits + ((bits >> 16) & 1) + 0x7FFF) >> 16
+        return _to_halves(v.where(v.below(bits & 0x7FFFFFFF, 0x7F800001), rounded, (bits >> 16) | 0x40))
 
     narrow = {"bfloat16": routine(to_bfloat16), "float16": v.to_half, "float32": _as_floats}[dtype]
     return 4 if dtype == "float32" else 2, widen, narrow
 
 
 def emitter(dtype: str) -> Any:
-    """`emit(job, vector, row, total)`: adds the bias in float32, rounds once, and stores."""
+    """Make `emit(job, vector, row, total)`, which adds the bias in float32, rounds once, and stores the result."""
     size, widen, narrow = conversions(dtype)
     load_one = widen(1)
 
@@ -59,7 +64,7 @@ def emitter(dtype: str) -> Any:
 
 
 def judge(dtype: str) -> Any:
-    """`verdict(job, row, last)`: the status of these finished rows of 16-bit results.
+    """Make `verdict(job, row, last)`, which says whether torch might have other bits for these rows' 16-bit results.
 
     Libraries that sum in one order still differ in a NaN's bits, in the sign of a zero, and in flushing tiny results.
     And if a thread flushes denormals, it matters which thread took which row.
@@ -75,7 +80,7 @@ def judge(dtype: str) -> Any:
         for vector in range(job.batch):
             for at in range(vector * job.rows + row, vector * job.rows + last):
                 word = get16(job.out, at)
-                doubts += (word != 0) & ((word & 0x7FFF <= tiny) | (word & 0x7FFF >= infinite))
+                doubts += (word != 0) & (((word & 0x7FFF) <= tiny) | ((word & 0x7FFF) >= infinite))
         return DOUBTFUL if doubts else 0
 
     return verdict
@@ -95,22 +100,22 @@ class RowPiece(NamedTuple):
 
 
 @routine
-def load_group_bytes(run: RowPiece, g: int, palette: Any, deeper: int, top: Any) -> Any:
-    """The low and the high bytes of a run's group `g`, and how far `deeper` was read. Take the groups in order."""
-    prefetch(run.ahead + (PACE << run.direct) * g)
-    if run.direct:
-        prefetch(run.ahead + 2 * PACE * g + PACE)
-        symbols, deeper = tier_blocks.resolve_group(run.source + 16 * g, 2, palette, deeper)
+def load_group_bytes(piece: RowPiece, g: int, palette: Any, deeper: int, top: Any) -> Any:
+    """Return the low and high bytes of the group `g`, and how far `deeper` was read. Take the groups in order."""
+    prefetch(piece.ahead + (PACE << piece.direct) * g)
+    if piece.direct:
+        prefetch(piece.ahead + 2 * PACE * g + PACE)
+        symbols, deeper = tier_blocks.resolve_group(piece.source + 16 * g, 2, palette, deeper)
     else:
-        symbols = v.load_bytes(run.source + 64 * g)
-    low, high = bfloat16_bytes(symbols, v.load_bytes(run.raw + 64 * g), top)
+        symbols = v.load_bytes(piece.source + 64 * g)
+    low, high = bfloat16_bytes(symbols, v.load_bytes(piece.raw + 64 * g), top)
     return low, high, deeper
 
 
-def run_walker(use_run: Any) -> Any:
-    """`walk(job, stream, row, last, scratch)`, for bfloat16's usual fields and rows of whole groups.
+def piece_walker(use_piece: Any) -> Any:
+    """Make `walk(job, stream, row, last, scratch)`, for bfloat16's usual fields and rows of whole groups.
 
-    It calls `use_run(job, run, palette, deeper, scratch)`, which returns the `deeper` of its last `load_group_bytes`.
+    It calls `use_piece(job, piece, palette, deeper, scratch)`, which returns how far it has read `deeper`.
     With AVX-512 the symbols stay in registers. Elsewhere there are too few, and a tile is resolved first.
     """
     open_block, resolve = tier_blocks.block_opener(True), tier_blocks.resolver(True)
@@ -137,12 +142,12 @@ def run_walker(use_run: Any) -> Any:
                     )
                 groups = min(ready - g, (job.columns >> 6) - column)
                 if direct:
-                    run = RowPiece(row, last, column, groups, 1, planes + 16 * g, raw + 64 * g, ahead + 2 * PACE * g)
-                    deeper = use_run(job, run, palette, deeper, scratch)
+                    piece = RowPiece(row, last, column, groups, 1, planes + 16 * g, raw + 64 * g, ahead + 2 * PACE * g)
+                    deeper = use_piece(job, piece, palette, deeper, scratch)
                 else:
                     source = symbols + 64 * (g - first)
-                    run = RowPiece(row, last, column, groups, 0, source, raw + 64 * g, ahead + PACE * (ready + g))
-                    use_run(job, run, palette, deeper, scratch)
+                    piece = RowPiece(row, last, column, groups, 0, source, raw + 64 * g, ahead + PACE * (ready + g))
+                    use_piece(job, piece, palette, deeper, scratch)
                 g, column = g + groups, column + groups
                 if column == job.columns >> 6:
                     row, column = row + 1, 0
@@ -155,7 +160,7 @@ _floats, _zeros = v.loader(types.float32, 64), v.repeater(types.float32, 64)
 _repeat_integer = v.repeater(types.uint32, 32)
 _both, _first_lane = v.shuffler(list(range(64))), v.shuffler([0] * 64)
 _TAIL = TIER_SCRATCH - 256  # room for a row's last, partial, group
-_SUMS = tier_blocks.TILE_WORDS  # of each vector, between the runs of a row
+_SUMS = tier_blocks.TILE_WORDS  # of each vector, between the pieces of a row
 # Interleaving within each 16 bytes is what x86 does in one instruction; the vectors are reordered to match.
 _pair_up = v.shuffler([i // 16 % 4 * 16 + i // 64 * 8 + i % 16 // 2 + 64 * (i % 2) for i in range(128)])
 _ORDER = [i // 4 % 4 * 16 + i // 16 % 2 * 8 + i % 4 * 2 + i // 32 for i in range(64)]
@@ -163,9 +168,9 @@ _reorder, _reordered_total = v.shuffler(_ORDER), v.totaller(_ORDER)
 
 
 @routine
-def _load_weights(run: RowPiece, g: int, palette: Any, deeper: int, top: Any, upper: Any) -> Any:
-    """As `load_group_bytes`, with the weights as float32 in `_ORDER`."""
-    low, high, deeper = load_group_bytes(run, g, palette, deeper, top)
+def _load_weights(piece: RowPiece, g: int, palette: Any, deeper: int, top: Any, upper: Any) -> Any:
+    """Load as `load_group_bytes` does, but give the weights as float32 in `_ORDER`."""
+    low, high, deeper = load_group_bytes(piece, g, palette, deeper, top)
     pairs = _as_integers(_pair_up(low, high))
     return _as_floats(_both(pairs << 16, pairs & upper)), deeper
 
@@ -228,58 +233,58 @@ def kernels(variant: str, vectorised: bool) -> dict[Kernel, Any]:
         return walk
 
     @routine
-    def open_sums(job: TierProduct, run: RowPiece, vector: int, scratch: int) -> Any:
-        """Where the run's part of a vector lies, and the row's sums so far."""
-        x = scratch + TIER_SCRATCH + 4 * min(vector, job.batch - 1) * job.columns + 256 * run.column
-        return x, _floats(scratch + _SUMS + 256 * vector) if run.column else _zeros(0)
+    def open_sums(job: TierProduct, piece: RowPiece, vector: int, scratch: int) -> Any:
+        """Where the piece's part of a vector lies, and the row's sums so far."""
+        x = scratch + TIER_SCRATCH + 4 * min(vector, job.batch - 1) * job.columns + 256 * piece.column
+        return x, _floats(scratch + _SUMS + 256 * vector) if piece.column else _zeros(0)
 
     @routine
-    def close_sums(job: TierProduct, run: RowPiece, vector: int, sums: Any, scratch: int) -> None:
-        if run.column + run.groups < job.columns >> 6:
+    def close_sums(job: TierProduct, piece: RowPiece, vector: int, sums: Any, scratch: int) -> None:
+        if piece.column + piece.groups < job.columns >> 6:
             store(scratch + _SUMS + 256 * vector, sums)
         elif vector < job.batch:
-            emit(job, vector, run.row, _reordered_total(sums))
+            emit(job, vector, piece.row, _reordered_total(sums))
 
     @routine
-    def dot_run(job: TierProduct, run: RowPiece, palette: Any, deeper: int, scratch: int) -> int:
+    def dot_piece(job: TierProduct, piece: RowPiece, palette: Any, deeper: int, scratch: int) -> int:
         top, upper = top_bits(), _repeat_integer(opaque(0xFFFF0000))
-        if not run.direct and job.batch > 1 and v.can_expand():  # AVX-512 has the registers for four vectors
+        if not piece.direct and job.batch > 1 and v.can_expand():  # AVX-512 has the registers for four vectors
             for i in range(0, job.batch, 4):
-                (w, a), (x, b) = open_sums(job, run, i, scratch), open_sums(job, run, i + 1, scratch)
-                (y, c), (z, d) = open_sums(job, run, i + 2, scratch), open_sums(job, run, i + 3, scratch)
-                for g in range(run.groups):
-                    group, at = _load_weights(run, g, palette, deeper, top, upper)[0], 256 * g
+                (w, a), (x, b) = open_sums(job, piece, i, scratch), open_sums(job, piece, i + 1, scratch)
+                (y, c), (z, d) = open_sums(job, piece, i + 2, scratch), open_sums(job, piece, i + 3, scratch)
+                for g in range(piece.groups):
+                    group, at = _load_weights(piece, g, palette, deeper, top, upper)[0], 256 * g
                     a, b = fma(group, _floats(w + at), a), fma(group, _floats(x + at), b)
                     c, d = fma(group, _floats(y + at), c), fma(group, _floats(z + at), d)
-                close_sums(job, run, i, a, scratch)
-                close_sums(job, run, i + 1, b, scratch)
-                close_sums(job, run, i + 2, c, scratch)
-                close_sums(job, run, i + 3, d, scratch)
+                close_sums(job, piece, i, a, scratch)
+                close_sums(job, piece, i + 1, b, scratch)
+                close_sums(job, piece, i + 2, c, scratch)
+                close_sums(job, piece, i + 3, d, scratch)
             return deeper
         for vector in range(job.batch):
-            x, sums = open_sums(job, run, vector, scratch)
-            for g in range(run.groups):
-                group, deeper = _load_weights(run, g, palette, deeper, top, upper)
+            x, sums = open_sums(job, piece, vector, scratch)
+            for g in range(piece.groups):
+                group, deeper = _load_weights(piece, g, palette, deeper, top, upper)
                 sums = fma(group, _floats(x + 256 * g), sums)
-            close_sums(job, run, vector, sums, scratch)
+            close_sums(job, piece, vector, sums, scratch)
         return deeper
 
-    walk_dots, walk_sums, walk_runs = row_walker(dot_row), row_walker(add_row), run_walker(dot_run)
+    walk_dots, walk_sums, walk_pieces = row_walker(dot_row), row_walker(add_row), piece_walker(dot_piece)
 
     @routine
     def dot(job: TierProduct, item: int, scratch: int) -> int:
         """out[b, r] = sum over c of x[b, c] * matrix[r, c], plus bias[r]."""
         s, row = tier_blocks.read_stream(job.stream), item * job.rows_per_item
         last, groups = min(row + job.rows_per_item, job.rows), groups_of(job.columns)
-        in_runs = is_bfloat16 and (job.columns | job.start) & 63 == 0 and read_masks(s.masks).is_bfloat16 != 0
+        in_pieces = is_bfloat16 and ((job.columns | job.start) & 63) == 0 and read_masks(s.masks).is_bfloat16 != 0
         vectors = scratch + TIER_SCRATCH
         for vector in range(job.batch):
             for g in range(groups):
                 words, count = job.x + (vector * job.columns + 64 * g) * size, job.columns - 64 * g
                 group = load_group(words) if count >= 64 else load_tail(words, count, scratch)
-                store(vectors + 256 * (vector * groups + g), _reorder(group, group) if in_runs else group)
-        if is_bfloat16 and in_runs:
-            status = walk_runs(job, s, row, last, scratch)
+                store(vectors + 256 * (vector * groups + g), _reorder(group, group) if in_pieces else group)
+        if is_bfloat16 and in_pieces:
+            status = walk_pieces(job, s, row, last, scratch)
         else:
             status = walk_dots(job, s, row, last, vectors, scratch)
         return status or verdict(job, row, last)

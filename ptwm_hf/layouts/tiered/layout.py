@@ -1,4 +1,4 @@
-"""A blob in the CPU's memory or in a mapped file."""
+"""The layout of a lossless blob in the CPU's memory or in a mapped file, and the launches of its products."""
 
 import contextlib
 import math
@@ -23,13 +23,13 @@ from ptwm_hf.layouts.base import Decoder, Layout, Matrix, Product, Role
 from ptwm_hf.layouts.tiered import jobs
 from ptwm_hf.layouts.tiered.jobs import CHAIN_ROWS, MALFORMED, MAX_BATCH, TierProduct
 
-LANES = 0  # the order of `kernels.products`
+LANES = 0  # the order of `kernels`
 _CHAINS = (512, 1024)  # columns
 _PARTIAL_SUMS = 16  # fixed, so that the result does not depend on the number of threads
 
 
 class TieredLayout(Layout):
-    """It holds any blob that needs no base, but has kernels of its own only for a tiered root.
+    """A blob that needs no base. It decodes any such blob, but multiplies straight from it only if its root is tiered.
 
     Errors name the place `where` the blob came from.
     """
@@ -85,7 +85,10 @@ class TieredLayout(Layout):
         return decode
 
     def bind_linear(self, matrix: Matrix, batch: tuple[int, ...], order: int | None = None) -> Product | None:
-        """With an `order`, the product declines if the order does not settle every bit, as for a NaN or a denormal."""
+        """Return the product, as `Layout.bind_linear` does.
+
+        With an `order`, the product declines where that order does not decide every bit, as for a NaN or a denormal.
+        """
         engine, node = Engine.default(), self._verified_root(matrix.start, matrix.stop)
         if not node or self.dtype not in DTYPES or node.fields.word != self.dtype.itemsize:
             return None
@@ -101,7 +104,7 @@ class TieredLayout(Layout):
         (start, columns, rows, _), vectors = matrix, math.prod(batch)
         per_item, kernel, scratch = _rows_per_item(rows, columns, engine.threads), jobs.DOT, _scratch(vectors, columns)
         if order in _CHAINS:
-            if (start | columns) & 63 or node.fields != BFLOAT16:
+            if start % 64 or columns % 64 or node.fields != BFLOAT16:
                 return None
             per_item += -per_item % CHAIN_ROWS
             kernel, scratch = jobs.CHAINED_DOT, TIER_SCRATCH + CHAIN_ROWS * (2 * columns + 64)
@@ -128,7 +131,7 @@ class TieredLayout(Layout):
         launch = engine.bind(jobs.WEIGHTED_ROWS, self.parsed.element.name, job, items, scratch, operands=3)
 
         def product(x: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
-            partial = x.new_zeros((items, *batch, (columns + 63) & -64), dtype=torch.float32)
+            partial = x.new_zeros((items, *batch, columns + -columns % 64), dtype=torch.float32)
             if launch(x.data_ptr(), 0, partial.data_ptr()):
                 self._report_malformed()
             sums = partial.sum(0)[..., :columns]
@@ -137,7 +140,7 @@ class TieredLayout(Layout):
         return product
 
     def _verified_root(self, start: int, stop: int) -> Tiered | None:
-        """The root if it is tiered, once the blocks of elements `start` to `stop` are verified."""
+        """Verify the blocks of elements `start` to `stop`, and return the root. None if the root is not tiered."""
         self.check_range(start, stop)
         if not isinstance(node := self.parsed.root, Tiered):
             return None
@@ -153,16 +156,17 @@ class TieredLayout(Layout):
 
 
 def orders(dtype: torch.dtype, instructions: str) -> tuple[int, ...]:
-    """The orders of summation that the kernels have: LANES, or the number of columns in a chain."""
+    """Return the orders of summation that the kernels have: LANES, or the number of columns in a chain."""
     if dtype not in (torch.bfloat16, torch.float16) or instructions == "scalar":
         return ()
     return (*_CHAINS, LANES) if dtype == torch.bfloat16 and isa.has_bfloat16(instructions) else (LANES,)
 
 
 def _rows_per_item(rows: int, columns: int, most_items: int) -> int:
-    """Each item decodes parts of the blocks at its ends again, so items are few."""
+    """Divide the rows among few work items, because each item decodes parts of the blocks at its ends again."""
     return -(-rows // min(most_items, rows * columns // (2 * TIER_BLOCK) + 1))
 
 
 def _scratch(vectors: int, columns: int) -> int:
+    """Return the bytes that `kernels` needs: the decoder's, the padded vectors as float32, a row, and a block."""
     return TIER_SCRATCH + 4 * ((vectors + 1) * (columns + 63) + TIER_BLOCK)

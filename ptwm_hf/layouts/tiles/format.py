@@ -7,6 +7,8 @@ one 32-bit register. Every field but the literals has a fixed place, so no threa
 A float's head is its upper 16 bits. Subtracting the tile's `base` from a pair of heads, as one 32-bit number, leaves
 each with a small `high` part: the bits between the sign and the lowest 8 (11 in float16). Where both fit 2 bits,
 which covers 8 binades, they are the pair's code. Otherwise the code is 0, and they are the lane's next literal.
+So tiles grow with values that span more than 8 powers of two, and with zeros: bfloat16 takes 0.80 of its size with 10%
+zeros, 0.88 with 20%, and all of it from about 40%.
 
     record    byte planes  uint8 [plane, weight]   the head's low byte, then as much of a float32 as is not all zero
               codes        int32 [2, lane]         pair p: word p // 8, from bit 2 (p & 3) + 4 (p & 4), and 8 above
@@ -42,7 +44,7 @@ class Planes(NamedTuple):
         return self.byte_planes * TILE + (2 + self.bit_planes) * 4 * LANES
 
     def starts(self, length: int) -> tuple[int, int]:
-        """Where the headers of `length` weights start, and where their literals do."""
+        """Return where the headers of `length` weights start, and where their literals do."""
         tiles = -(-length // TILE)
         return tiles * self.record_size, tiles * self.record_size + 8 * tiles + -8 * tiles % ALIGNMENT
 
@@ -62,7 +64,7 @@ class Tiles(NamedTuple):
 
 
 def tiles_spanned(start: int, step: int, length: int) -> int:
-    """The most tiles that `length` weights touch, if they begin a multiple of `step` after `start`."""
+    """Return the most tiles that `length` weights touch, if they begin a multiple of `step` after `start`."""
     grain = math.gcd(step, TILE)
     return -(-(TILE - grain + start % grain + length) // TILE)
 
@@ -89,11 +91,11 @@ def gather(tiles: Tiles, table: Table, indices: torch.Tensor, out: torch.Tensor,
 
 
 def _words(tiles: Tiles, numbers: torch.Tensor) -> torch.Tensor:
-    """The bits of the weights of those tiles, as integers [tile, weight]."""
+    """Return the bits of the weights of those tiles, as integers [tile, weight]."""
     planes, records, headers = tiles.planes, tiles.records[numbers], tiles.headers[numbers]
     high, bits = _pairs(tiles, records, headers)
     low, *tails = records.view(torch.uint8)[:, : planes.byte_planes * TILE].split(TILE, 1)
-    heads = (high << (7 + planes.bit_planes) | bits | low.short().view(torch.int32)).add_(headers[:, 1:])
+    heads = ((high << (7 + planes.bit_planes)) | bits | low.short().view(torch.int32)).add_(headers[:, 1:])
     if planes.dtype != torch.float32:
         return heads.view(torch.int16)
     words = heads.view(torch.int16).int() << 16
@@ -103,18 +105,18 @@ def _words(tiles: Tiles, numbers: torch.Tensor) -> torch.Tensor:
 
 
 def _pairs(tiles: Tiles, records: torch.Tensor, headers: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-    """Each pair's high parts, and its bits from the bit planes in their places, as int32 [tile, pair]."""
+    """Return each pair's high parts, and its bits from the bit planes in their places, as int32 [tile, pair]."""
     planes, literals, count = tiles.planes, tiles.literals, len(records)
     words = records[:, planes.byte_planes * TILE // 4 :].view(count, -1, LANES, 1)
     pair = torch.arange(PAIRS, dtype=torch.int32, device=records.device)
     shifts = (2 * (pair & 3) + 4 * (pair & 4))[:8]
-    codes = (words[:, :2].transpose(1, 2) >> shifts & 0x0303).reshape(count, -1)
+    codes = ((words[:, :2].transpose(1, 2) >> shifts) & 0x0303).reshape(count, -1)
     escaped = codes == 0
     places = escaped.cumsum(1, dtype=torch.int32).add_(headers[:, :1] - 1).clamp_(0, len(literals) - 1)
     found = literals.index_select(0, places.view(-1)).view(count, -1)
     high = torch.where(escaped, found, codes.short()).view(torch.int8).short().view(torch.int32)
     bits = high.new_zeros(count, LANES, PAIRS)
     for plane in range(planes.bit_planes):
-        bits |= (words[:, 2 + plane] >> pair & 0x10001) << (7 + plane if plane else 15)
+        bits |= ((words[:, 2 + plane] >> pair) & 0x10001) << (7 + plane if plane else 15)
     high, bits = (part.view(count, LANES, 4, 4).transpose(1, 2).reshape(count, -1) for part in (high, bits))
     return high, bits

@@ -9,7 +9,7 @@ LANES = 32
 WARPS = 4  # of a Triton program, which takes a tile with each
 TILES_PER_ITEM = 32
 SLOT = TILES_PER_ITEM * TILE  # bytes: an item's literals, if every pair escapes
-SCRATCH = 8 * TILE
+SCRATCH = 4 * (4 * TILE // 2)  # bytes: four arrays with room for an int32 for each pair of a tile
 
 
 class PackTiles(NamedTuple):

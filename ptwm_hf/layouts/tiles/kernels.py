@@ -23,14 +23,14 @@ TILE, LANES, RUN = (tl.constexpr(size) for size in (jobs.TILE, jobs.LANES, jobs.
 
 @triton.jit
 def places(GROUP: tl.constexpr) -> tl.tensor:
-    """Where each weight is in its tile; with a GROUP of 8, only the first of each 8, which then stands for them."""
+    """Return where each weight is in its tile. With a GROUP of 8, the first of each 8 stands for them all."""
     firsts = tl.arange(0, 4)[:, None, None, None] * RUN + tl.arange(0, LANES)[None, None, :, None] * 8
     return firsts + tl.arange(0, 8 // GROUP)[None, None, None, :]
 
 
 @triton.jit
 def neighbours(firsts: tl.tensor, COUNT: tl.constexpr, GROUP: tl.constexpr) -> tl.tensor:
-    """Pointers [first, COUNT] to the elements from each of `firsts` on. With a GROUP of 8, those are aligned."""
+    """Return pointers [first, COUNT] to the elements from each of `firsts` on. With a GROUP of 8, they are aligned."""
     flat = tl.reshape(firsts, firsts.numel)
     if GROUP == 8:
         flat = tl.multiple_of(flat, min(COUNT * firsts.dtype.element_ty.primitive_bitwidth // 8, 16))
@@ -39,7 +39,7 @@ def neighbours(firsts: tl.tensor, COUNT: tl.constexpr, GROUP: tl.constexpr) -> t
 
 @triton.jit
 def in_lines(block: tl.tensor) -> tl.tensor:
-    """`block` with all axes but the last as one, to go with `neighbours`."""
+    """Merge all axes of `block` but the last, to go with `neighbours`."""
     return tl.reshape(block, block.numel // block.shape[-1], block.shape[-1])
 
 
@@ -50,7 +50,7 @@ def gathered(pointers: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def words_of(buffers: tl.tuple, tiles: tl.tensor, BYTES: tl.constexpr, BITS: tl.constexpr) -> tl.tensor:
-    """The weights of `tiles`, each in the upper bits of an int32."""
+    """Decode the weights of `tiles`, each into the upper bits of an int32."""
     records, headers, literals, count, last_literal = buffers
     tile = tl.minimum(tiles.to(tl.uint32), tl.cast(count - 1, tl.uint32))[:, None]
     record, header = records + tile.to(tl.int64) * (BYTES * RUN + (2 + BITS) * LANES), headers + 2 * tile.to(tl.int64)
@@ -70,10 +70,10 @@ def words_of(buffers: tl.tuple, tiles: tl.tensor, BYTES: tl.constexpr, BITS: tl.
     upper = (high * (0x101 << (7 + BITS))) & ((0x8000 - (0x80 << BITS)) * 0x10001)
     upper |= (tl.load(lanes + 2 * LANES)[None] << (15 - pair)) & -0x7FFF8000
     for plane in tl.static_range(1, BITS):
-        upper |= (tl.load(lanes + (2 + plane) * LANES)[None] >> pair & 0x10001) << (7 + plane)
+        upper |= ((tl.load(lanes + (2 + plane) * LANES)[None] >> pair) & 0x10001) << (7 + plane)
     planes = record.to(tl.pointer_type(tl.uint8))[None, :, :, None] + places(8)
     low, next_low = tl.split(tl.reshape(_eights(planes).to(tl.int32), 4, WARPS, LANES, 4, 2))
-    heads = (_by_run(upper) | low | next_low << 16) + base
+    heads = (_by_run(upper) | low | (next_low << 16)) + base
     words = tl.interleave(heads << 16, heads & -0x10000)
     for plane in tl.static_range(1, BYTES):
         words |= _eights(planes + plane * TILE).to(tl.int32) << (16 - 8 * plane)
@@ -209,7 +209,7 @@ def weighted_rows_kernel(
 
 @triton.jit
 def _matrix_start(start: tl.tensor, width: tl.tensor, height: tl.tensor, experts: tl.tensor) -> tl.tensor:
-    """With `experts`, a program has one vector, and the matrix of that vector's expert."""
+    """Return where this program's matrix starts. With `experts`, it is that of the program's one vector."""
     first = tl.cast(start, tl.int64)
     if experts is not None:
         first += tl.load(experts + tl.program_id(1)) * height * width

@@ -49,10 +49,10 @@ class TileLayout(CheckedLayout):
 
     def is_aligned(self, start: int, width: int) -> bool:
         """Whether such rows hold only whole eights of weights."""
-        return not (start | width) & 7
+        return start % 8 == 0 and width % 8 == 0
 
     def sample(self, rows: int, is_aligned: bool, is_finite: bool) -> tuple[Self, torch.Tensor]:
-        """Its rows cross tiles, and many of its pairs escape."""
+        """Make a sample whose rows cross tiles, and many of whose pairs escape."""
         random, shape = np.random.default_rng(0), (3, rows, 1280 if is_aligned else 1283)
         noise = random.normal(size=shape) * np.where(random.random(shape) < 0.05, 16, 1)
         values = torch.from_numpy(noise / 64).to(self.dtype)
@@ -85,7 +85,9 @@ class TileLayout(CheckedLayout):
             return None  # its partial sums would be as large as the matrix
         if vectors > MAX_BATCH and not experts:
             return None
-        together = 1 if experts or vectors == 1 else 2 if vectors == 2 and matrix.transposed else MAX_BATCH
+        together = 2 if vectors == 2 and matrix.transposed else MAX_BATCH
+        if experts or vectors == 1:
+            together = 1
         return KernelPlan(together, bool(experts), is_aligned, matrix.transposed)
 
     def bind_product_kernel(
@@ -144,7 +146,7 @@ class TileLayout(CheckedLayout):
         return product
 
     def _buffers(self) -> tuple[torch.Tensor | int, ...]:
-        """With the bounds that kernels hold their loads to."""
+        """Return the kernels' buffers, with the bounds that their loads are clamped to."""
         _, records, headers, literals = self.tiles
         return records, headers, literals, len(headers), len(literals) - PAIRS
 

@@ -22,7 +22,7 @@ class TooManyLiterals(Exception):
 
 
 def pack(values: Layout) -> tuple[torch.Tensor, Planes]:
-    """The buffer for floats in any layout, and its planes."""
+    """Pack floats from any layout, and return the buffer and its planes."""
     planes = Planes(values.dtype, 1, 4 if values.dtype == torch.float16 else 1)
     # A float32 that was upcast needs fewer planes, and most others show it in their first tile.
     while (data := _pack(values, planes)) is None:
@@ -31,7 +31,7 @@ def pack(values: Layout) -> tuple[torch.Tensor, Planes]:
 
 
 def _pack(values: Layout, planes: Planes) -> np.ndarray | None:
-    """None if a float32 has bits below the byte planes."""
+    """Return the buffer, or None if a float32 has bits below the byte planes."""
     length, engine = values.numel, Engine.default()
     headers_at, literals_at = planes.starts(length)
     # Room for the most literals costs nothing until it is touched, and is given back below.
@@ -66,7 +66,7 @@ def _pack(values: Layout, planes: Planes) -> np.ndarray | None:
 
 
 def _whole_tiles(buffer: torch.Tensor, count: int) -> np.ndarray:
-    """The bits of the buffer's first `count` values. The last tile is filled up with its own values."""
+    """Return the bits of the buffer's first `count` values. The last tile is filled up with its own values."""
     words, rest = buffer.view(SAME_SIZE_INTEGER[buffer.itemsize]).numpy()[: count + -count % TILE], count % TILE
     if rest:
         words[-TILE:] = np.resize(words[count - rest : count], TILE)
@@ -74,7 +74,7 @@ def _whole_tiles(buffer: torch.Tensor, count: int) -> np.ndarray:
 
 
 def _base(values: np.ndarray, planes: Planes) -> int:
-    """The start of the 8 binades that hold the most values, to an eighth of a binade."""
+    """Find the start of the 8 binades that hold the most values, to an eighth of a binade."""
     eighth = 3 + planes.bit_planes  # its bits in a head
     sample = values if len(values) <= _SAMPLE else values[_SAMPLED % len(values)]
     magnitudes = (sample >> (8 * values.itemsize - 16)) & 0x7FFF

@@ -1,6 +1,8 @@
-"""Packs weights into the tiles that devices decode. `format` describes them.
+"""The numba kernel that packs weights into tiles on the CPU. `format` describes the tiles.
 
-A vector lane holds a pair of weights, in its two halves.
+A vector lane holds a pair of weights, in its two halves. Each tile is first split into scratch, as one int32 for each
+pair: its raw bits, its code, and its high parts. The bit planes are then gathered from there. A work item writes its
+literals into a slot of its own, which has room even if every pair escapes, and `packing` joins the slots.
 """
 
 from typing import Any
@@ -24,20 +26,20 @@ _BOTH, _ESCAPED, _RUN = 0x10001, 1 << 31, TILE // 2
 
 @routine
 def _run_word(at: int, shift: int, mask: int, step: int) -> Any:
-    """For 16 lanes, one field of their four pairs in a run, `step` bits apart."""
-    x = _load64(at) >> shift & mask
-    return _first(x, x) | _second(x, x) << step | _third(x, x) << 2 * step | _fourth(x, x) << 3 * step
+    """For 16 lanes, gather one field of their four pairs in a run, `step` bits apart."""
+    x = (_load64(at) >> shift) & mask
+    return _first(x, x) | (_second(x, x) << step) | (_third(x, x) << (2 * step)) | (_fourth(x, x) << (3 * step))
 
 
 @routine
 def _plane(at: int, bit: int, mask: int) -> Any:
-    early = _run_word(at, bit, mask, 1) | _run_word(at + _RUN, bit, mask, 1) << 4
-    return early | _run_word(at + 2 * _RUN, bit, mask, 1) << 8 | _run_word(at + 3 * _RUN, bit, mask, 1) << 12
+    early = _run_word(at, bit, mask, 1) | (_run_word(at + _RUN, bit, mask, 1) << 4)
+    return early | (_run_word(at + 2 * _RUN, bit, mask, 1) << 8) | (_run_word(at + 3 * _RUN, bit, mask, 1) << 12)
 
 
 @routine
 def _stage(at: int, raw: Any, high: Any) -> None:
-    code = where(differs(high & 0xFFFCFFFC, 0), 0, (high | high >> 8) & 0x0303)
+    code = where(differs(high & 0xFFFCFFFC, 0), 0, (high | (high >> 8)) & 0x0303)
     store(at + _RAW, raw)
     store(at + _CODES, where(equal(code, 0), _ESCAPED, code))
     store(at + _HIGH, high)
@@ -83,7 +85,7 @@ def kernels(variant: str, vectorised: bool) -> dict[Kernel, Any]:
                 out, pairs = record + job.byte_planes * TILE + 4 * lane, scratch + 16 * lane
                 for word in range(2):
                     codes = pairs + _CODES + 2 * word * _RUN
-                    both = _run_word(codes, 0, 0x0303, 2) | _run_word(codes + _RUN, 0, 0x0303, 2) << 16
+                    both = _run_word(codes, 0, 0x0303, 2) | (_run_word(codes + _RUN, 0, 0x0303, 2) << 16)
                     store(out + 4 * LANES * word, both)
                 for plane in range(job.bit_planes):
                     bit = 7 + plane if plane else 15
@@ -93,9 +95,9 @@ def kernels(variant: str, vectorised: bool) -> dict[Kernel, Any]:
                 flags = get32(scratch + _FLAGS, two_lanes)
                 while flags:
                     bit = popcount(~flags & (flags - 1))
-                    pair = (bit >> 2 & 3) * (4 * LANES) + 4 * (2 * two_lanes + (bit >> 4)) + (bit & 3)
+                    pair = ((bit >> 2) & 3) * (4 * LANES) + 4 * (2 * two_lanes + (bit >> 4)) + (bit & 3)
                     high = get32(scratch + _HIGH, pair)
-                    put16(job.slots + item * SLOT, literals, (high & 0xFF) | (high >> 16 << 8))
+                    put16(job.slots + item * SLOT, literals, (high & 0xFF) | ((high >> 16) << 8))
                     flags, literals = flags & (flags - 1), literals + 1
             put32(job.counts, tile, literals - before)
         return 0
