@@ -18,7 +18,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, Trainer, TrainingA
 from ptwm_hf import PtwmCallback, PtwmConfig
 from ptwm_hf.api.checkpoints import Location
 from ptwm_hf.api.in_place import Conversion
-from ptwm_hf.checkpoint.places import bytes_on_disk
+from ptwm_hf.checkpoint.disk import bytes_on_disk
 from ptwm_hf.codec.recipe import Recipe
 
 STEPS, TOKENS, BATCH = 4, 64, 2

@@ -7,7 +7,7 @@ import torch
 
 from ptwm_hf.codec.native import heap
 from ptwm_hf.codec.step_book import StepBook
-from ptwm_hf.codec.views import extent
+from ptwm_hf.codec.tensors import extent
 from ptwm_hf.errors import PtwmError
 from ptwm_hf.layouts.base import EXACT, Layout, Role
 from ptwm_hf.layouts.joined import join, parts_of, runs_of

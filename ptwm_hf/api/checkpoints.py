@@ -9,15 +9,15 @@ from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
 from ptwm_hf import progress
-from ptwm_hf.checkpoint import conversion, discovery, names, places, staging
-from ptwm_hf.checkpoint.conversion import Target, Team
+from ptwm_hf.checkpoint import conversion, discovery, disk, names, staging
+from ptwm_hf.checkpoint.conversion import Ranks, Target
 from ptwm_hf.checkpoint.safeguard import Safeguard
+from ptwm_hf.checkpoint.staging import Watch
 from ptwm_hf.checkpoint.tree import Folder, Tree
-from ptwm_hf.checkpoint.watch import Watch
 from ptwm_hf.checkpoint.weight_sets import Opener, WeightSet
 from ptwm_hf.codec.recipe import Recipe
-from ptwm_hf.container.rounding import needs_calibration
 from ptwm_hf.container.shard import Shard
+from ptwm_hf.container.writer import needs_calibration
 from ptwm_hf.errors import PtwmError
 from ptwm_hf.hub import bases, repos
 
@@ -140,11 +140,11 @@ def run(
     location: Location,
     dst: PathLike,
     recipe: Recipe | None,
-    team: Team | None = None,
+    team: Ranks | None = None,
     calibration: Calibration | None = None,
 ) -> Converted:
     """Convert to `recipe`, or with none to plain files."""
-    team, destination = team or Team(), Path(dst).expanduser()
+    team, destination = team or Ranks(), Path(dst).expanduser()
     calibration = calibration or Calibration()
     checkpoint = _open_source(location, destination, recipe)
     if recipe and needs_calibration(recipe, checkpoint.shards):
@@ -162,7 +162,7 @@ def run(
     return _convert(checkpoint, destination, Target(recipe, base), safeguard, team)
 
 
-def _convert(checkpoint: Checkpoint, destination: Path, target: Target, safeguard: Safeguard, team: Team) -> Converted:
+def _convert(checkpoint: Checkpoint, destination: Path, target: Target, safeguard: Safeguard, team: Ranks) -> Converted:
     for error in checkpoint.unreadable.values() if team.rank == 0 else ():
         warnings.warn(f"Not converted, as the model loads without it: {error}", stacklevel=4)
 
@@ -177,11 +177,11 @@ def _convert(checkpoint: Checkpoint, destination: Path, target: Target, safeguar
             files = conversion.convert_folder(
                 source, checkpoint.files, checkpoint.models, destination, target, safeguard, advance, team
             )
-    return Converted(folder, files, _size_on_disk(checkpoint), places.bytes_on_disk(folder / name for name in files))
+    return Converted(folder, files, _size_on_disk(checkpoint), disk.bytes_on_disk(folder / name for name in files))
 
 
 def _size_on_disk(checkpoint: Checkpoint) -> int:
-    return places.bytes_on_disk(filter(os.path.isfile, _paths(checkpoint)))
+    return disk.bytes_on_disk(filter(os.path.isfile, _paths(checkpoint)))
 
 
 def _paths(checkpoint: Checkpoint) -> list[Path]:
@@ -196,7 +196,7 @@ def _calibrate(
     checkpoint: Checkpoint,
     destination: Path,
     recipe: Recipe,
-    team: Team,
+    team: Ranks,
     calibration: Calibration,
 ) -> Converted:
     """All that can be refused is refused first, since calibration takes minutes."""
@@ -209,7 +209,7 @@ def _calibrate(
         raise PtwmError(f"{location.name}: calibration runs the model, so it needs its whole folder and one process")
     if location.base_model and not any(shard.manifest and shard.manifest.base for shard in checkpoint.shards):
         raise ValueError("calibrated weights cannot be stored as differences from a base model")
-    if destination.is_file() or places.is_same(source.path, destination):
+    if destination.is_file() or disk.is_same(source.path, destination):
         raise PtwmError(f"{destination}: it is the source, or not a folder; choose another destination")
     safeguard = _safeguard(location, checkpoint, destination, None)
     safeguard.check(staging.displaced(destination, [*map(names.as_safetensors, checkpoint.files), "model.safetensors"]))
@@ -224,8 +224,8 @@ def _calibrate(
 def _open_source(location: Location, destination: Path, recipe: Recipe | None) -> Checkpoint:
     """A destination inside the source is part of it, unless it holds what an earlier run of this conversion wrote."""
     source = Path(location.name).expanduser()
-    is_inside = source.is_dir() and destination.is_dir() and places.is_within(destination, source)
-    if not is_inside or places.is_same(source, destination):
+    is_inside = source.is_dir() and destination.is_dir() and disk.is_within(destination, source)
+    if not is_inside or disk.is_same(source, destination):
         return location.open()
     if not any(map(names.is_weights, Folder(destination).names())):
         return location.open()

@@ -12,13 +12,13 @@ from huggingface_hub import constants
 from ptwm_hf import progress
 from ptwm_hf.api import packed_state
 from ptwm_hf.api.checkpoints import Location
-from ptwm_hf.checkpoint import in_place, inventory, names, origins, places, runs, staging
+from ptwm_hf.checkpoint import discovery, disk, in_place, names, origins, rotation, staging
 from ptwm_hf.checkpoint.conversion import Target
-from ptwm_hf.checkpoint.inventory import Model
-from ptwm_hf.checkpoint.planning import Planner, Step
+from ptwm_hf.checkpoint.discovery import Model
+from ptwm_hf.checkpoint.in_place import Planner, PlanStep
 from ptwm_hf.checkpoint.safeguard import Safeguard
+from ptwm_hf.checkpoint.staging import Watch
 from ptwm_hf.checkpoint.tree import Folder
-from ptwm_hf.checkpoint.watch import Watch
 from ptwm_hf.checkpoint.weight_sets import WeightSet
 from ptwm_hf.codec.recipe import Recipe
 from ptwm_hf.errors import PtwmError, UnsupportedFormatError, describe
@@ -51,10 +51,10 @@ class Conversion:
         self._base = location.base_model if recipe else None  # in an undo, it says where a base has moved
         path = _path_of(location.name)
         if path.is_dir():
-            self._models = [model for model in inventory.models_in(path) if model.folders]
+            self._models = [model for model in discovery.models_in(path) if model.folders]
         else:
-            repo = inventory.repo_around(path)
-            if repo and not places.is_within(path.parent, repo / "snapshots"):
+            repo = discovery.repo_around(path)
+            if repo and not disk.is_within(path.parent, repo / "snapshots"):
                 raise PtwmError(f"{path}: a cache names it by its hash; give the model's folder instead")
             self._models, self._file = [Model(location.name, [path.parent], repo)], path.name
         if not self._models:
@@ -68,19 +68,19 @@ class Conversion:
 
     def __iter__(self) -> Iterator[Outcome]:
         for model in self._models:
-            outcome = Outcome(model.name, places.bytes_on_disk(self._files(model)))
+            outcome = Outcome(model.name, disk.bytes_on_disk(self._files(model)))
             with _reported(outcome), self._opened(model.repo, outcome) as repo:
                 for folder in model.folders:
-                    with _reported(outcome), runs.keeping_time(folder):
+                    with _reported(outcome), rotation.keeping_time(folder):
                         self._convert_folder(folder, repo, outcome)
-            outcome.size_after = places.bytes_on_disk(self._files(model))
+            outcome.size_after = disk.bytes_on_disk(self._files(model))
             yield outcome
 
     def size(self) -> int:
         """The bytes that all of it takes now. A cache's shared store counts, as another repo may keep a file there."""
         stores = {repo.parent / "blobs" for repo in self._repos}
         shared = [path for store in stores for path in store.glob("*/*")]
-        return places.bytes_on_disk([*shared, *(path for model in self._models for path in self._files(model))])
+        return disk.bytes_on_disk([*shared, *(path for model in self._models for path in self._files(model))])
 
     def _opened(self, repo: Path | None, outcome: Outcome) -> contextlib.AbstractContextManager[cache.Repo | None]:
         if not repo:
@@ -93,12 +93,12 @@ class Conversion:
             paths = [folder / self._file for folder in model.folders]
         else:
             paths = [path for folder in model.folders for path in folder.glob("*") if os.path.isfile(path)]
-        blobs = [blob for path in paths if model.repo for blob in places.route(path)[1:2]]
+        blobs = [blob for path in paths if model.repo for blob in disk.link_chain(path)[1:2]]
         return [*paths, *(form for blob in blobs for form in cache.forms_of(blob))]
 
     def _convert_folder(self, folder: Path, repo: cache.Repo | None, outcome: Outcome) -> None:
         staging.tidy(folder)
-        if self._base and places.is_same(folder, os.path.expanduser(self._base)):
+        if self._base and disk.is_same(folder, os.path.expanduser(self._base)):
             outcome.skipped.append(f"{folder}: it is the base model")
             return
         if not self._recipe and not self._file and packed_state.is_packed(state := folder / packed_state.OPTIMIZER):
@@ -118,7 +118,7 @@ class Conversion:
         if repo:
             origins.drop_stale_records(folder)
 
-    def _take(self, step: Step, folder: Path, repo: cache.Repo | None, outcome: Outcome) -> None:
+    def _take(self, step: PlanStep, folder: Path, repo: cache.Repo | None, outcome: Outcome) -> None:
         """Its files are opened only now, and closed when it returns, since an open file keeps its space."""
         opener = self._location.opener.fresh() if self._recipe else self._location.opener
         sets = [WeightSet(Folder(folder), entry, opener) for entry in step.entries]
@@ -147,7 +147,7 @@ class Conversion:
             raise PtwmError(f"{folder}: it was downloaded, so it cannot be stored as a difference in place")
         base = bases.ChosenBase(self._base, self._location.opener, folder)
         base.require_any(names.family(weights.entry) for weights in sets)
-        if rotated := runs.checkpoints_around(base.files):
+        if rotated := rotation.checkpoints_around(base.files):
             raise PtwmError(f"{folder}: its only copy cannot depend on {rotated[0]}, which Trainer may delete")
         return base
 

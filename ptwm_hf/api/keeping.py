@@ -14,9 +14,9 @@ from ptwm_hf.codec.native import heap
 from ptwm_hf.codec.recipe import Recipe
 from ptwm_hf.codec.step_book import StepBook
 from ptwm_hf.codec.tensors import dtype_of
-from ptwm_hf.container.rounding import recipe_after
 from ptwm_hf.container.shard import Shard
 from ptwm_hf.container.stored import CodedTensor, StoredTensor
+from ptwm_hf.container.writer import recipe_after
 from ptwm_hf.errors import printable
 from ptwm_hf.layouts import choice
 from ptwm_hf.layouts.base import EXACT, Role

@@ -18,14 +18,14 @@ from huggingface_hub import split_state_dict_into_shards_factory
 from ptwm_hf import nn, progress
 from ptwm_hf.api import files
 from ptwm_hf.api.quantization import warn_of_second_rounding
-from ptwm_hf.checkpoint import discovery, guard, index, names
+from ptwm_hf.checkpoint import discovery, guard, names
 from ptwm_hf.checkpoint.tree import Folder
-from ptwm_hf.checkpoint.weight_sets import WeightSet
+from ptwm_hf.checkpoint.weight_sets import WeightSet, compressed_index
 from ptwm_hf.codec.native.engine import Engine
 from ptwm_hf.codec.recipe import Recipe
 from ptwm_hf.container import manifest
-from ptwm_hf.container.rounding import is_within, real_bits, stored_item
-from ptwm_hf.container.writer import Compression, Item, write_compressed
+from ptwm_hf.container.shard import fits_in_bits, real_bits
+from ptwm_hf.container.writer import Compression, Item, stored_item, write_compressed
 from ptwm_hf.errors import PtwmError, printable
 from ptwm_hf.hub import bases, card
 from ptwm_hf.quantize import loading, texts
@@ -138,7 +138,7 @@ def _write_weights(folder: Path, items: dict[str, Item], recipe: Recipe, paramet
             "metadata": {manifest.PARAMETERS: parameters, **split.metadata},
             "weight_map": split.tensor_to_filename,
         }
-        (folder / index_name).write_bytes(index.compressed(json.dumps(plain, indent=2).encode(), checksums, parameters))
+        (folder / index_name).write_bytes(compressed_index(json.dumps(plain, indent=2).encode(), checksums, parameters))
 
 
 def _write_config(source: Path, folder: Path, model: "PreTrainedModel", items: Mapping[str, Item]) -> None:
@@ -153,7 +153,7 @@ def _write_config(source: Path, folder: Path, model: "PreTrainedModel", items: M
 
 
 def _check_size(label: str, written: WeightSet, bits: float, parameters: int) -> None:
-    if not is_within(bits, [shard.source.size for shard in written.shards.values()], parameters):
+    if not fits_in_bits(bits, [shard.source.size for shard in written.shards.values()], parameters):
         raise PtwmError(
             f"{label}: transformers rearranges some of its weights as it saves them, so that it would take "
             f"{real_bits(written.shards.values()):.2f} bits a parameter, not {bits:g}; nothing was written"

@@ -13,7 +13,7 @@ from ptwm_hf.api.kept import SETTINGS, calibrated_parts, saves_compressed
 from ptwm_hf.checkpoint import names
 from ptwm_hf.codec.recipe import CALIBRATED, Recipe
 from ptwm_hf.codec.step_book import StepBook
-from ptwm_hf.container.rounding import is_within
+from ptwm_hf.container.shard import fits_in_bits
 from ptwm_hf.errors import PtwmError
 from ptwm_hf.hub import bases
 from ptwm_hf.hub.bases import Access
@@ -79,12 +79,12 @@ class Settings:
             else "Calibrated weights were changed, as by a merge or a conversion to another dtype"
         )
         found = f"{cause}, so it takes {8 * sum(sizes) / parameters:.2f} bits a parameter"
-        if self.asked_bits and not is_within(self.asked_bits, sizes, parameters):
+        if self.asked_bits and not fits_in_bits(self.asked_bits, sizes, parameters):
             raise PtwmError(
                 f"{found}, not {self.asked_bits:g}. Nothing was saved. Call quantize_model(model, "
                 f"{self.asked_bits:g}) first, or save with compress=True, which keeps every value"
             )
-        if not (self.asked_bits or self.is_partly_rounded or is_within(self.recipe.lossy_bits, sizes, parameters)):
+        if not (self.asked_bits or self.is_partly_rounded or fits_in_bits(self.recipe.lossy_bits, sizes, parameters)):
             warnings.warn(f"{found}, not {self.recipe.lossy_bits:g}. quantize_model makes it small again", stacklevel=2)
 
 

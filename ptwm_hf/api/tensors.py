@@ -5,11 +5,10 @@ from typing import TYPE_CHECKING
 import torch
 from torch.utils.weak import WeakTensorKeyDictionary
 
-from ptwm_hf.codec import one_call
 from ptwm_hf.codec.blob import encode_bytes, parse_bytes
 from ptwm_hf.codec.native.engine import Engine
 from ptwm_hf.codec.recipe import Recipe
-from ptwm_hf.codec.tensors import bytes_of, dtype_of, element_of, is_row_major, read_tensor
+from ptwm_hf.codec.tensors import bytes_of, decode_in_one_call, dtype_of, element_of, is_row_major, read_tensor
 from ptwm_hf.layouts.device import backends
 
 if TYPE_CHECKING:
@@ -46,7 +45,7 @@ def decode(
     if not isinstance(blob, torch.Tensor) or blob.dtype != torch.uint8 or blob.dim() != 1:
         raise TypeError("a blob is a 1-D uint8 tensor, as `encode` returns")
     if out is None and backend not in ("torch", "triton") and type(blob) is torch.Tensor and is_row_major(blob):
-        result = one_call.decode(blob.data_ptr(), blob.nbytes, engine)
+        result = decode_in_one_call(blob.data_ptr(), blob.nbytes, engine)
         if result is not None:
             return result
     if backend is None and backends.fastest(blob.device.type) == backends.TRITON:

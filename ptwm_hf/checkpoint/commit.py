@@ -19,7 +19,7 @@ import shutil
 from collections.abc import Callable
 from pathlib import Path, PurePath
 
-from ptwm_hf.checkpoint import disk, guard, names, places
+from ptwm_hf.checkpoint import disk, guard, names
 from ptwm_hf.checkpoint.tree import Folder
 from ptwm_hf.errors import CorruptCheckpointError
 
@@ -32,7 +32,7 @@ def is_committed(area: Path) -> bool:
     return any(os.path.exists(area / state) for state in (_JOURNAL, _UNDOING, _CLEARED))
 
 
-def is_blocked(folder: Path) -> bool:
+def is_half_saved(folder: Path) -> bool:
     return os.path.isfile(folder / names.CONFIG) and guard.INTERRUPTED.encode() in (folder / names.CONFIG).read_bytes()
 
 
@@ -163,7 +163,7 @@ def _link(path: Path, second_name: Path) -> bool:
     if not path.is_symlink():
         with contextlib.suppress(OSError):
             os.link(path, second_name)
-    return not path.is_symlink() and places.is_same(path, second_name)
+    return not path.is_symlink() and disk.is_same(path, second_name)
 
 
 def _take_back(area: Path, moves: list[tuple[Path, Path]]) -> None:
@@ -179,10 +179,10 @@ def _undo(parts: list[Path]) -> None:
     for part in set(parts).difference(blocked):
         _inside(part, f"{_OLD}/{names.CONFIG}").unlink(missing_ok=True)  # the config never left its place
     for aside, place in _moves(parts, _OLD):
-        if aside.is_symlink() or not places.is_same(aside, place):  # or it never left its place
+        if aside.is_symlink() or not disk.is_same(aside, place):  # or it never left its place
             disk.replace(aside, place)
     for part in blocked:
-        if is_blocked(part.parent) and (part / _BLOCKERS).exists():
+        if is_half_saved(part.parent) and (part / _BLOCKERS).exists():
             (part.parent / names.CONFIG).unlink()  # there was none
 
 
@@ -201,7 +201,7 @@ def _moves(parts: list[Path], kind: str) -> list[tuple[Path, Path]]:
 def _is_overtaken(part: Path, area: Path) -> bool:
     """Whether a program without ptwm_hf has saved a model there since the kill. Older weights must not replace it."""
     config, folder = part / NEW / names.CONFIG, part.parent
-    if not config.is_file() or is_blocked(folder):
+    if not config.is_file() or is_half_saved(folder):
         return False
     state = next(area / state for state in (_JOURNAL, _UNDOING, _CLEARED) if (area / state).exists())
     entries = (folder / entry for entry in names.entries_of("model"))

@@ -1,26 +1,32 @@
-"""Compresses and decompresses whole files and folders."""
+"""Compresses and decompresses whole files and folders.
 
+The processes that `torchrun` starts, as a team that shares one conversion.
+"""
+
+import contextlib
+import datetime
 import os
 import posixpath
 import warnings
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
-from ptwm_hf.checkpoint import discovery, disk, guard, index, names, staging
+import torch.distributed
+
+from ptwm_hf.checkpoint import discovery, disk, guard, names, staging
 from ptwm_hf.checkpoint.safeguard import Safeguard
 from ptwm_hf.checkpoint.tree import Folder
-from ptwm_hf.checkpoint.weight_sets import WeightSet
+from ptwm_hf.checkpoint.weight_sets import WeightSet, compressed_index
 from ptwm_hf.codec.recipe import Recipe
 from ptwm_hf.container import bounded_json, writer
 from ptwm_hf.container.manifest import BaseReference
 from ptwm_hf.container.marks import is_marked
-from ptwm_hf.container.rounding import recipe_after, stored_item
 from ptwm_hf.container.shard import BaseLookup, Shard
 from ptwm_hf.container.source import FileSource
-from ptwm_hf.container.writer import Advance, Compression
+from ptwm_hf.container.writer import Advance, Compression, recipe_after, stored_item
 from ptwm_hf.errors import CorruptCheckpointError, PtwmError, located, printable
 
 T = TypeVar("T")
@@ -37,7 +43,7 @@ class Target:
     is_in_place: bool = False
 
 
-class Team:
+class Ranks:
     """The processes that share a conversion; by default this one alone. All see the same file system."""
 
     rank, size = 0, 1
@@ -60,7 +66,7 @@ class Team:
 
 
 def convert_file(
-    weights: WeightSet, destination: Path, target: Target, safeguard: Safeguard, advance: Advance, team: Team
+    weights: WeightSet, destination: Path, target: Target, safeguard: Safeguard, advance: Advance, team: Ranks
 ) -> None:
     (shard,) = weights.shards.values()
     folder, safeguard = destination.parent, replace(safeguard, entries=[destination.name])
@@ -88,7 +94,7 @@ def convert_folder(
     target: Target,
     safeguard: Safeguard,
     advance: Advance,
-    team: Team,
+    team: Ranks,
 ) -> list[str]:
     """Convert `models`, and copy the rest of `files`. Returns the names of what was written."""
     converted = {name: names.as_safetensors(name) for weights in models for name in weights.files}
@@ -125,7 +131,7 @@ def convert_folder(
 
 
 def write_shards(
-    models: Sequence[WeightSet], area: Path, target: Target, advance: Advance, team: Team
+    models: Sequence[WeightSet], area: Path, target: Target, advance: Advance, team: Ranks
 ) -> dict[str, str | None]:
     """Convert this member's share of the shards. Returns their checksums, by their old names."""
     shards = {w.name_of(file): (shard, w) for w in models for file, shard in w.shards.items()}
@@ -143,7 +149,7 @@ def write_indexes(models: Sequence[WeightSet], area: Path, checksums: Mapping[st
             text = weights.index.plain(renamed)
             if checksums:
                 own = {new: str(checksums[weights.name_of(old)]) for old, new in renamed.items()}
-                text = index.compressed(text, own, weights.parameters)
+                text = compressed_index(text, own, weights.parameters)
             disk.create(area / names.as_safetensors(weights.entry), _mode_from(weights.index.name)).write_bytes(text)
 
 
@@ -215,3 +221,27 @@ def convert_shard(shard: Shard, weights: WeightSet | None, path: Path, target: T
     )
     items = {name: stored_item(shard, name, how.recipe) for name in shard.specs}
     return writer.write_compressed(path, items, shard.metadata, how, advance)
+
+
+class _Ranks(Ranks):
+    def __init__(self) -> None:
+        self.rank, self.size = torch.distributed.get_rank(), torch.distributed.get_world_size()
+
+    def exchange(self, value: Any) -> list[Any]:
+        values = [None] * self.size
+        torch.distributed.all_gather_object(values, value)
+        return values
+
+
+@contextlib.contextmanager
+def launched_ranks() -> Iterator[Ranks]:
+    """All ranks under torchrun, and otherwise this process alone."""
+    if not torch.distributed.is_available() or "TORCHELASTIC_RUN_ID" not in os.environ:
+        yield Ranks()
+        return
+    # A rank with a small share waits for the one with the largest.
+    torch.distributed.init_process_group("gloo", timeout=datetime.timedelta(hours=12))
+    try:
+        yield _Ranks()
+    finally:
+        torch.distributed.destroy_process_group()

@@ -62,7 +62,7 @@ def add(config: bytes, sentence: str = COMPRESSED) -> bytes:
 def remove(config: bytes) -> bytes:
     fields = _fields(config)
     displaced = _displaced(fields)
-    if not lift(fields):
+    if not remove_from_fields(fields):
         return config
     text = displaced.get("text")
     plain = bounded_json.unpack(text, "the original config") if isinstance(text, str) else _ADDED.sub(b"", config, 1)
@@ -71,7 +71,7 @@ def remove(config: bytes) -> bytes:
     return BYTE_ORDER_MARK + plain if displaced.get("byte_order_mark") else plain
 
 
-def lift(fields: dict[str, Any]) -> str | None:
+def remove_from_fields(fields: dict[str, Any]) -> str | None:
     """Take the guard out of a parsed config, put back what it displaced, and return its sentence."""
     quantization = fields.get(DIFFUSERS_KEY)
     method = quantization.get("quant_method") if isinstance(quantization, dict) else None

@@ -30,7 +30,7 @@ if sys.platform != "win32":
 
 HEARTBEAT, STALE, PATIENCE = 5, 30, 60  # seconds
 # The lock files of a folder's turns have a subfolder, since looking for them must not take longer in a large folder.
-TURNS = f"{STAGING_PREFIX}turns"
+LOCKS = f"{STAGING_PREFIX}turns"
 
 
 @contextlib.contextmanager
@@ -69,14 +69,14 @@ def is_held(path: Path, now: float) -> bool:
 
 
 @contextlib.contextmanager
-def turn(folder: Path) -> Iterator[float]:
+def folder_lock(folder: Path) -> Iterator[float]:
     """Keeps other savers out of `folder`, and yields the file system's time.
 
     Each announces itself before it looks for others, so of two that meet at least one steps back.
     """
     deadline = time.monotonic() + PATIENCE
     while time.monotonic() < deadline:
-        mine = folder / TURNS / f"{STAGING_PREFIX}{secrets.token_hex(8)}.lock"
+        mine = folder / LOCKS / f"{STAGING_PREFIX}{secrets.token_hex(8)}.lock"
         with contextlib.ExitStack() as stack:
             stack.callback(_withdraw, mine)
             if _announce(mine, stack) and (now := _time_if_alone(mine)) is not None:
@@ -86,9 +86,9 @@ def turn(folder: Path) -> Iterator[float]:
     raise PtwmError(f"{folder}: a save is running there; try again when it has finished")
 
 
-def is_taken(folder: Path) -> bool:
+def has_folder_lock(folder: Path) -> bool:
     """Whether a saver has its turn in `folder`, or was killed while it had."""
-    return os.path.lexists(folder / TURNS)
+    return os.path.lexists(folder / LOCKS)
 
 
 def _announce(mine: Path, stack: contextlib.ExitStack) -> bool:

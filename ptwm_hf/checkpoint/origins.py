@@ -11,7 +11,7 @@ import os
 from pathlib import Path
 
 from ptwm_hf.checkpoint import disk, names
-from ptwm_hf.checkpoint.inventory import repo_around
+from ptwm_hf.checkpoint.discovery import repo_around
 from ptwm_hf.checkpoint.tree import RECORDS
 from ptwm_hf.container import writer
 from ptwm_hf.container.marks import is_marked
@@ -39,8 +39,13 @@ def origin_of(shard: Shard) -> Origin:
 
 def has_in_place_form(shard: Shard) -> bool:
     """Whether `shard` stands for a plain file, exactly, and was not written as a copy of it."""
-    record = shard.manifest
-    return bool(record and record.original_header and not record.recipe.lossy and not writer.is_copy(record))
+    record_plain = shard.manifest
+    return bool(
+        record_plain
+        and record_plain.original_header
+        and not record_plain.recipe.lossy
+        and not writer.is_copy(record_plain)
+    )
 
 
 def was_cached_plain(shard: Shard) -> bool:
@@ -48,14 +53,14 @@ def was_cached_plain(shard: Shard) -> bool:
     path = Path(shard.source.name)
     if names.is_twin(path):
         return True
-    record = _record_of(Path(os.path.realpath(path)))
-    return bool(record and record.exists() and has_in_place_form(shard))
+    record_plain = _record_of(Path(os.path.realpath(path)))
+    return bool(record_plain and record_plain.exists() and has_in_place_form(shard))
 
 
-def record(path: Path) -> None:
+def record_plain(path: Path) -> None:
     """Note that the plain file `path` is about to be compressed, if it lies in a cache."""
     if note := _record_of(path):
-        disk.inherit(disk.create(note), path)
+        disk.copy_attributes(disk.create(note), path)
         disk.flush(note.parent)
 
 

@@ -1,4 +1,6 @@
-"""The one rule for replacing or removing a model's files. Every save and conversion puts its files to it.
+"""Finds the files that models need besides their own: through links, as base models, or by naming them.
+
+The one rule for replacing or removing a model's files. Every save and conversion puts its files to it.
 
 1. Nothing goes that the work itself needs: its source, or a base model, under any name.
 2. Nothing goes that another model under the given path needs. A base may only change its form.
@@ -6,28 +8,153 @@
 4. Those bases are locked while the new files move in, and must not have changed since they were first read.
 """
 
+import enum
 import filecmp
+import functools
 import os
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
 from ptwm_hf import limits
-from ptwm_hf.checkpoint import inventory, names, places, runs
-from ptwm_hf.checkpoint.dependents import Dependents, Kind, Use
-from ptwm_hf.checkpoint.places import PathLike
+from ptwm_hf.checkpoint import discovery, disk, names, rotation, staging
+from ptwm_hf.checkpoint.disk import DirEntry, Identity, PathLike
 from ptwm_hf.checkpoint.staging import Change
-from ptwm_hf.checkpoint.tree import Tree
-from ptwm_hf.checkpoint.weight_sets import Opener, WeightSet
+from ptwm_hf.checkpoint.tree import STAGING_PREFIX, Folder, Tree, is_bookkeeping
+from ptwm_hf.checkpoint.weight_sets import Index, Opener, WeightSet
 from ptwm_hf.codec.nodes.node import windows
 from ptwm_hf.codec.pages import WINDOW
 from ptwm_hf.container import writer
 from ptwm_hf.container.marks import is_marked
 from ptwm_hf.container.shard import Shard
 from ptwm_hf.container.source import FileSource, Source
-from ptwm_hf.errors import PtwmError, located
+from ptwm_hf.errors import CorruptCheckpointError, PtwmError, is_shortage, located, skipping_unreadable
+
+# How deep to look where the user has asked nothing of us, and a folder may hold a whole data set.
+SHALLOW_DEPTH = 2
+
+
+class UseKind(enum.Enum):
+    LINK = enum.auto()  # a model's weights or config lead there
+    OTHER_LINK = enum.auto()  # any other file, or a folder, leads there
+    LISTING = enum.auto()  # an index or a config names it
+    BASE = enum.auto()  # a difference needs it
+
+
+class Use(NamedTuple):
+    """The file `user` opens the path `opened`, which is the name `needed`, or leads through it."""
+
+    user: Path
+    opened: Path
+    needed: Path
+    kind: UseKind
+    distance: int = 0  # 1 for a difference's own base, 2 for that one's base, and so on
+
+
+class Dependents:
+    """A survey of some folders, down to `depth` levels below them. It follows links to folders, and reads headers."""
+
+    def __init__(self, roots: Iterable[Path], opener: Opener, depth: int | None = None) -> None:
+        self.unread: list[Path] = []  # what could not be looked into, and so may need anything
+        self.recorded_bases: set[str] = set()  # the paths that differences record, whether or not anything is there
+        self._uses: dict[DirEntry, list[Use]] = defaultdict(list)
+        seen: set[Identity | None] = {None}
+        level = list(roots)
+        while level:
+            below = []
+            for folder in level:
+                if (own := disk.identity(folder)) not in seen:
+                    seen.add(own)
+                    below += self._survey(folder, opener.fresh())
+            level = below if depth is None or depth > 0 else []
+            depth = depth and depth - 1
+
+    def __iter__(self) -> Iterator[Use]:
+        return (use for uses in self._uses.values() for use in uses)
+
+    def of(self, path: Path) -> list[Use]:
+        """The uses of the name `path`."""
+        return self._uses.get(disk.dir_entry(path), [])
+
+    def of_folders(self, folders: Iterable[Path]) -> dict[Path, list[Use]]:
+        """For each folder, the uses from outside it of anything in it."""
+        surroundings, uses = functools.cache(disk.enclosing), defaultdict(list)
+        for use in self:
+            around = {*surroundings(use.needed.parent), disk.identity(use.needed)}
+            for place in around - surroundings(use.user.parent):
+                uses[place].append(use)
+        return {folder: uses[disk.identity(folder)] for folder in folders}
+
+    def _survey(self, folder: Path, opener: Opener) -> list[Path]:
+        """Note the uses by the files in `folder`, and return its subfolders."""
+        try:
+            entries = _entries(folder)
+        except (FileNotFoundError, NotADirectoryError):
+            return []
+        except OSError as error:
+            if is_shortage(error):
+                raise
+            self.unread.append(folder)
+            return []
+        has_weights, subfolders = any(names.is_weights(entry.name) for entry in entries), []
+        for entry in entries:
+            path, is_folder = Path(entry.path), os.path.isdir(entry)
+            is_models = not is_folder and (names.is_weights(entry.name) or (has_weights and entry.name == names.CONFIG))
+            if entry.is_symlink():
+                self._note(path, [path], UseKind.LINK if is_models else UseKind.OTHER_LINK)
+            if is_folder:
+                leads_up = entry.is_symlink() and disk.is_within(folder, path)
+                subfolders += [] if leads_up or is_bookkeeping(path) else [path]
+            elif entry.name == names.CONFIG:
+                if named := discovery.named_by_config(Folder(folder)):
+                    self._note(path, [folder / named], UseKind.LISTING)
+            elif names.is_index(entry.name):
+                with skipping_unreadable():
+                    self._note(path, [folder / shard for shard in Index(FileSource(path)).shards], UseKind.LISTING)
+        self._note_bases([Path(entry.path) for entry in entries if entry.name.endswith(names.SUFFIX)], opener)
+        return subfolders
+
+    def _note_bases(self, files: list[Path], opener: Opener) -> None:
+        noted = set()  # the shards of one model share their base
+        for file in filter(os.path.isfile, files):
+            try:
+                if not os.access(file, os.R_OK):
+                    self.unread.append(file)
+                elif is_marked(file) and (shard := opener.shard(FileSource(file))).manifest:
+                    base = shard.manifest.base
+                    if base and base.path and (base, names.family(file.name)) not in noted:
+                        noted.add((base, names.family(file.name)))
+                        self.recorded_bases.add(base.path)
+                        for distance, weights in opener.lineage([shard], local_only=True):
+                            self._note(file, map(Path, weights.paths), UseKind.BASE, distance)
+            except (CorruptCheckpointError, FileNotFoundError):
+                pass  # such as a save that was cut off, which no base would make readable
+            except (PtwmError, OSError) as error:
+                if is_shortage(error):
+                    raise
+                if type(error) is not PtwmError:  # which only says that its base is gone
+                    self.unread.append(file)
+
+    def _note(self, user: Path, paths: Iterable[Path], kind: UseKind, distance: int = 0) -> None:
+        for opened in paths:
+            with skipping_unreadable():
+                for step in disk.link_chain(opened):
+                    if step != user:
+                        self._uses[disk.dir_entry(step)].append(Use(user, opened, step, kind, distance))
+
+
+def _entries(folder: Path) -> list[os.DirEntry[str]]:
+    """What is in `folder`, once any save that is under way there has moved its files into place."""
+    entries = list(os.scandir(folder))
+    if any(entry.name.startswith(STAGING_PREFIX) for entry in entries):
+        with skipping_unreadable():
+            staging.recover_for_reading(folder)
+        entries = list(os.scandir(folder))
+    return sorted((entry for entry in entries if not entry.name.startswith(STAGING_PREFIX)), key=lambda e: e.name)
 
 
 @dataclass
@@ -50,14 +177,14 @@ class Safeguard:
 
         `chain` is the number of base models that the new weights will have behind them.
         """
-        slots = {places.slot(path): path for path in going if os.path.lexists(path)}
+        slots = {disk.dir_entry(path): path for path in going if os.path.lexists(path)}
         if not slots:
             return None
         base_files = [*self.base_files, *(path for base in (*self.bases, *self._found_bases) for path in base.paths)]
         base_configs = {Path(path).with_name(names.CONFIG) for path in base_files}
         for what, needed in (("the source", self.sources), ("the base model", [*base_files, *base_configs])):
-            for step in (step for path in needed for step in places.route(path)):
-                if path := slots.get(places.slot(step)):
+            for step in (step for path in needed for step in disk.link_chain(path)):
+                if path := slots.get(disk.dir_entry(step)):
                     return f"{path}: writing it would overwrite {what}"
         at_stake = [path for path in slots.values() if names.is_weights(path.name) or path.name == names.CONFIG]
         if self.others is None or not at_stake:
@@ -65,7 +192,7 @@ class Safeguard:
         others = Dependents([self.others], self.opener) if isinstance(self.others, Path) else self.others
         for path in at_stake:
             for use in others.of(path):
-                if places.slot(use.user) not in slots and (harm := self._harm(use, chain)):
+                if disk.dir_entry(use.user) not in slots and (harm := self._harm(use, chain)):
                     return f"{path}: {harm}"
         return None
 
@@ -80,16 +207,16 @@ class Safeguard:
         new, originals = self._open_new(change), {weights.entry: weights for weights in self.originals}
         self._found_bases = [base for weights in new for base in weights.ancestors()]
         # Trainer deletes an older checkpoint once it has a new one.
-        is_at_stake = runs.is_checkpoint(change.folder) or any(names.is_weights(path.name) for path in change.going)
+        is_at_stake = rotation.is_checkpoint(change.folder) or any(names.is_weights(path.name) for path in change.going)
         for weights in new:
             if weights.entry in originals:
                 _compare_sets(originals[weights.entry], weights)
             elif is_at_stake or change.folder / weights.entry in change.going:
                 for shard in weights.shards.values():
                     verify(shard)
-        folders = {step.parent for base in self._found_bases for path in base.paths for step in places.route(path)}
+        folders = {step.parent for base in self._found_bases for path in base.paths for step in disk.link_chain(path)}
         # What a cache holds only ever changes its form.
-        return [folder for folder in folders if not inventory.repo_around(folder)]
+        return [folder for folder in folders if not discovery.repo_around(folder)]
 
     def confirm(self, change: Change) -> None:
         """The last check, which runs with the destination and the bases locked."""
@@ -108,14 +235,14 @@ class Safeguard:
 
     def _harm(self, use: Use, chain: int) -> str | None:
         is_same_weights = bool(self.originals)
-        if use.kind is Kind.BASE and not is_same_weights:
+        if use.kind is UseKind.BASE and not is_same_weights:
             return f"it is the base model of {use.user}, which could not be read without it"
-        if use.kind is not Kind.OTHER_LINK and use.opened != use.needed:
+        if use.kind is not UseKind.OTHER_LINK and use.opened != use.needed:
             return f"a link in another model leads to it ({use.opened})"
-        if use.kind is Kind.BASE and use.distance + chain > limits.BASE_CHAIN:
+        if use.kind is UseKind.BASE and use.distance + chain > limits.BASE_CHAIN:
             return f"it is a base model of {use.user}, whose chain may be at most {limits.BASE_CHAIN} long"
-        if use.kind is Kind.LISTING:
-            is_beside = places.is_same(use.user.parent, use.needed.parent)
+        if use.kind is UseKind.LISTING:
+            is_beside = disk.is_same(use.user.parent, use.needed.parent)
             # A config has its say in the guard, and an index beside it still finds the same weights.
             if not (is_beside and (is_same_weights or self.is_single_file or use.user.name == names.CONFIG)):
                 return f"it is part of another model ({use.user})"
@@ -150,7 +277,7 @@ class _Afterwards(Tree):
         return source
 
 
-def compare(old: Shard, new: Shard) -> None:
+def require_same_file(old: Shard, new: Shard) -> None:
     """Raise unless both stand for the same plain file, byte for byte."""
     with located(old.source.name):
         header = writer.original_header(old)
@@ -175,7 +302,7 @@ def _compare_sets(old: WeightSet, new: WeightSet) -> None:
     if old.index and new.index and old.index.plain({}) != new.index.plain({}):
         raise PtwmError(f"{old.index.name}: it could not be restored byte for byte")
     for file, shard in old.shards.items():
-        compare(shard, new.shards[file])
+        require_same_file(shard, new.shards[file])
 
 
 def _is_same_config(path: Path, staged: Mapping[Path, Path]) -> bool:

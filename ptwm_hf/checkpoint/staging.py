@@ -1,4 +1,7 @@
-"""Saves files so that a failure, a kill, another saver or a reader meets one whole checkpoint. See commit.py."""
+"""Saves files so that a failure, a kill, another saver or a reader meets one whole checkpoint. See commit.py.
+
+Keeps a reader from getting some files of one save and some of the next.
+"""
 
 import contextlib
 import os
@@ -7,11 +10,11 @@ from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple, Protocol
 
-from ptwm_hf.checkpoint import commit, disk, locks, names, places, runs
-from ptwm_hf.checkpoint.index import Index
+from ptwm_hf.checkpoint import commit, disk, locks, names, rotation
 from ptwm_hf.checkpoint.tree import STAGING_PREFIX, Folder
+from ptwm_hf.checkpoint.weight_sets import Index
 from ptwm_hf.container.source import FileSource
-from ptwm_hf.errors import PtwmError, is_shortage, skipping_unreadable
+from ptwm_hf.errors import CorruptCheckpointError, PtwmError, is_shortage, skipping_unreadable
 
 
 class Change(NamedTuple):
@@ -66,7 +69,7 @@ def staged(destination: Path, checks: Checks | None = None, by_name: bool = Fals
             destination.mkdir(parents=True, exist_ok=True)
             if not by_name:
                 tidy(destination)
-            with locks.turn(destination):  # or another saver could take the area for dead before it is locked
+            with locks.folder_lock(destination):  # or another saver could take the area for dead before it is locked
                 (area / commit.NEW).mkdir(parents=True)
                 stack.enter_context(locks.holding(area / commit.LOCK))
             yield area / commit.NEW
@@ -126,11 +129,11 @@ def _commit(area: Path, files: list[str], checks: Checks | None, by_name: bool) 
         going = filter(os.path.lexists, staged_files) if by_name else displaced(destination, files)
         return Change(destination, staged_files, list(going))
 
-    own_places = set(map(places.identity, own))
-    bases = [base for base in (checks.read_back(change()) if checks else ()) if places.identity(base) not in own_places]
+    own_places = set(map(disk.identity, own))
+    bases = [base for base in (checks.read_back(change()) if checks else ()) if disk.identity(base) not in own_places]
     with contextlib.ExitStack() as stack:
         for base in bases:
-            stack.enter_context(runs.keeping_time(base))
+            stack.enter_context(rotation.keeping_time(base))
         stack.enter_context(_alone(own, bases, unsettled=bases if by_name else [*own, *bases]))
         if not (area / commit.LOCK).exists():
             raise PtwmError(f"{destination}: another save took this one for abandoned, and removed its files")
@@ -185,13 +188,13 @@ def _turns(folders: Iterable[Path], bases: Sequence[Path] = ()) -> Iterator[floa
 
     Everyone takes them in one order, so that no two wait for each other.
     """
-    written = {places.identity(folder): folder.resolve() for folder in folders}
-    everything = {places.identity(base): base.resolve() for base in bases} | written
+    written = {disk.identity(folder): folder.resolve() for folder in folders}
+    everything = {disk.identity(base): base.resolve() for base in bases} | written
     with contextlib.ExitStack() as stack:
         times = []
         for place, folder in sorted(everything.items(), key=lambda pair: pair[1]):
             try:
-                times.append((place in written, stack.enter_context(locks.turn(folder))))
+                times.append((place in written, stack.enter_context(locks.folder_lock(folder))))
             except OSError as error:
                 if place in written or is_shortage(error):  # a base may well be read-only
                     raise
@@ -206,7 +209,7 @@ def _leftovers(folder: Path) -> list[Path]:
 
 
 def _areas(folder: Path) -> list[Path]:
-    found = (path for path in _leftovers(folder) if path.name != locks.TURNS)
+    found = (path for path in _leftovers(folder) if path.name != locks.LOCKS)
     return [path for path in found if os.path.isdir(path) and not path.is_symlink()]
 
 
@@ -234,3 +237,67 @@ def _sweep(folder: Path, now: float) -> None:
 
 def _missing(folders: Iterable[Path]) -> list[Path]:
     return [path for folder in set(folders) for path in (folder, *folder.parents) if not os.path.lexists(path)]
+
+
+def recover_for_reading(folder: Path) -> None:
+    """Wait for a save that is moving its files into `folder`, or finish it if it was killed."""
+    try:
+        recover(folder)
+        for above in folder.absolute().parents[:2] if commit.is_half_saved(folder) else ():
+            recover(above)  # release 0.1 kept no part in a pipeline's subfolders
+    except OSError as error:
+        if is_shortage(error):
+            raise
+        if commit.is_half_saved(folder):
+            raise CorruptCheckpointError(
+                f"{folder}: a save there has not finished, and this process cannot complete it ({error.strerror})"
+            ) from error
+
+
+class Watch:
+    """Notes the weight files in some folders, to tell later whether a save has replaced them.
+
+    Of a folder that has weights of the given `family`, only those count.
+    """
+
+    def __init__(self, *folders: Path, family: str | None = None) -> None:
+        self._family = family
+        self._stamps: dict[Path, dict[str, tuple[int, int]]] = {}
+        for folder in filter(os.path.isdir, folders):
+            recover_for_reading(folder)
+            self._stamps[folder] = self._stamp(folder)
+            if is_pending(folder):  # it began meanwhile, so the stamps may be of a mix
+                recover_for_reading(folder)
+                self._stamps[folder] = self._stamp(folder)
+
+    @classmethod
+    def of_files(cls, folder: Path, files: list[str]) -> "Watch":
+        return cls(*{folder, *((folder / name).parent for name in files if names.is_weights(name))})
+
+    def check(self) -> None:
+        for folder, before in self._stamps.items():
+            if not os.path.isdir(folder):
+                raise PtwmError(f"{folder}: it was moved or deleted while its weights were read")
+            if self._stamp(folder) != before:
+                raise PtwmError(f"{folder}: its weights changed while they were read: a save is running; try again")
+
+    @contextlib.contextmanager
+    def checking(self) -> Iterator[None]:
+        """Check when the block ends, and also if it fails, since a save would be the reason."""
+        try:
+            yield
+        except Exception:
+            with contextlib.suppress(OSError):  # then nothing is known of a save, and the first error stands
+                self.check()
+            raise
+        self.check()
+
+    def _stamp(self, folder: Path) -> dict[str, tuple[int, int]]:
+        stamps = {}
+        with skipping_unreadable():
+            weights = list(filter(names.is_weights, os.listdir(folder)))
+            for name in [name for name in weights if names.family(name) == self._family] or weights:
+                with skipping_unreadable():
+                    status = os.stat(folder / name)
+                    stamps[name] = status.st_size, status.st_mtime_ns
+        return stamps

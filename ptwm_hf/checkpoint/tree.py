@@ -4,7 +4,7 @@ import os
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
-from ptwm_hf.checkpoint.places import Identity, identity
+from ptwm_hf.checkpoint.disk import Identity, identity
 from ptwm_hf.container.source import FileSource, Source
 
 STAGING_PREFIX = ".ptwm-staging-"

@@ -1,25 +1,102 @@
-"""Opens weight files of any format, alone or as the set of shards under an index, with their base models."""
+"""The index of a sharded checkpoint. Ours records each shard's checksum, which ties a save's files together.
+
+Opens weight files of any format, alone or as the set of shards under an index, with their base models.
+"""
 
 import functools
+import json
 import math
 import os
 import posixpath
+import re
 import threading
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
+from typing import Any
 
-from ptwm_hf import limits
+from ptwm_hf import forks, limits
 from ptwm_hf.checkpoint import names
-from ptwm_hf.checkpoint.index import Index
 from ptwm_hf.checkpoint.tree import Tree
 from ptwm_hf.codec.native.engine import Engine
-from ptwm_hf.container import foreign, shard
-from ptwm_hf.container.manifest import BaseReference
-from ptwm_hf.container.pickled import PickledShard
+from ptwm_hf.container import bounded_json, foreign, header, shard
+from ptwm_hf.container.foreign import PickledShard
+from ptwm_hf.container.manifest import PARAMETERS, BaseReference
 from ptwm_hf.container.shard import BaseLookup, CompressedShard, PlainShard, Shard
 from ptwm_hf.container.source import FileSource, Source
 from ptwm_hf.container.stored import StoredTensor
 from ptwm_hf.errors import CorruptCheckpointError, PtwmError, is_shortage, located
+
+_KEY = "ptwm_hf"
+_MIXED = "it is from another save than the index {}; save or download the checkpoint again"
+
+
+class Index:
+    def __init__(self, source: Source) -> None:
+        self.source, self.name = source, source.name
+        with located(self.name):
+            self.raw = bounded_json.read(source, "the index")
+            source.release()
+            header.refuse_lookalike(self.raw[:256])
+            self.fields = bounded_json.parse_object(self.raw, "the index", unique_keys=False)
+            weight_map, self.metadata = self.fields.get("weight_map"), self.fields.get("metadata") or {}
+            if not isinstance(weight_map, dict) or not weight_map or not isinstance(self.metadata, dict):
+                raise CorruptCheckpointError("the index has no valid weight_map and metadata")
+            self.weight_map: dict[str, str] = weight_map
+            self.shards = sorted(map(_shard_name, {f if isinstance(f, str) else None for f in weight_map.values()}))
+            ours = self.metadata.get(_KEY, {"shards": {}})
+            if not isinstance(ours, dict) or not isinstance(ours.get("shards"), dict):
+                raise CorruptCheckpointError("the index's ptwm record is invalid")
+            self.checksums, self._original = ours["shards"], ours.get("original")
+
+    def check_shard(self, file: str, shard: Shard) -> None:
+        # A shard that was compressed on its own belongs to no save, and may sit under a plain index.
+        belongs = shard.checksum if shard.manifest and shard.manifest.index else None
+        if self.checksums.get(file) != belongs:
+            raise CorruptCheckpointError(f"{shard.source.name}: {_MIXED.format(self.name)}")
+
+    def check(self, shards: Mapping[str, Shard]) -> None:
+        """Refuse shards that are not exactly those which the index was written with."""
+        for file, opened in shards.items():
+            self.check_shard(file, opened)
+        if self.checksums and set(self.checksums) != set(self.shards):
+            raise CorruptCheckpointError(f"{self.name}: its weight_map leaves out a shard of this checkpoint")
+        # Loaders go by what the shards hold, so an index may list more: ours only if the one that it stands for did.
+        if self.checksums and any(name not in shards[file].specs for name, file in self.weight_map.items()):
+            self.plain({})
+
+    def plain(self, renamed: Mapping[str, str]) -> bytes:
+        """The index of the plain checkpoint: the original's very bytes, unless the shards get other names."""
+        if any(old != new for old, new in renamed.items()):
+            metadata = {key: value for key, value in self.metadata.items() if key in ("total_size", PARAMETERS)}
+            return _dump({"metadata": metadata, "weight_map": {n: renamed[f] for n, f in self.weight_map.items()}})
+        if not self.checksums:
+            return self.raw
+        with located(self.name):
+            original = bounded_json.unpack(str(self._original), "the original index")
+            if bounded_json.parse_object(original, "the original index", unique_keys=False).get("weight_map") != (
+                self.weight_map
+            ):
+                raise CorruptCheckpointError("its weight_map was changed after it was saved")
+        return original
+
+
+def compressed_index(plain: bytes, checksums: Mapping[str, str], parameters: int) -> bytes:
+    """The index for the compressed shards of a checkpoint whose index is `plain`."""
+    fields = bounded_json.parse_object(plain, "the index", unique_keys=False)
+    ours = {"shards": dict(checksums), "original": bounded_json.pack(plain)}
+    return _dump(fields | {"metadata": {PARAMETERS: parameters, **(fields.get("metadata") or {}), _KEY: ours}})
+
+
+def _shard_name(name: str | None) -> str:
+    """`name`, if it cannot leave its folder on any system."""
+    if not name or re.search(r"^/|^.:|[\\\0\ud800-\udfff]", name) or ".." in name.split("/"):
+        raise CorruptCheckpointError(f"the file name {str(name)[:200]!r} leads outside the checkpoint's folder")
+    return name
+
+
+def _dump(fields: dict[str, Any]) -> bytes:
+    return (json.dumps(fields, indent=2, sort_keys=True) + "\n").encode()
+
 
 # locate(base, source, moved): each tree and entry file where the base model that `source` names may be.
 # `moved` is where the user says that it is now.
@@ -142,7 +219,7 @@ class WeightSet:
     def files(self) -> set[str]:
         return {self.entry, *map(self.name_of, self.shards)}
 
-    @functools.cached_property
+    @forks.cached_property
     def parameters(self) -> int:
         return sum(math.prod(spec.file_shape) for opened in self.shards.values() for spec in opened.specs.values())
 
@@ -169,7 +246,7 @@ class WeightSet:
         """How many base models lie behind it, along the longest way."""
         return max((distance for distance, _ in self.opener.lineage(self.shards.values())), default=0)
 
-    @functools.cached_property
+    @forks.cached_property
     def _by_suffix(self) -> dict[str, str]:
         return {name.partition(".")[2]: name for name in sorted(self.homes)}
 

@@ -10,7 +10,7 @@ from ptwm_hf.api import checkpoints
 from ptwm_hf.api.checkpoints import Calibration, Location
 from ptwm_hf.api.in_place import Conversion, Outcome
 from ptwm_hf.checkpoint import names
-from ptwm_hf.checkpoint.ranks import launched_team
+from ptwm_hf.checkpoint.conversion import launched_ranks
 from ptwm_hf.checkpoint.tree import STAGING_PREFIX
 from ptwm_hf.cli import output
 from ptwm_hf.codec.recipe import Recipe
@@ -37,7 +37,7 @@ def run(
             raise PtwmError(f"{repo}: --push-to-hub needs a repo id such as my-name/my-model")
         publishing.refuse_local_base(location.base_model)
     started = time.perf_counter()
-    with launched_team() as team, output.plain_warnings():
+    with launched_ranks() as team, output.plain_warnings():
         if not force:
             team.together(lambda: _refuse_existing(Path(location.name).expanduser(), Path(dst).expanduser()))
         done = checkpoints.run(location, dst, recipe, team, calibration)

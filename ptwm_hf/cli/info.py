@@ -9,8 +9,7 @@ from ptwm_hf.api.checkpoints import Location
 from ptwm_hf.cli import inventory, output, sampling
 from ptwm_hf.cli.output import Report
 from ptwm_hf.container.header import Spec
-from ptwm_hf.container.rounding import real_bits
-from ptwm_hf.container.shard import Shard
+from ptwm_hf.container.shard import Shard, real_bits
 
 
 def report(location: Location) -> Report:

@@ -2,10 +2,10 @@
 
 from pathlib import Path
 
-from ptwm_hf.checkpoint import inventory
-from ptwm_hf.checkpoint.inventory import Model
-from ptwm_hf.checkpoint.places import Identity, bytes_on_disk, identity
-from ptwm_hf.checkpoint.planning import Planner
+from ptwm_hf.checkpoint import discovery
+from ptwm_hf.checkpoint.discovery import Model
+from ptwm_hf.checkpoint.disk import Identity, bytes_on_disk, identity
+from ptwm_hf.checkpoint.in_place import Planner
 from ptwm_hf.cli import output, sampling
 from ptwm_hf.cli.output import Report
 from ptwm_hf.codec.recipe import Recipe
@@ -17,7 +17,7 @@ from ptwm_hf.hub import bases
 def models_to_list(name: str) -> list[Model]:
     """None for one model, unless it is all that a cache holds."""
     path = Path(name).expanduser()
-    models = inventory.models_in(path) if path.is_dir() and not inventory.repo_around(path) else []
+    models = discovery.models_in(path) if path.is_dir() and not discovery.repo_around(path) else []
     return models if len(models) > 1 or any(model.repo for model in models) else []
 
 
@@ -40,7 +40,7 @@ def _row(
             plan = planner.plan(folder, model.repo)
             notes += [*plan.failures, *plan.skipped]
             fit |= {source.identity for step in plan.steps for source in step.sources}
-            for weights in inventory.open_folder(folder, bases.opener(threads=threads)).models:
+            for weights in discovery.open_folder(folder, bases.opener(threads=threads)).models:
                 shards |= {shard.source.identity: shard for shard in weights.shards.values()}
         except (PtwmError, OSError) as error:
             notes.append(describe(error))

@@ -15,11 +15,10 @@ from ptwm_hf.codec.encoder import Encoder
 from ptwm_hf.codec.levels import Levels
 from ptwm_hf.codec.native.engine import Engine
 from ptwm_hf.codec.nodes import lossy
-from ptwm_hf.codec.nodes.calibrated import Calibrated
 from ptwm_hf.codec.nodes.delta import Unchanged
-from ptwm_hf.codec.nodes.node import UNSIGNED, BaseWeight, Cursor, Root
+from ptwm_hf.codec.nodes.lossy import Calibrated
+from ptwm_hf.codec.nodes.node import NODE_HEADER, UNSIGNED, BaseWeight, Cursor, Root, Sink
 from ptwm_hf.codec.recipe import METHODS, Recipe
-from ptwm_hf.codec.sink import NODE_HEADER, Sink
 from ptwm_hf.codec.step_book import StepBook
 from ptwm_hf.dtypes import BY_CODE, BY_NAME, ElementType
 from ptwm_hf.errors import UPGRADE, CorruptCheckpointError, UnsupportedFormatError

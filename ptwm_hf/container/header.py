@@ -55,7 +55,7 @@ def read_raw(source: Source) -> bytes:
     head = source.read(0, min(source.size, 256)).tobytes()
     length = int.from_bytes(head[:8], "little")
     if source.size < 8 + length or length > limits.HEADER_BYTES or length < 2:
-        explain(head)
+        refuse_lookalike(head)
         if head.startswith((b"PK\x03\x04", b"\x80\x02")):
             raise UnsupportedFormatError("this is a zip or pickle file; `ptwm-hf compress` converts .bin files")
         if head[8:9] not in (b"{", b" ", b""):
@@ -120,7 +120,7 @@ def _entry(name: str, value: Any) -> Entry:
     return Entry(Spec(BYTE, (size,), tag, shape), *offsets)
 
 
-def explain(head: bytes) -> None:
+def refuse_lookalike(head: bytes) -> None:
     """Raise an error that names the cause, if `head` starts a kind of file that is often taken for weights."""
     text = head.removeprefix(bounded_json.BYTE_ORDER_MARK).lstrip().lower()
     if not head:

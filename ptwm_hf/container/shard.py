@@ -1,12 +1,15 @@
 """Weight files: what they all offer, and the plain and the compressed safetensors file."""
 
 import functools
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Collection, Iterable
 from typing import NamedTuple
 
+from ptwm_hf import forks
 from ptwm_hf.codec.blob import MAGIC
 from ptwm_hf.codec.native.engine import Engine
 from ptwm_hf.codec.nodes.node import BaseWeight
+from ptwm_hf.codec.recipe import Recipe
 from ptwm_hf.container import header, manifest
 from ptwm_hf.container.header import Header, Spec
 from ptwm_hf.container.manifest import Manifest
@@ -55,7 +58,7 @@ class Shard:
                     f"{self.source.name}: tensor {name!r} is compressed, but the file's ptwm metadata is gone"
                 )
 
-    @functools.cached_property
+    @forks.cached_property
     def plain_size(self) -> int:
         return sum(spec.size for spec in self.specs.values())
 
@@ -143,3 +146,32 @@ def _parse_again(raw: bytes) -> Parsed:
         if number >= _REMEMBERED_FILES or (number >= 2 and held > _REMEMBERED_BYTES):  # a file and its base stay
             _remembered.pop(older, None)
     return parsed
+
+
+_SLACK = 0.02  # bits a parameter, by which the same levels may grow when they are saved under other names
+_SHARD_BYTES = 1024  # that each further shard may add
+
+
+def fits_in_bits(bits: float, sizes: Collection[int], parameters: int) -> bool:
+    """Whether weight files of these sizes have that many bits a parameter, or fewer."""
+    return sum(sizes) <= (bits + _SLACK) * parameters / 8 + _SHARD_BYTES * (len(sizes) - 1)
+
+
+def real_bits(shards: Iterable[Shard]) -> float | None:
+    """The bits a parameter that the lossy ones among these files take, if there are any."""
+    lossy = lossy_recipes(shards)
+    return 8 * sum(shard.source.size for shard in lossy) / max(count_parameters(lossy), 1) if lossy else None
+
+
+def lossy_recipes(shards: Iterable[Shard]) -> dict[Shard, Recipe]:
+    return {shard: shard.manifest.recipe for shard in shards if shard.manifest and shard.manifest.recipe.lossy}
+
+
+def count_parameters(shards: Iterable[Shard]) -> int:
+    """A file that holds more than its model's parameters says how many those are."""
+    total = 0
+    for shard in shards:
+        stated = (shard.metadata or {}).get(manifest.PARAMETERS, "")
+        elements = sum(math.prod(spec.shape) for spec in shard.specs.values())
+        total += min(int(stated), elements) if stated.isdecimal() and len(stated) < 20 else elements
+    return total

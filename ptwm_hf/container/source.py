@@ -17,7 +17,7 @@ import numpy as np
 
 from ptwm_hf.codec import jobs
 from ptwm_hf.codec.jobs import Read
-from ptwm_hf.codec.native import huge_pages
+from ptwm_hf.codec.native import heap
 from ptwm_hf.codec.native.engine import Engine, address
 from ptwm_hf.errors import CorruptCheckpointError, PtwmError
 
@@ -46,7 +46,7 @@ class Source:
 
     def read(self, start: int, stop: int, engine: Engine | None = None) -> np.ndarray:
         """With an `engine`, its threads may share the copying."""
-        huge_pages.before_allocating(stop - start)
+        heap.before_allocating(stop - start)
         try:
             out = np.empty(stop - start, np.uint8)
         except MemoryError:

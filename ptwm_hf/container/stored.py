@@ -1,23 +1,79 @@
-"""One tensor in a file, read lazily: plain, or as a blob."""
+"""Blobs used where they lie, in a read-only mapping of their file. Every process that maps it shares the pages.
 
+One tensor in a file, read lazily: plain, or as a blob.
+"""
+
+import mmap
+import os
+import weakref
 from collections.abc import Callable
-from typing import Any
+from dataclasses import dataclass
+from multiprocessing.reduction import DupFd
+from typing import Any, Protocol
 
 import numpy as np
 import torch
 
-from ptwm_hf.codec import one_call, views
 from ptwm_hf.codec.blob import Blob, check_magic
 from ptwm_hf.codec.levels import Band, Levels
 from ptwm_hf.codec.native.engine import Engine, address, has_kernels, memory_at, workspace
 from ptwm_hf.codec.nodes.node import BaseWeight, windows
-from ptwm_hf.codec.pages import WINDOW, MemoryPages, Pages, RemotePages
-from ptwm_hf.codec.tensors import allocate, bytes_of, dtype_of
+from ptwm_hf.codec.pages import WINDOW, MappedPages, MemoryPages, Pages, RemotePages
+from ptwm_hf.codec.tensors import allocate, bytes_of, decode_in_one_call, dtype_of, read_view
 from ptwm_hf.container import manifest
 from ptwm_hf.container.header import Spec
-from ptwm_hf.container.mapping import MappedBlob, MappedFile
 from ptwm_hf.container.source import FileSource, Source
 from ptwm_hf.errors import CorruptCheckpointError, UnsupportedFormatError, located
+
+_mapped: "weakref.WeakKeyDictionary[FileSource, MappedFile]" = weakref.WeakKeyDictionary()
+
+
+class _Sent(Protocol):
+    def detach(self) -> int: ...
+
+
+class MappedFile:
+    """It holds the file itself, not its name, so replacing or deleting the file changes nothing here."""
+
+    def __init__(self, descriptor: int, size: int) -> None:
+        """Takes over `descriptor`."""
+        self._descriptor = descriptor
+        weakref.finalize(self, os.close, descriptor)
+        pages = np.frombuffer(mmap.mmap(descriptor, size, access=mmap.ACCESS_READ), np.uint8)
+        self.data = memory_at(address(pages), size, owner=pages)  # torch takes no read-only array
+
+    @staticmethod
+    def of(source: FileSource) -> "MappedFile":
+        if source not in _mapped:
+            descriptor = source.descriptor()
+            _mapped[source] = MappedFile(os.dup(descriptor.fileno()), source.size)
+        return _mapped[source]
+
+    def __reduce__(self) -> tuple[object, ...]:
+        """For multiprocessing, which passes the open file on."""
+        return _received, (DupFd(self._descriptor), len(self.data))
+
+
+def _received(descriptor: _Sent, size: int) -> MappedFile:
+    return MappedFile(descriptor.detach(), size)
+
+
+@dataclass(frozen=True)
+class MappedBlob:
+    """Where a blob lies, and the checksum that the header gives it. None of it is read before `parse`."""
+
+    file: MappedFile
+    start: int
+    size: int
+    checksum: str
+
+    def parse(self) -> Blob:
+        data = self.file.data[self.start : self.start + self.size]
+        check_magic(data[:5].tobytes())
+        pages = MappedPages(data, Engine.default())
+        if manifest.checksum(pages.sums) != self.checksum:
+            raise CorruptCheckpointError("checksum mismatch: this is not the data that was saved under this name")
+        return Blob(pages)
 
 
 class StoredTensor:
@@ -59,7 +115,7 @@ class StoredTensor:
         if not all(part is None or part is Ellipsis or type(part) in (int, slice) for part in parts):
             return self.tensor()[index]
         with self.located:
-            return views.read_view(self._read, torch.empty(self.spec.shape, dtype=self._dtype(), device="meta")[parts])
+            return read_view(self._read, torch.empty(self.spec.shape, dtype=self._dtype(), device="meta")[parts])
 
     def verify(self) -> None:
         """Check every checksum, and decode everything, a window at a time."""
@@ -140,7 +196,7 @@ class CodedTensor(StoredTensor):
                 data = memory_at(workspace("blob", WINDOW), self.stored_size)
                 self._source.read_into(self._offset, data, self.engine)
                 if manifest.blob_checksum(data) == self._checksum:
-                    tensor = one_call.decode(address(data), len(data), self.engine, (self._dtype(), self.spec.shape))
+                    tensor = decode_in_one_call(address(data), len(data), self.engine, (self._dtype(), self.spec.shape))
                     if tensor is not None:
                         return tensor
         return super().tensor()

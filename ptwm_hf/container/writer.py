@@ -1,8 +1,13 @@
-"""Writes safetensors files one tensor at a time, compressed or plain."""
+"""Writes safetensors files one tensor at a time, compressed or plain.
+
+Writes plain safetensors from tensors that are decoded one at a time, where safetensors would want all at once.
+
+The real size of rounded files, and how values that were read from them are written again.
+"""
 
 import math
 import zlib
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import NamedTuple
@@ -11,15 +16,17 @@ import numpy as np
 
 from ptwm_hf import limits
 from ptwm_hf.codec.blob import encode_bytes, encode_levels, largest_size
-from ptwm_hf.codec.levels import Levels
+from ptwm_hf.codec.levels import Levels, reopening
 from ptwm_hf.codec.native.engine import Engine
 from ptwm_hf.codec.nodes.node import windows
-from ptwm_hf.codec.pages import WINDOW
+from ptwm_hf.codec.pages import WINDOW, MemoryPages
 from ptwm_hf.codec.recipe import CALIBRATED, Recipe
+from ptwm_hf.codec.step_book import StepBook
 from ptwm_hf.container import bounded_json, header, manifest
 from ptwm_hf.container.header import Spec
 from ptwm_hf.container.manifest import BaseReference, Manifest
-from ptwm_hf.container.shard import BaseLookup, PlainShard, Shard
+from ptwm_hf.container.shard import BaseLookup, PlainShard, Shard, count_parameters, fits_in_bits, lossy_recipes
+from ptwm_hf.container.stored import CodedTensor
 from ptwm_hf.dtypes import BYTE
 from ptwm_hf.errors import CorruptCheckpointError, PtwmError, UnsupportedFormatError, located
 
@@ -204,3 +211,65 @@ def _fresh_header(shard: Shard) -> bytes:
             raise UnsupportedFormatError(f"tensor {name!r}: plain safetensors cannot hold {spec.element.name}")
     tensors = [(name, shard.specs[name], shard.specs[name].size) for name in _aligned_order(shard.specs)]
     return header.serialise(tensors, shard.metadata)
+
+
+# safetensors writes these in this order, and narrower types after them.
+_ORDER = ("U64", "I64", "F64", "C64", "F32", "U32", "I32", "BF16", "F16", "U16", "I16")
+
+
+def write_plain_items(path: Path, items: Mapping[str, Item], metadata: dict[str, str] | None) -> None:
+    for name, item in items.items():
+        if item.spec.tag is None:
+            raise UnsupportedFormatError(f"tensor {name!r}: plain safetensors cannot hold {item.spec.element.name}")
+    ranks = {tag: rank for rank, tag in enumerate(_ORDER)}
+    order = sorted(items, key=lambda name: (ranks.get(str(items[name].spec.tag), len(ranks)), name))
+    raw = header.serialise(((name, items[name].spec, items[name].spec.size) for name in order), metadata)
+    with open(path, "wb") as file:
+        file.write(len(raw).to_bytes(8, "little") + raw)
+        for name in order:
+            file.write(items[name].read().data)
+
+
+def needs_calibration(asked: Recipe, shards: Iterable[Shard]) -> bool:
+    """By their real size too: weights that changed after calibration are stored exactly, under the old recipe."""
+    if not asked.needs_calibration:
+        return False
+    lossy = lossy_recipes(shards)
+    if asked.after(next(iter(lossy.values()), None)).needs_calibration:
+        return True
+    return not fits_in_bits(asked.lossy_bits, [shard.source.size for shard in lossy], count_parameters(lossy))
+
+
+def recipe_after(asked: Recipe, shards: Iterable[Shard]) -> Recipe:
+    """`asked`, for the values of `shards`. Rounded ones are stored at their old size, with no further error."""
+    ours = {shard: shard.manifest for shard in shards if shard.manifest}
+    if needs_calibration(asked, ours):
+        return asked
+    recipe = asked.after(next((record.recipe for record in ours.values() if record.recipe.lossy), None))
+    if recipe.lossy != CALIBRATED:
+        return recipe
+    steps = StepBook()
+    for shard, record in ours.items():
+        for name in record.blobs:
+            if isinstance(stored := shard.open(name), CodedTensor):
+                blob = stored.load_blob()
+                with stored.located:
+                    blob.remember_steps(steps, shard.engine)
+    return replace(recipe, steps=steps)
+
+
+def stored_item(shard: Shard, name: str, recipe: Recipe) -> Item:
+    """A tensor of `shard`, to be written by `recipe`. A calibrated one that stays so is copied, not encoded again."""
+    spec = shard.specs[name]
+    item = Item(spec, lambda: shard.open(name).read_bytes(0, spec.size))
+    if recipe.lossy != CALIBRATED or not (levels := reopening(lambda: shard.open(name).levels())):
+        return item
+
+    def blob() -> np.ndarray:
+        stored = shard.open(name)
+        assert isinstance(stored, CodedTensor)
+        pages = stored.load_blob().pages
+        assert isinstance(pages, MemoryPages)
+        return pages.blob
+
+    return item._replace(blob=blob, levels=levels)

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any, Self
 
 from ptwm_hf import limits
-from ptwm_hf.checkpoint import commit, locks, names, origins, places, runs, watch
+from ptwm_hf.checkpoint import commit, disk, locks, names, origins, rotation, staging
 from ptwm_hf.checkpoint.tree import Folder, Tree
 from ptwm_hf.checkpoint.weight_sets import Opener, WeightSet
 from ptwm_hf.codec.native.engine import Engine
@@ -63,7 +63,7 @@ def settle(name: str | os.PathLike[str]) -> str:
     path = os.path.expanduser(name)
     if not os.path.exists(path):
         return path
-    return os.path.abspath(path) if places.is_same(path, os.path.abspath(path)) else os.path.realpath(path)
+    return os.path.abspath(path) if disk.is_same(path, os.path.abspath(path)) else os.path.realpath(path)
 
 
 class ChosenBase:
@@ -90,7 +90,7 @@ class ChosenBase:
             raise PtwmError(f"{self._name}: the base model is missing, or has no safetensors weights to match")
 
     def warn_of_rotation(self) -> None:
-        for folder in filter(runs.is_trainers, runs.checkpoints_around(self.files)):
+        for folder in filter(rotation.is_trainers, rotation.checkpoints_around(self.files)):
             message = f"{self._destination} cannot be read without {folder}, which Trainer deletes if its run goes on"
             warnings.warn(printable(f"{message} with save_total_limit"), stacklevel=2)
 
@@ -137,10 +137,10 @@ def _locate(access: Access, base: BaseReference, source: Source, moved: str | No
 def _beside(file: str, base: BaseReference) -> Iterator[tuple[Tree, str | None]]:
     """Where the base is if a folder that held both it and `file` has moved: its path's end, from a folder above."""
     steps = re.split(r"[\\/]+", str(base.path))[1:]
-    seen = {places.identity(str(base.path)), places.identity(file), places.identity(os.path.dirname(file)), None}
+    seen = {disk.identity(str(base.path)), disk.identity(file), disk.identity(os.path.dirname(file)), None}
     for above in dict.fromkeys([*Path(file).parents, *Path(os.path.realpath(file)).parents]):
         for start in range(len(steps) + 1):
-            if (found := places.identity(path := above.joinpath(*steps[start:]))) not in seen:
+            if (found := disk.identity(path := above.joinpath(*steps[start:]))) not in seen:
                 seen.add(found)
                 yield _in_path(str(path), base.weights)
 
@@ -159,8 +159,10 @@ def _in_path(path: str, family: str) -> tuple[Tree, str | None]:
     """The weights at `path`, which is a file or a folder, once any save that is under way there has finished."""
     folder = Path(path, posixpath.dirname(family)) if os.path.isdir(path) else Path(path).parent
     with skipping_unreadable():
-        if locks.is_taken(folder) or commit.is_blocked(folder):  # these need no listing of a folder that may be large
-            watch.settle(folder)
+        if locks.has_folder_lock(folder) or commit.is_half_saved(
+            folder
+        ):  # these need no listing of a folder that may be large
+            staging.recover_for_reading(folder)
     if os.path.isfile(path):
         return Folder(os.path.dirname(path)), os.path.basename(path)
     return _in_tree(Folder(path), family)

@@ -17,10 +17,9 @@ from pathlib import Path
 from huggingface_hub import DeleteCacheStrategy
 from huggingface_hub.utils import WeakFileLock
 
-from ptwm_hf.checkpoint import conversion, disk, guard, in_place, locks, names, places, safeguard, staging
+from ptwm_hf.checkpoint import conversion, disk, guard, in_place, locks, names, safeguard, staging
 from ptwm_hf.checkpoint.conversion import Target
-from ptwm_hf.checkpoint.dependents import Dependents
-from ptwm_hf.checkpoint.safeguard import Safeguard
+from ptwm_hf.checkpoint.safeguard import Dependents, Safeguard
 from ptwm_hf.checkpoint.tree import STAGING_PREFIX
 from ptwm_hf.checkpoint.weight_sets import Opener, WeightSet
 from ptwm_hf.codec.recipe import METHODS, Recipe
@@ -47,9 +46,9 @@ class Caches:
         self.dependents, self.opener = dependents, opener
         # Repos that shared a file share its other form too, by a hard link.
         self.known: dict[str, list[Path]] = defaultdict(list)
-        self._drafts: dict[places.Identity | None, list[Path]] = defaultdict(list)
+        self._drafts: dict[disk.Identity | None, list[Path]] = defaultdict(list)
         stores = (store for cache in {repo.parent for repo in repos} for store in cache.glob("models--*/blobs"))
-        for place, store in {places.identity(store): store for store in stores}.items():
+        for place, store in {disk.identity(store): store for store in stores}.items():
             for path in store.glob("*"):
                 if path.name.startswith(STAGING_PREFIX):
                     self._drafts[place] += [path] if path.suffix == ".tmp" else []
@@ -62,8 +61,8 @@ class Caches:
 
         Without `may_remove`, no blob goes. `notes` gets a line for each unused blob that stays all the same.
         """
-        with locks.turn(path / "blobs") if (path / "blobs").is_dir() else contextlib.nullcontext():
-            for draft in self._drafts.pop(places.identity(path / "blobs"), ()):
+        with locks.folder_lock(path / "blobs") if (path / "blobs").is_dir() else contextlib.nullcontext():
+            for draft in self._drafts.pop(disk.identity(path / "blobs"), ()):
                 draft.unlink(missing_ok=True)
             repo = Repo(path, self, may_remove, notes)
             try:
@@ -102,7 +101,7 @@ class Repo:
         rule.require_unchanged()
         self._turn_links(new)
         self._left += old.values()
-        self._left_bytes += places.bytes_on_disk(old.values())
+        self._left_bytes += disk.bytes_on_disk(old.values())
         return bool(new)
 
     def collect(self) -> None:
@@ -117,8 +116,8 @@ class Repo:
         self._remove_unused([form for name in sorted(used) for form in forms_of(self._blobs / name)], used)
 
     def _blob_of(self, link: Path) -> Path:
-        steps = places.route(link)
-        if len(steps) < 2 or not places.is_same(steps[1].parent, self._blobs):
+        steps = disk.link_chain(link)
+        if len(steps) < 2 or not disk.is_same(steps[1].parent, self._blobs):
             raise PtwmError(f"{link}: it is not a link to one of the repo's blobs")
         return self._blobs / steps[1].name
 
@@ -142,7 +141,7 @@ class Repo:
             with staging.replacing(new) as draft:
                 write(disk.create(draft, disk.mode_of(old)))
                 self._compare(old, draft, is_config)
-                disk.inherit(draft, old)
+                disk.copy_attributes(draft, old)
             self._caches.known[new.name].append(new)
         self._compared.add(frozenset([old.name, new.name]))
         return new
@@ -170,7 +169,7 @@ class Repo:
 
     def _compare(self, old: Path, new: Path, is_config: bool) -> None:
         if not is_config:
-            safeguard.compare(*(self._caches.opener.shard(FileSource(path)) for path in (old, new)))
+            safeguard.require_same_file(*(self._caches.opener.shard(FileSource(path)) for path in (old, new)))
         elif guard.remove(old.read_bytes()) != guard.remove(new.read_bytes()):
             raise PtwmError(f"{old}: it differs from {new.name}")
 
@@ -224,10 +223,10 @@ class Repo:
 
     def _is_needed_elsewhere(self, blob: Path) -> bool:
         """Whether anything in the survey needs `blob` now. Its links may have been turned since, by any run."""
-        dependents, own = self._caches.dependents, places.slot(blob)
+        dependents, own = self._caches.dependents, disk.dir_entry(blob)
         for form in (blob, *forms_of(blob)):
             for use in reversed(dependents.of(form)):  # repos are converted in order, so the last is the likeliest
-                if own in map(places.slot, places.route(use.opened)):
+                if own in map(disk.dir_entry, disk.link_chain(use.opened)):
                     return True
         return False
 

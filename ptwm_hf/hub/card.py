@@ -7,8 +7,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from huggingface_hub import ModelCard
 
 from ptwm_hf.checkpoint import names
-from ptwm_hf.container.rounding import real_bits
-from ptwm_hf.container.shard import Shard
+from ptwm_hf.container.shard import Shard, real_bits
 
 TAG = "ptwm"
 _START, _END = "<!-- ptwm:start -->", "<!-- ptwm:end -->"

@@ -13,8 +13,8 @@ from huggingface_hub import CommitInfo, CommitOperationAdd, CommitOperationDelet
 from huggingface_hub.errors import HfHubHTTPError
 
 from ptwm_hf.checkpoint import discovery, guard, names
+from ptwm_hf.checkpoint.staging import Watch
 from ptwm_hf.checkpoint.tree import Folder, Tree
-from ptwm_hf.checkpoint.watch import Watch
 from ptwm_hf.container.marks import has_mark
 from ptwm_hf.container.shard import Shard
 from ptwm_hf.errors import CorruptCheckpointError, PtwmError, UnsupportedFormatError

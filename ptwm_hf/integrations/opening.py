@@ -4,8 +4,8 @@ import os
 from pathlib import Path
 
 from ptwm_hf.checkpoint import names
+from ptwm_hf.checkpoint.staging import Watch
 from ptwm_hf.checkpoint.tree import Folder
-from ptwm_hf.checkpoint.watch import Watch
 from ptwm_hf.checkpoint.weight_sets import Opener, WeightSet
 from ptwm_hf.config import METHOD_NAME, PtwmConfig
 from ptwm_hf.container.source import FileSource

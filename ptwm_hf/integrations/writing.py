@@ -19,16 +19,14 @@ from ptwm_hf import progress
 from ptwm_hf.api import files
 from ptwm_hf.api.kept import is_compressed
 from ptwm_hf.api.settings import Settings, recipe_of
-from ptwm_hf.checkpoint import conversion, disk, index, inventory, names, origins, places, runs, staging
-from ptwm_hf.checkpoint.dependents import GLANCE, Dependents, Kind
-from ptwm_hf.checkpoint.safeguard import Safeguard
+from ptwm_hf.checkpoint import conversion, discovery, disk, names, origins, rotation, staging
+from ptwm_hf.checkpoint.safeguard import SHALLOW_DEPTH, Dependents, Safeguard, UseKind
 from ptwm_hf.checkpoint.tree import Folder
+from ptwm_hf.checkpoint.weight_sets import compressed_index
 from ptwm_hf.codec.native import heap
 from ptwm_hf.codec.recipe import Recipe
-from ptwm_hf.container import streaming
-from ptwm_hf.container.rounding import recipe_after
 from ptwm_hf.container.shard import Shard
-from ptwm_hf.container.writer import Compression, write_compressed
+from ptwm_hf.container.writer import Compression, recipe_after, write_compressed, write_plain_items
 from ptwm_hf.errors import PtwmError, printable
 from ptwm_hf.hub import bases
 from ptwm_hf.hub.bases import Access
@@ -77,9 +75,9 @@ def needs_staging(destination: Path, model: torch.nn.Module | None = None) -> bo
         return True
     if conversion.compressed_files(destination) or staging.is_pending(destination):
         return True
-    weights = [destination / name for name in inventory.weight_files(destination)] if destination.is_dir() else []
-    below = Dependents([destination] if weights else [], bases.opener(), GLANCE)
-    return any(use.kind is Kind.BASE for path in weights for use in below.of(path))
+    weights = [destination / name for name in discovery.weight_files(destination)] if destination.is_dir() else []
+    below = Dependents([destination] if weights else [], bases.opener(), SHALLOW_DEPTH)
+    return any(use.kind is UseKind.BASE for path in weights for use in below.of(path))
 
 
 def save(
@@ -122,7 +120,7 @@ def going(destination: Path, family: str) -> list[Path]:
 def _choose_base(settings: Settings, destination: Path, family: str) -> bases.ChosenBase | None:
     if not (name := settings.base_model):
         return None
-    if places.is_same(destination, name):
+    if disk.is_same(destination, name):
         raise PtwmError(f"{destination}: saving there would overwrite the base model")
     if not settings.recipe or _is_at_risk([name], destination):
         return None
@@ -140,14 +138,14 @@ def _choose_base(settings: Settings, destination: Path, family: str) -> bases.Ch
 
 def _is_at_risk(paths: list[str], destination: Path) -> bool:
     """Whether Trainer would delete or replace the base at `paths` while `destination` needs it."""
-    if destination.name.startswith("checkpoint-") and any(places.is_same(path, destination.parent) for path in paths):
+    if destination.name.startswith("checkpoint-") and any(disk.is_same(path, destination.parent) for path in paths):
         message = f"Saving whole, not as a difference from {destination.parent}: Trainer writes its final model there"
         warnings.warn(printable(message), stacklevel=2)
         return True
-    for folder in runs.checkpoints_around(paths):
-        is_sibling = destination.name.startswith("checkpoint-") and places.is_same(destination.parent, folder.parent)
-        is_in_run = runs.is_trainers(folder) and places.is_within(destination, folder.parent)
-        if (is_sibling or is_in_run or not folder.exists()) and not places.is_within(destination, folder):
+    for folder in rotation.checkpoints_around(paths):
+        is_sibling = destination.name.startswith("checkpoint-") and disk.is_same(destination.parent, folder.parent)
+        is_in_run = rotation.is_trainers(folder) and disk.is_within(destination, folder.parent)
+        if (is_sibling or is_in_run or not folder.exists()) and not disk.is_within(destination, folder):
             message = f"Saving whole, not as a difference from {folder}: Trainer's save_total_limit deletes checkpoints"
             warnings.warn(printable(f"{message}. PtwmCallback(differences=True) keeps a base safe"), stacklevel=2)
             return True
@@ -176,7 +174,7 @@ def _write(
             how = Compression(recipe, engine, base(family) if base else None, listed_in, parameters)
             checksums[path.name] = write_compressed(path, files.items_of(tensors), metadata, how, lambda size: None)
         elif any(map(is_compressed, tensors.values())):
-            streaming.write_plain_items(path, files.items_of(tensors), metadata)
+            write_plain_items(path, files.items_of(tensors), metadata)
         return path.exists()
 
     token = SHARD_WRITER.set(write_shard)
@@ -187,7 +185,7 @@ def _write(
     if recipe and not checksums and any(map(names.is_weights, os.listdir(area))):
         raise PtwmError("the library did not write its shards through safetensors; upgrade ptwm-hf")
     if checksums and (area / index_name).exists():
-        (area / index_name).write_bytes(index.compressed((area / index_name).read_bytes(), checksums, parameters))
+        (area / index_name).write_bytes(compressed_index((area / index_name).read_bytes(), checksums, parameters))
     return bool(checksums)
 
 
@@ -202,7 +200,7 @@ def _set_modes(area: Path, destination: Path, written: list[str]) -> None:
 
 
 def _offloaded_to(model: torch.nn.Module, folder: Path) -> list[dict[str, Any]]:
-    return [entry for entry in offload.entries(model) if places.is_same(Path(entry[offload.FILE]).parent, folder)]
+    return [entry for entry in offload.entries(model) if disk.is_same(Path(entry[offload.FILE]).parent, folder)]
 
 
 def _follow_offloaded_weights(model: torch.nn.Module, destination: Path, written: list[str], access: Access) -> None:

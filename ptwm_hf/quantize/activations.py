@@ -6,7 +6,7 @@ from collections.abc import Callable
 import torch
 from torch.utils._python_dispatch import _disable_current_modes
 
-from ptwm_hf.codec.views import extent
+from ptwm_hf.codec.tensors import extent
 from ptwm_hf.quantize.scratch import Scratch, ScratchTensor
 
 Saved = Callable[[], torch.Tensor]  # gives the tensor back

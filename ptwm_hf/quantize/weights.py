@@ -10,7 +10,7 @@ import torch
 from ptwm_hf import limits, nn
 from ptwm_hf.codec.levels import DTYPES, matrix_columns
 from ptwm_hf.codec.nodes.node import windows
-from ptwm_hf.codec.views import extent
+from ptwm_hf.codec.tensors import extent
 from ptwm_hf.errors import PtwmError
 from ptwm_hf.layouts.base import Decoder, Layout, Table
 from ptwm_hf.layouts.device.layout import decode_to

@@ -13,7 +13,7 @@ from collections.abc import Callable, Hashable
 
 import torch
 
-from ptwm_hf.codec.native import huge_pages
+from ptwm_hf.codec.native import heap
 from ptwm_hf.layouts.base import Decoder, Layout, Matrix, Product, empty
 from ptwm_hf.tensor import banding, orders, trials
 from ptwm_hf.tensor.storage import Casts, Storage, cast
@@ -92,7 +92,7 @@ def scratch(count: int, dtype: torch.dtype, device: torch.device) -> torch.Tenso
 def _reserve() -> torch.Tensor:
     """Pages cost nothing until they are written. A buffer that grew through malloc would leave holes in its heap."""
     buffer = torch.frombuffer(mmap.mmap(-1, _KEPT_SCRATCH, access=mmap.ACCESS_COPY), dtype=torch.uint8)
-    huge_pages.after_allocating(buffer.data_ptr(), _KEPT_SCRATCH)
+    heap.after_allocating(buffer.data_ptr(), _KEPT_SCRATCH)
     return buffer
 
 

@@ -17,8 +17,7 @@ from ptwm_hf import limits
 from ptwm_hf.codec.blob import Blob, parse_bytes
 from ptwm_hf.codec.native.engine import Engine
 from ptwm_hf.codec.pages import MemoryPages
-from ptwm_hf.codec.tensors import bytes_of
-from ptwm_hf.codec.views import extent
+from ptwm_hf.codec.tensors import bytes_of, extent
 from ptwm_hf.errors import CorruptCheckpointError, located
 from ptwm_hf.layouts import choice
 from ptwm_hf.layouts.base import Role

@@ -5,7 +5,7 @@ import functools
 import torch
 from torch._ops import OpOverload
 
-from ptwm_hf.codec.views import extent
+from ptwm_hf.codec.tensors import extent
 from ptwm_hf.layouts.base import Matrix, Table, expert_of_each, reached
 from ptwm_hf.tensor import binding, trials
 from ptwm_hf.tensor.dispatch import aten, shortcut

@@ -18,7 +18,7 @@ from ptwm_hf import forks
 from ptwm_hf.codec.levels import DTYPES, Levels
 from ptwm_hf.codec.native import heap
 from ptwm_hf.codec.nodes.node import windows
-from ptwm_hf.codec.views import extent
+from ptwm_hf.codec.tensors import extent
 from ptwm_hf.layouts.base import EXACT, Layout, Product, Role, empty
 from ptwm_hf.layouts.joined import parts_of
 from ptwm_hf.layouts.levels.layout import LevelsLayout

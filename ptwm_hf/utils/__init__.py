@@ -1,17 +1,18 @@
 """Small helpers, with the names, signatures and dtype codes of the ptwm package's `ptwm.utils`."""
 
-from ptwm_hf.codec.scaling import divide_int, multiply_if_max_below
+from ptwm_hf.codec.nodes.lossy import divide_int, multiply_if_max_below
 from ptwm_hf.integrations.patches import multi_process_patcher
-from ptwm_hf.utils.dtype_codes import DType, get_dtype_bits, is_floating_point
-from ptwm_hf.utils.features import pack_features, unpack_features
-from ptwm_hf.utils.raw import (
+from ptwm_hf.utils.packing import pack_features, pack_shape, unpack_features, unpack_shape
+from ptwm_hf.utils.tensors import (
     COMPRESSED_DTYPE,
     COMPRESSION_METHOD,
+    DType,
     decode_ptwm_tensor,
     get_compressed_tensors_metadata,
+    get_dtype_bits,
+    is_floating_point,
     raw_to_tensor,
 )
-from ptwm_hf.utils.shapes import pack_shape, unpack_shape
 
 __all__ = [
     "COMPRESSED_DTYPE",

@@ -165,7 +165,7 @@ def test_a_killed_save_never_replaces_a_later_one_by_stock(saved, tmp_path):
     for step in itertools.count():
         folder = shutil.copytree(old, tmp_path / str(step))
         killed_at(step, lambda folder=folder: ptwm_hf.compress_checkpoint(new, folder))
-        if commit.is_blocked(folder):
+        if commit.is_half_saved(folder):
             break
     for path in later.iterdir():
         shutil.copyfile(path, folder / path.name)

@@ -149,7 +149,10 @@ def test_the_base_is_locked_while_the_difference_moves_in(tmp_path, monkeypatch)
 
     rival = threading.Thread(target=save_over_the_base)
     meanwhile(
-        monkeypatch, commit, "begin", lambda: (refusals.append(locks.is_taken(base)), rival.start(), rival.join(0.5))
+        monkeypatch,
+        commit,
+        "begin",
+        lambda: (refusals.append(locks.has_folder_lock(base)), rival.start(), rival.join(0.5)),
     )
     assert in_place(model, base)[0].is_changed
     rival.join()

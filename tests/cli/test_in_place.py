@@ -16,7 +16,7 @@ import ptwm_hf
 from ptwm_hf import PtwmConfig
 from ptwm_hf.api.checkpoints import Location
 from ptwm_hf.api.in_place import Conversion
-from ptwm_hf.checkpoint import conversion, guard, places
+from ptwm_hf.checkpoint import conversion, disk, guard
 from ptwm_hf.codec.recipe import Recipe
 from ptwm_hf.container import writer
 from tests.support.commands import command
@@ -29,7 +29,7 @@ SHARDS = {"max_shard_size": "100KB"}
 
 
 def on_disk(folder):
-    return places.bytes_on_disk(path for path in folder.rglob("*") if path.is_file())
+    return disk.bytes_on_disk(path for path in folder.rglob("*") if path.is_file())
 
 
 @pytest.fixture
@@ -109,16 +109,17 @@ def test_a_kill_at_any_step(kind, recipe, request, tmp_path):
 @pytest.mark.parametrize("fault", ["full disk", "wrong bytes"])
 @pytest.mark.parametrize("kind", ["models", "cache"])
 def test_a_model_that_fails_stays_as_it_was_and_the_rest_go_on(kind, fault, request, monkeypatch):
-    root, read_whole = request.getfixturevalue(kind), conversion._read_whole
+    root = request.getfixturevalue(kind)
 
-    def failing(shard, name):
-        data = read_whole(shard, name)
+    def failing(shard, name, recipe):
+        item = writer.stored_item(shard, name, recipe)
+        data = item.read()
         if "00002-of" in shard.source.name and fault == "full disk":
             raise OSError(errno.ENOSPC, "No space left on device")
         data[0] ^= "00002-of" in shard.source.name
-        return data
+        return item._replace(read=lambda: data)
 
-    monkeypatch.setattr(conversion, "_read_whole", failing)
+    monkeypatch.setattr(conversion, "stored_item", failing)
     before = state(root)
     said = command("compress", root, "--in-place", status=1)
     assert "sharded: left as it was" in said and "1 of 2 model(s) compressed" in said

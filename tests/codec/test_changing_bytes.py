@@ -14,11 +14,11 @@ import pytest
 import torch
 
 from ptwm_hf import CorruptCheckpointError
-from ptwm_hf.codec import one_call
 from ptwm_hf.codec.jobs import TIER_BLOCK
 from ptwm_hf.codec.native import engine as engines
 from ptwm_hf.codec.native import isa
 from ptwm_hf.codec.native.engine import Engine
+from ptwm_hf.codec.tensors import decode_in_one_call
 from ptwm_hf.layouts.base import Matrix
 from ptwm_hf.layouts.tiered.layout import LANES, TieredLayout, orders
 from tests.support import layouts
@@ -50,7 +50,7 @@ def engine(request, monkeypatch):
     monkeypatch.setattr(isa, "default", lambda: request.param)
     monkeypatch.setattr(torch, "get_num_threads", lambda: 1)
     monkeypatch.setattr(engines, "workspace", lambda name, size: memory(size).ctypes.data)
-    monkeypatch.setattr(one_call, "allocate", tensor)
+    monkeypatch.setattr("ptwm_hf.codec.tensors.allocate", tensor)
     monkeypatch.setattr(torch.Tensor, "new_empty", lambda x, shape: tensor(shape, x.dtype))
     monkeypatch.setattr(torch.Tensor, "new_zeros", lambda x, shape, dtype: tensor(shape, dtype).zero_())
     return Engine(request.param, 1)
@@ -161,5 +161,5 @@ def test_the_shortcut_reads_changing_block_sizes(engine, tmp_path):
     results = []
     with being_rewritten(tmp_path / "blob", sizes, sizes + 8):
         while len(results) < 2000 or len(set(results)) < 2:
-            results.append(outcome(lambda: one_call.decode(blob.ctypes.data, len(blob), engine)))
+            results.append(outcome(lambda: decode_in_one_call(blob.ctypes.data, len(blob), engine)))
     assert set(results) == {None, t.raw(t.weights(ROWS, COLUMNS))}

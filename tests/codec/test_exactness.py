@@ -7,11 +7,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import ptwm_hf
-from ptwm_hf.codec.native import isa, threads
+from ptwm_hf.codec.native import isa
 from ptwm_hf.codec.native.engine import Engine
+from ptwm_hf.codec.nodes.node import Sink
 from ptwm_hf.codec.nodes.rans import Rans
 from ptwm_hf.codec.recipe import Recipe
-from ptwm_hf.codec.sink import Sink
 from tests.support import reference
 from tests.support import tensors as t
 from tests.support.tensors import DTYPES, FLOATS, METHODS, noise, raw, same, weights, with_outliers
@@ -107,7 +107,7 @@ def test_back_ends_by_name(dtype):
 
 
 def test_the_plain_thread_pool(monkeypatch):
-    monkeypatch.setattr(threads, "team_functions", lambda: (0, 0))
+    monkeypatch.setattr("ptwm_hf.codec.native.engine.team_functions", lambda: (0, 0))
     tensor = weights(1_000_001)
     blob = ptwm_hf.encode(tensor, threads=4)
     assert same(blob, ptwm_hf.encode(tensor, threads=1)) and same(ptwm_hf.decode(blob, threads=4), tensor)

@@ -10,12 +10,12 @@ from hypothesis import strategies as st
 
 import ptwm_hf
 from ptwm_hf import PtwmError
-from ptwm_hf.codec import one_call
 from ptwm_hf.codec.native import engine as engines
 from ptwm_hf.codec.native import isa
 from ptwm_hf.codec.native.engine import Engine
 from ptwm_hf.codec.nodes import rans
 from ptwm_hf.codec.nodes.tiered import Tiered
+from ptwm_hf.codec.tensors import decode_in_one_call
 from ptwm_hf.layouts import choice
 from ptwm_hf.layouts.base import EXACT, Matrix
 from ptwm_hf.layouts.tiered.layout import TieredLayout
@@ -43,14 +43,14 @@ def guarded_scratch(monkeypatch):
 
     monkeypatch.setattr(engines, "workspace", workspace)
     monkeypatch.setattr(rans, "workspace", workspace)
-    monkeypatch.setattr(one_call, "allocate", allocate)
+    monkeypatch.setattr("ptwm_hf.codec.tensors.allocate", allocate)
 
 
 def exercise(data, base, engine, flush_with_end):
     """Run every kernel that reads a blob. Returns the decoded bytes."""
     blob = guarded(len(data), flush_with_end)
     blob[:] = data
-    quick = one_call.decode(blob.ctypes.data, len(blob), engine)
+    quick = decode_in_one_call(blob.ctypes.data, len(blob), engine)
     try:
         parsed = t.parse(blob, base, engine)
         size = min(parsed.size, LARGEST)

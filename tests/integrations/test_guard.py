@@ -65,7 +65,7 @@ def test_the_guard_comes_out_as_if_it_was_never_there(fields, indent):
     assert guard.remove(guarded) == text and guard.add(guarded) == guarded
     parsed = json.loads(guarded)
     edited = json.dumps(parsed | {"new": 1}).encode()
-    assert guard.lift(parsed) == guard.COMPRESSED and parsed == fields
+    assert guard.remove_from_fields(parsed) == guard.COMPRESSED and parsed == fields
     assert json.loads(guard.remove(edited)) == fields | {"new": 1}
 
 

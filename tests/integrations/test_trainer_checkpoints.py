@@ -14,7 +14,7 @@ from ptwm_hf import PtwmCallback, PtwmConfig
 from ptwm_hf.api import packed_state
 from ptwm_hf.api.checkpoints import Location
 from ptwm_hf.api.in_place import Conversion
-from ptwm_hf.checkpoint import commit, guard, runs
+from ptwm_hf.checkpoint import commit, guard, rotation
 from ptwm_hf.codec.recipe import Recipe
 from ptwm_hf.integrations.transformers.anchors import FOLDER, Anchors
 from tests.support.kills import killed_at
@@ -87,7 +87,7 @@ def test_a_checkpoint_that_was_written_again_keeps_its_new_time(tmp_path):
     killed_with_the_files_aside(folder)
     os.utime(next(tmp_path.glob(".ptwm*")), (120, 120))
     (folder / "trainer_state.json").touch()
-    runs.restore_time(folder)
+    rotation.restore_time(folder)
     assert folder.stat().st_mtime > 120
 
 

@@ -12,7 +12,7 @@ from transformers import Trainer, TrainerCallback
 from ptwm_hf import PtwmCallback, PtwmConfig
 from ptwm_hf.api import packed_state
 from ptwm_hf.api.checkpoints import Location
-from ptwm_hf.checkpoint import places
+from ptwm_hf.checkpoint import disk
 from ptwm_hf.codec.blob import MAGIC
 from tests.support.commands import command
 from tests.support.files import ROOT, is_compressed, run_code, run_ranks
@@ -44,7 +44,7 @@ def make(kind, saved):
 
 
 def size(folder, pattern="*"):
-    return places.bytes_on_disk(path for path in folder.rglob(pattern) if path.is_file())
+    return disk.bytes_on_disk(path for path in folder.rglob(pattern) if path.is_file())
 
 
 def base_of(checkpoint):

@@ -17,10 +17,10 @@ import xxhash
 with atheris.instrument_imports(include=["ptwm_hf"]):
     import ptwm_hf
     from ptwm_hf.checkpoint import guard
-    from ptwm_hf.checkpoint.index import Index
-    from ptwm_hf.checkpoint.weight_sets import Opener
-    from ptwm_hf.codec import levels, one_call
+    from ptwm_hf.checkpoint.weight_sets import Index, Opener
+    from ptwm_hf.codec import levels
     from ptwm_hf.codec.native.engine import Engine
+    from ptwm_hf.codec.tensors import decode_in_one_call
     from ptwm_hf.container import writer
     from ptwm_hf.container.source import MemorySource
     from ptwm_hf.layouts import choice
@@ -40,7 +40,7 @@ def blob(data):
     data = t.resealed(np.frombuffer(data, np.uint8).copy())
     parsed = t.parse(data, BASE, ENGINE)
     if parsed.size <= MOST:
-        one_call.decode(data.ctypes.data, len(data), ENGINE)
+        decode_in_one_call(data.ctypes.data, len(data), ENGINE)
     out = np.empty(min(parsed.size, MOST), np.uint8)
     parsed.read(0, len(out), out.ctypes.data, ENGINE)
     if parsed.is_lossy and parsed.size <= MOST:  # kept, it has to give the same values

@@ -18,7 +18,7 @@ import ptwm_hf
 from ptwm_hf import PtwmConfig, PtwmError
 from ptwm_hf.api.checkpoints import Location
 from ptwm_hf.api.in_place import Conversion
-from ptwm_hf.checkpoint import watch
+from ptwm_hf.checkpoint import staging
 from ptwm_hf.codec.recipe import Recipe
 from tests.support import stores
 from tests.support.files import is_compressed, split
@@ -206,7 +206,7 @@ class Forest:
 
     def check(self):
         for model in list(self.seeds):
-            watch.settle(model.folder)
+            staging.recover_for_reading(model.folder)
         for model, possible in list(self.seeds.items()):
             try:
                 found = stores.read(*model)

@@ -12,7 +12,7 @@ from transformers import PreTrainedConfig, PreTrainedModel
 
 import ptwm_hf
 from ptwm_hf.api.checkpoints import Location
-from ptwm_hf.checkpoint import guard, watch
+from ptwm_hf.checkpoint import guard, staging
 from tests.support.tensors import all_same
 
 NAMES = ("a", "b")
@@ -106,7 +106,7 @@ def weight_files(folder, variant=None):
 
 def read(folder, variant=None):
     """Its weights, found as `from_pretrained` finds them."""
-    watch.settle(folder)
+    staging.recover_for_reading(folder)
     index = Path(folder, f"model.safetensors.index{f'.{variant}' if variant else ''}.json")
     if len(weight_files(folder, variant)) > 1:
         Location(str(index)).open()  # which checks the shards against it

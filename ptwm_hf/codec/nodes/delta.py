@@ -14,10 +14,9 @@ import xxhash
 
 from ptwm_hf.codec.jobs import RANS_BLOCK
 from ptwm_hf.codec.native.engine import Engine, memory_at
-from ptwm_hf.codec.nodes.node import UNSIGNED, BaseWeight, Cursor, Node, windows
+from ptwm_hf.codec.nodes.node import UNSIGNED, BaseWeight, Cursor, Node, Sink, windows
 from ptwm_hf.codec.nodes.rans import Rans
 from ptwm_hf.codec.pages import WINDOW
-from ptwm_hf.codec.sink import Sink
 from ptwm_hf.dtypes import ElementType
 from ptwm_hf.errors import CorruptCheckpointError
 

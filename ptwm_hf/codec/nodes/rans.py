@@ -7,14 +7,12 @@ from typing import NamedTuple
 import numpy as np
 
 from ptwm_hf.codec import jobs
-from ptwm_hf.codec.fields import FIELDS, Fields, kernel_masks
 from ptwm_hf.codec.jobs import RANS_BITS, RANS_BLOCK, RANS_LANES, RANS_SCRATCH
 from ptwm_hf.codec.native.engine import Engine, address, workspace
-from ptwm_hf.codec.nodes.blocks import BlockNode, write_blocks
-from ptwm_hf.codec.nodes.node import ChildWriter, Cursor, windows
-from ptwm_hf.codec.nodes.plain import from_frame, to_frame
+from ptwm_hf.codec.nodes.blocks import FIELDS, BlockNode, Fields, kernel_masks, write_blocks
+from ptwm_hf.codec.nodes.node import ChildWriter, Cursor, Sink, windows
+from ptwm_hf.codec.nodes.simple import from_frame, to_frame
 from ptwm_hf.codec.pages import WINDOW
-from ptwm_hf.codec.sink import Sink
 from ptwm_hf.dtypes import BYTE
 from ptwm_hf.errors import CorruptCheckpointError
 
@@ -26,7 +24,7 @@ MAX_COLUMNS = 1 << 24
 GRID_TABLES, PARENT_TABLES = 4, 32
 
 
-class Grid(NamedTuple):
+class MatrixContexts(NamedTuple):
     """A matrix's contexts: a word's is the sum of its row's and its column's."""
 
     rows: np.ndarray
@@ -88,12 +86,12 @@ class Rans(BlockNode):
         sink: Sink,
         words: np.ndarray,
         fields: Fields,
-        contexts: Grid | np.ndarray | None,
+        contexts: MatrixContexts | np.ndarray | None,
         write_child: ChildWriter,
         engine: Engine,
     ) -> None:
         """`contexts` as an array has a byte for each word, and the parent node must supply it again."""
-        if isinstance(contexts, Grid):
+        if isinstance(contexts, MatrixContexts):
             source, tables = _GRID, contexts.tables
             lookup = len(contexts.columns), address(contexts.rows), address(contexts.columns), 0
         elif contexts is not None:
@@ -123,7 +121,7 @@ class Rans(BlockNode):
 
         with sink.node(cls.KIND):
             sink.write(FIELDS.pack(*fields) + _HEADER.pack(source, tables, lookup[0], len(frame)) + frame)
-            if isinstance(contexts, Grid):
+            if isinstance(contexts, MatrixContexts):
                 write_child(sink, contexts.rows, BYTE)
                 write_child(sink, contexts.columns, BYTE)
             write_blocks(sink, blocks, slot_size, encode, engine)

@@ -6,12 +6,10 @@ from collections.abc import Sequence
 import numpy as np
 
 from ptwm_hf.codec import jobs
-from ptwm_hf.codec.fields import FIELDS, Fields, kernel_masks
 from ptwm_hf.codec.jobs import MAX_TIERS, MAX_WIDTH, TIER_BLOCK, TIER_ENTRY, TIER_SCRATCH
 from ptwm_hf.codec.native.engine import Engine, address
-from ptwm_hf.codec.nodes.blocks import BlockNode, write_blocks
-from ptwm_hf.codec.nodes.node import Cursor
-from ptwm_hf.codec.sink import Sink
+from ptwm_hf.codec.nodes.blocks import FIELDS, BlockNode, Fields, kernel_masks, write_blocks
+from ptwm_hf.codec.nodes.node import Cursor, Sink
 from ptwm_hf.errors import CorruptCheckpointError
 
 

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from ptwm_hf.checkpoint import guard, watch
+from ptwm_hf.checkpoint import guard, staging
 from ptwm_hf.errors import CorruptCheckpointError
 from ptwm_hf.integrations.configs import guarding
 from ptwm_hf.integrations.diffusers import CONFIGURATION, GUARDING, LOADING
@@ -29,10 +29,10 @@ def read(
     **kwargs: Any,
 ) -> Fields:
     fields = original(cls, json_file, *args, **kwargs)
-    sentence = guard.lift(fields) if isinstance(fields, dict) else None
+    sentence = guard.remove_from_fields(fields) if isinstance(fields, dict) else None
     if sentence == guard.INTERRUPTED:
-        watch.settle(folder := Path(json_file).parent)
-        sentence = guard.lift(fields := original(cls, json_file, *args, **kwargs))
+        staging.recover_for_reading(folder := Path(json_file).parent)
+        sentence = guard.remove_from_fields(fields := original(cls, json_file, *args, **kwargs))
         if sentence == guard.INTERRUPTED:
             raise CorruptCheckpointError(f"{folder}: its save was interrupted and cannot be completed; save it again")
     if sentence:

@@ -11,10 +11,9 @@ import secrets
 import shutil
 from pathlib import Path
 
-from ptwm_hf.checkpoint import disk, in_place, inventory, names, places
+from ptwm_hf.checkpoint import discovery, disk, in_place, names
 from ptwm_hf.checkpoint.conversion import Target
-from ptwm_hf.checkpoint.dependents import Dependents
-from ptwm_hf.checkpoint.safeguard import Safeguard
+from ptwm_hf.checkpoint.safeguard import Dependents, Safeguard
 from ptwm_hf.checkpoint.tree import Folder
 from ptwm_hf.codec.recipe import Recipe
 from ptwm_hf.hub import bases
@@ -101,7 +100,7 @@ class Anchors:
     def _make_whole(self, checkpoint: Path) -> None:
         for folder in {(checkpoint / name).parent for name in _weights(checkpoint)}:
             opener = bases.opener()
-            safeguard = Safeguard(opener, originals=inventory.open_folder(folder, opener).models)
+            safeguard = Safeguard(opener, originals=discovery.open_folder(folder, opener).models)
             in_place.convert(folder, Target(self._recipe), safeguard, with_config=False, advance=lambda size: None)
 
 
@@ -110,7 +109,7 @@ def _weights(folder: Path) -> list[str]:
 
 
 def _size(folder: Path) -> int:
-    return places.bytes_on_disk(folder / name for name in _weights(folder))
+    return disk.bytes_on_disk(folder / name for name in _weights(folder))
 
 
 def _named_in(dependents: Dependents) -> set[str]:

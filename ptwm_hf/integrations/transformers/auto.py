@@ -12,7 +12,7 @@ from ptwm_hf.integrations.state import Load
 from ptwm_hf.integrations.transformers import AUTO_CONFIG, WATCHING
 
 if TYPE_CHECKING:
-    from ptwm_hf.checkpoint.watch import Watch
+    from ptwm_hf.checkpoint.staging import Watch
 
 _LAST_READ: ContextVar[tuple[object, Watch] | None] = ContextVar("ptwm_hf_last_config", default=None)
 

@@ -8,10 +8,9 @@ from typing import Any
 
 from transformers.trainer import Trainer
 
-from ptwm_hf.checkpoint import in_place, runs, staging, watch
+from ptwm_hf.checkpoint import in_place, rotation, staging
 from ptwm_hf.checkpoint.conversion import Target
-from ptwm_hf.checkpoint.dependents import GLANCE, Dependents, Kind
-from ptwm_hf.checkpoint.safeguard import Safeguard
+from ptwm_hf.checkpoint.safeguard import SHALLOW_DEPTH, Dependents, Safeguard, UseKind
 from ptwm_hf.errors import printable, skipping_unreadable
 from ptwm_hf.hub import bases
 from ptwm_hf.integrations.mechanism import patch
@@ -45,19 +44,19 @@ def load_best_model(original: Callable[..., None], trainer: Trainer, *args: Any,
 @patch(*_SORT, ROTATING, everywhere=not _HAS_METHOD)
 def sort_checkpoints(original: Callable[..., list[str]], *args: Any, **kwargs: Any) -> list[str]:
     """The checkpoints that Trainer may delete, oldest first: by their true times, and without those that are bases."""
-    for folder in filter(runs.is_disturbed, map(Path, original(*args, **kwargs))):
+    for folder in filter(rotation.is_disturbed, map(Path, original(*args, **kwargs))):
         with skipping_unreadable():
             staging.tidy(folder)
-        runs.restore_time(folder)
+        rotation.restore_time(folder)
     ordered = original(*args, **kwargs)
     if len(ordered) < 2:
         return ordered
     # Rotation spares the newest. The last clean-up, which names the best checkpoint, spares only that one.
     at_risk = ordered if kwargs.get("best_model_checkpoint") else ordered[:-1]
-    uses = Dependents([Path(ordered[-1]).parent], bases.opener(), GLANCE).of_folders(map(Path, at_risk))
+    uses = Dependents([Path(ordered[-1]).parent], bases.opener(), SHALLOW_DEPTH).of_folders(map(Path, at_risk))
     kept = set()
     for name in at_risk:
-        if user := next((use.user for use in uses[Path(name)] if use.kind is Kind.BASE), None):
+        if user := next((use.user for use in uses[Path(name)] if use.kind is UseKind.BASE), None):
             message = f"Keeping {name} beyond save_total_limit: {user} stores its difference from it"
             warnings.warn(printable(message), stacklevel=1)
             kept.add(name)
@@ -75,5 +74,5 @@ def remove_weights(
 
 
 def _settle(checkpoint: Path) -> None:
-    watch.settle(checkpoint)
-    runs.restore_time(checkpoint)
+    staging.recover_for_reading(checkpoint)
+    rotation.restore_time(checkpoint)

@@ -11,10 +11,9 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 import torch
 
 from ptwm_hf.api import files
-from ptwm_hf.checkpoint import commit, guard, names, watch
-from ptwm_hf.checkpoint.index import Index
+from ptwm_hf.checkpoint import commit, guard, names, staging
 from ptwm_hf.checkpoint.tree import Folder
-from ptwm_hf.checkpoint.weight_sets import WeightSet
+from ptwm_hf.checkpoint.weight_sets import Index, WeightSet
 from ptwm_hf.container.marks import is_marked
 from ptwm_hf.container.source import FileSource
 from ptwm_hf.errors import CorruptCheckpointError, PtwmError
@@ -140,12 +139,12 @@ def load_state_dict(
 
 
 def _lift_guard(config: PreTrainedConfig, load: Load) -> None:
-    if not (sentence := guard.lift(vars(config))):
+    if not (sentence := guard.remove_from_fields(vars(config))):
         return
     LOADING.require()
     if sentence == guard.INTERRUPTED:
-        watch.settle(folder := opening.folder_of(load))
-        if not (folder / names.CONFIG).is_file() or commit.is_blocked(folder):
+        staging.recover_for_reading(folder := opening.folder_of(load))
+        if not (folder / names.CONFIG).is_file() or commit.is_half_saved(folder):
             raise CorruptCheckpointError(f"{folder}: its save was interrupted and cannot be completed; save it again")
     load.guarded = sentence != guard.INTERRUPTED
 

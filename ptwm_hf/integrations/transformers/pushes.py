@@ -17,7 +17,7 @@ import transformers.trainer
 from huggingface_hub.utils import DEFAULT_IGNORE_PATTERNS, filter_repo_objects
 from transformers.trainer import Trainer
 
-from ptwm_hf.checkpoint import guard, inventory, names, staging
+from ptwm_hf.checkpoint import discovery, guard, names, staging
 from ptwm_hf.checkpoint.safeguard import Safeguard
 from ptwm_hf.checkpoint.tree import STAGING_PREFIX, Folder
 from ptwm_hf.container.marks import is_marked
@@ -83,7 +83,7 @@ def upload_folder(original: Callable[..., object], *args: Any, **kwargs: Any) ->
     if not (trainer := _PUSHER.get()):
         return original(*args, **kwargs)
     folder, ignored = Path(kwargs["folder_path"]), kwargs.get("ignore_patterns") or []
-    weights = [name for name in inventory.weight_files(folder) if names.is_safetensors(name)]
+    weights = [name for name in discovery.weight_files(folder) if names.is_safetensors(name)]
     is_ours = any(is_marked(folder / name) for name in weights)
     if weights and not is_ours:  # compressed ones in the repo would lose their guard, and could win over these
         config = posixpath.join(kwargs.get("path_in_repo") or "", names.CONFIG)
@@ -99,12 +99,12 @@ def upload_folder(original: Callable[..., object], *args: Any, **kwargs: Any) ->
 def _prepare_for_checkpoint(trainer: Trainer, checkpoint: Path) -> None:
     run = Path(trainer.args.output_dir)
     staging.tidy(run)
-    copied = [name for name in inventory.weight_files(checkpoint) if _is_copied(name)]
+    copied = [name for name in discovery.weight_files(checkpoint) if _is_copied(name)]
     going = staging.displaced(run, copied)
     staying = _shards(run, [name for name in _pushed_files(run) if run / name not in going])
     publishing.refuse_local_bases(_shards(checkpoint, Folder(checkpoint).names()))
     publishing.refuse_local_bases(staying)
-    if not staying and not inventory.holds_compressed(checkpoint) and not writing.needs_staging(run):
+    if not staying and not discovery.holds_compressed(checkpoint) and not writing.needs_staging(run):
         return
     # Trainer would write into the old files, under whatever maps them or links to them, and leave older shards there.
     config = run / names.CONFIG

@@ -8,12 +8,11 @@ import numpy as np
 import torch
 
 from ptwm_hf.codec.blob import Blob, encode_bytes
-from ptwm_hf.codec.fields import BFLOAT16
 from ptwm_hf.codec.jobs import TIER_BLOCK, TIER_SCRATCH
 from ptwm_hf.codec.levels import DTYPES, Levels
 from ptwm_hf.codec.native import heap, isa
 from ptwm_hf.codec.native.engine import Engine, address
-from ptwm_hf.codec.nodes.blocks import MALFORMED_BLOCK
+from ptwm_hf.codec.nodes.blocks import BFLOAT16, MALFORMED_BLOCK
 from ptwm_hf.codec.nodes.tiered import Tiered
 from ptwm_hf.codec.pages import MappedPages, MemoryPages
 from ptwm_hf.codec.recipe import Recipe

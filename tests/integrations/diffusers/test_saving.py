@@ -166,7 +166,7 @@ def test_pushing_a_model_does_what_diffusers_does(hub):
         model.push_to_hub(repo, private=True, subfolder="transformer", variant="bf16", **options)
         asked[repo] = set(hub.files(repo)) - {"README.md"}
     assert asked["me/ours"] == asked["me/stock"]
-    assert guard.lift(json.loads(hub.files("me/ours")["transformer/config.json"])) == guard.COMPRESSED
+    assert guard.remove_from_fields(json.loads(hub.files("me/ours")["transformer/config.json"])) == guard.COMPRESSED
     options = {"subfolder": "transformer", "variant": "bf16", "quantization_config": KEEP, **BF16}
     assert same_weights(Flux.from_pretrained("me/ours", **options), model)
 

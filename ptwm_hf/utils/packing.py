@@ -1,13 +1,44 @@
-"""Features in [-(N-1)/(2N), 1/2] as N = 2**quantize_bits levels, packed into unsigned words.
+"""Shapes as bytes: the rank, then for each dimension its width in bytes and its little-endian value.
+
+Features in [-(N-1)/(2N), 1/2] as N = 2**quantize_bits levels, packed into unsigned words.
 
 With 4 bits in words of 8, the levels 1, 2, 3 become the bytes 0x12, 0x30: first in the highest bits,
 and padded with zeros. A level never spans two words, so 3 bits leave the lowest 2 of each byte zero.
 """
 
+import operator
 from typing import Any
 
 import numpy as np
 import torch
+
+_WIDTHS = (1, 2, 4, 8)
+
+
+def pack_shape(shape: torch.Size | list[int] | tuple[int, ...]) -> bytes:
+    """(3, 300, 70000) becomes 03 | 01 03 | 02 2c01 | 04 70110100."""
+    sizes = [operator.index(size) for size in shape]
+    if len(sizes) > 255 or not all(0 <= size < 1 << 64 for size in sizes):
+        raise ValueError("a shape has at most 255 dimensions, each from 0 to 2**64 - 1")
+    packed = bytearray([len(sizes)])
+    for size in sizes:
+        width = next(width for width in _WIDTHS if size < 1 << 8 * width)
+        packed += bytes([width]) + size.to_bytes(width, "little")
+    return bytes(packed)
+
+
+def unpack_shape(packed_data: bytes) -> tuple[tuple[int, ...], int]:
+    """The shape at the start of `packed_data`, and the number of bytes that it takes."""
+    if not len(packed_data):
+        raise ValueError("a packed shape cannot be empty")
+    sizes, at = [], 1
+    for axis in range(packed_data[0]):
+        width = packed_data[at] if at < len(packed_data) else 0
+        if width not in _WIDTHS or at + width >= len(packed_data):
+            raise ValueError(f"the packed shape is truncated or invalid at dimension {axis}")
+        sizes.append(int.from_bytes(packed_data[at + 1 : at + 1 + width], "little"))
+        at += 1 + width
+    return tuple(sizes), at
 
 
 def pack_features(features: Any, quantize_bits: int = 4, save_bits: int = 8) -> Any:
