@@ -1,7 +1,8 @@
 """The weights to round. Each is read from where it lies, a part at a time, onto the device that does the work."""
 
 import math
-from collections.abc import Collection, Iterator
+import warnings
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -11,10 +12,10 @@ from ptwm_hf import limits, nn
 from ptwm_hf.codec.levels import DTYPES, matrix_columns
 from ptwm_hf.codec.nodes.node import windows
 from ptwm_hf.codec.tensors import extent
-from ptwm_hf.errors import PtwmError
+from ptwm_hf.errors import PtwmError, printable
 from ptwm_hf.layouts.base import Decoder, Layout, Table
 from ptwm_hf.layouts.device.layout import decode_to
-from ptwm_hf.layouts.joined import join, runs_of
+from ptwm_hf.layouts.joined import join, segments_of
 from ptwm_hf.layouts.plain import PlainLayout
 from ptwm_hf.layouts.source import Source
 from ptwm_hf.tensor.storage import Casts, Storage
@@ -77,7 +78,7 @@ def streamed(tensor: torch.Tensor, device: torch.device) -> CompressedTensor:
     casts: Casts = ()
     if is_kept(tensor) and tensor.is_contiguous() and tensor.dtype == tensor.store.dtype:
         (source, casts), start = tensor.store.snapshot(), int(tensor.storage_offset())
-        values = join(runs_of(source, start, start + tensor.numel()), tuple(tensor.shape)).values()
+        values = join(segments_of(source, start, start + tensor.numel()), tuple(tensor.shape)).values()
     else:
         values = PlainLayout.of(nn.plain(tensor.detach()))
     return CompressedTensor.over(Storage(Source(StreamedLayout(values, device)), casts), tensor.shape)
@@ -172,3 +173,12 @@ def place_of(tensor: torch.Tensor) -> tuple[str, int]:
     if is_kept(tensor):
         return f"kept {tensor.store.token}", int(tensor.storage_offset()) * tensor.itemsize
     return str(tensor.device), tensor.data_ptr()
+
+
+def listed(weights: Sequence[Weight]) -> str:
+    names = ", ".join(repr(weight.name) for weight in weights[:3])
+    return f"{names} and {len(weights) - 3} more" if len(weights) > 3 else names
+
+
+def warn(message: str) -> None:
+    warnings.warn(printable(message), stacklevel=2)
