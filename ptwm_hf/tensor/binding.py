@@ -14,7 +14,7 @@ from collections.abc import Callable, Hashable
 
 import torch
 
-from ptwm_hf.codec.native import huge_pages
+from ptwm_hf.codec.native import heap
 from ptwm_hf.layouts.base import Decoder, Layout, Matrix, Product, empty
 from ptwm_hf.tensor import probes
 from ptwm_hf.tensor.storage import Casts, Storage, cast
@@ -101,7 +101,7 @@ def scratch(count: int, dtype: torch.dtype, device: torch.device) -> torch.Tenso
 def _reserve() -> torch.Tensor:
     """Map a thread's scratch. Pages cost nothing until written, and a buffer that grew by malloc would leave holes."""
     buffer = torch.frombuffer(mmap.mmap(-1, _KEPT_SCRATCH, access=mmap.ACCESS_COPY), dtype=torch.uint8)
-    huge_pages.after_allocating(buffer.data_ptr(), _KEPT_SCRATCH)
+    heap.after_allocating(buffer.data_ptr(), _KEPT_SCRATCH)
     return buffer
 
 
