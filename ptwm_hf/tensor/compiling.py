@@ -14,8 +14,7 @@ from torch._ops import OpOverload
 
 from ptwm_hf.tensor.conversions import is_autocasting
 from ptwm_hf.tensor.dispatch import aten, shortcut
-from ptwm_hf.tensor.refusals import needs_plain
-from ptwm_hf.tensor.storage import BaseStorage, Storage
+from ptwm_hf.tensor.storage import BaseStorage, Storage, needs_plain
 from ptwm_hf.tensor.view import Geometry, KeptView, is_kept
 
 # What the operator can run, given the weight and then the other tensors.
@@ -93,7 +92,7 @@ def _run(name: str, weight: torch.Tensor, others: Sequence[torch.Tensor]) -> tor
 
 
 def _aligned(values: torch.Tensor) -> torch.Tensor:
-    """Compiled code takes an operator's result to start its own memory."""
+    """Copy `values` to the start of new memory, where compiled code expects an operator's result."""
     flat = values.as_strided((values.untyped_storage().nbytes() // values.itemsize - values.storage_offset(),), (1,))
     return flat.clone().as_strided(values.shape, values.stride())
 
@@ -168,7 +167,7 @@ def _index_select(func: OpOverload, weight: torch.Tensor, dim: int, indices: tor
 
 @shortcut(aten._to_copy.default, eager=False, traced=True)
 def _autocast(func: OpOverload, x: KeptView, dtype: torch.dtype | None = None, **options: object) -> object:
-    """Autocast's copy of a weight stays a handle too, or backward would save it."""
+    """Keep autocast's copy of a weight a handle too, or backward would save it."""
     store: BaseStorage = x.store
     assert isinstance(store, TracedStorage)
     stays = options.get("device") in (None, x.device) and options.get("memory_format") in (None, torch.preserve_format)

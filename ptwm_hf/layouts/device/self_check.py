@@ -1,7 +1,7 @@
-"""Trusts no kernel until it has given the CPU's results on its device.
+"""Checks each kernel on its device, against the CPU's results, before the kernel is trusted.
 
-A trial runs the very binary that a real call is about to, launched in the same way, on a specimen. A kernel that
-fails is given up alone.
+The check runs the very binary that a real call is about to, launched in the same way, on a sample. A kernel that
+fails is given up, and the others stay in use.
 """
 
 import functools
@@ -15,11 +15,11 @@ from ptwm_hf.codec.tensors import CPU, SAME_SIZE_INTEGER
 from ptwm_hf.errors import PtwmError, printable
 from ptwm_hf.layouts.base import Matrix, Table
 from ptwm_hf.layouts.device import backends, launch
-from ptwm_hf.layouts.device.kernel_layout import KernelLayout, Plan, Read
-from ptwm_hf.layouts.device.launch import Launch, Mode
+from ptwm_hf.layouts.device.kernel_layout import KernelLayout, KernelPlan, Read
+from ptwm_hf.layouts.device.launch import Launch, LaunchMode
 
-FEW_ROWS, MANY_ROWS = 10, 83  # of a specimen's matrices: for kernels that take a few rows at a time, and for blocks
-_results: dict[Hashable, Mode | None] = {}
+FEW_ROWS, MANY_ROWS = 10, 83  # of a sample's matrices: for kernels that take a few rows at a time, and for blocks
+_results: dict[Hashable, LaunchMode | None] = {}
 _warned: set[tuple[torch.device, str]] = set()
 
 
@@ -27,44 +27,51 @@ class WrongResult(Exception):
     pass
 
 
-def read_mode(layout: KernelLayout, read: Read) -> Mode | None:
-    """How to run the kernel for `read`, or None if it fails."""
+def read_mode(layout: KernelLayout, read: Read) -> LaunchMode | None:
+    """Return how to launch the kernel for `read`, or None if it fails its check."""
     question = layout.is_aligned(read.table.start, read.table.width), bool(read.picks)
-    trial = functools.partial(try_read, layout, *question)
-    return _chosen(layout, question, "decoding kernel", "torch's operators, which are much slower", trial, False)
+    check = functools.partial(try_read, layout, *question)
+    return _choose_mode(layout, question, "decoding kernel", "torch's operators, which are much slower", check, False)
 
 
-def product_mode(layout: KernelLayout, plan: Plan) -> Mode | None:
-    """How to run the kernel of `plan`, or None if it fails."""
-    trial = functools.partial(try_product, layout, plan)
-    return _chosen(layout, plan, "fused kernel", "the exact product, which is slower", trial, plan.has_ptx)
+def product_mode(layout: KernelLayout, plan: KernelPlan) -> LaunchMode | None:
+    """Return how to launch the kernel of `plan`, or None if it fails its check."""
+    check = functools.partial(try_product, layout, plan)
+    return _choose_mode(layout, plan, "fused kernel", "the exact product, which is slower", check, plan.has_ptx)
 
 
 def torch_reads(layout: KernelLayout) -> bool:
     """Whether the reference decoder works on the layout's device."""
 
-    def trial(mode: Mode) -> None:
+    def check(mode: LaunchMode) -> None:
         for gathers in (False, True):
             try_read(layout, True, gathers, None)
 
     return (
-        _chosen(layout, backends.TORCH, "decoder in torch", "the CPU, which is much slower", trial, False) is not None
+        _choose_mode(layout, backends.TORCH, "decoder in torch", "the CPU, which is much slower", check, False)
+        is not None
     )
 
 
-def _chosen(
-    layout: KernelLayout, variant: Hashable, what: str, fallback: str, trial: Callable[[Mode], None], has_ptx: bool
-) -> Mode | None:
+def _choose_mode(
+    layout: KernelLayout,
+    variant: Hashable,
+    what: str,
+    fallback: str,
+    check: Callable[[LaunchMode], None],
+    has_ptx: bool,
+) -> LaunchMode | None:
+    """Return the quickest mode in which `check` passes, and warn once of what failed. The answer is remembered."""
     device = layout.device
     if (key := (device, type(layout), layout.kind, variant)) in _results:
         return _results[key]
     if backends.is_capturing(device):
         raise PtwmError("a kernel is checked on its first use, so run the model once before capturing a CUDA graph")
 
-    def passes(mode: Mode, instead: str) -> bool:
+    def passes(mode: LaunchMode, instead: str) -> bool:
         try:
             if device.type != "meta":  # which has no values
-                trial(mode)
+                check(mode)
         except Exception as error:
             if _is_out_of_memory(error):
                 raise  # it says nothing about the kernel, which is tried again next time
@@ -74,22 +81,23 @@ def _chosen(
 
     failures: list[tuple[str, str]] = []
     mode = None
-    if launch.can_be_direct(device) and passes(Mode(is_direct=True), "Triton's public launch, which is slower"):
-        mode = Mode(is_direct=True)
-    elif passes(Mode(), fallback):
-        mode = Mode()
+    if launch.can_be_direct(device) and passes(LaunchMode(is_direct=True), "Triton's public launch, which is slower"):
+        mode = LaunchMode(is_direct=True)
+    elif passes(LaunchMode(), fallback):
+        mode = LaunchMode()
     if mode and has_ptx and backends.has_ptx(device) and passes(mode._replace(uses_ptx=True), "its twin without PTX"):
         mode = mode._replace(uses_ptx=True)
-    for cause, instead in failures[-1:]:
+    if failures:
+        cause, instead = failures[-1]
         if (device, cause) not in _warned:  # a missing C compiler fails every kernel
             _warned.add((device, cause))
             warnings.warn(f"ptwm_hf's {what} fails on {device} ({cause}); using {instead}", stacklevel=1)
     return _results.setdefault(key, mode)
 
 
-def try_read(layout: KernelLayout, is_aligned: bool, gathers: bool, mode: Mode | None) -> None:
-    """Without a `mode`, it tries the reference decoder."""
-    specimen, values = layout.specimen(FEW_ROWS, is_aligned, is_finite=False)
+def try_read(layout: KernelLayout, is_aligned: bool, gathers: bool, mode: LaunchMode | None) -> None:
+    """Raise WrongResult unless the sample is decoded exactly. Without a `mode`, try the reference decoder."""
+    sample, values = layout.sample(FEW_ROWS, is_aligned, is_finite=False)
     values = values.flatten(0, 1).view(SAME_SIZE_INTEGER[values.itemsize])
     width, count = values.shape[1], FEW_ROWS + 1
     table, picks = Table(width, count, width), torch.tensor([3, 0, count - 1, 3], device=CPU)
@@ -99,7 +107,7 @@ def try_read(layout: KernelLayout, is_aligned: bool, gathers: bool, mode: Mode |
     else:
         cases = [(Read(Table(width, 1, count * width)), slice(count), slice(count))]
     for read, targets, rows in cases:
-        run: Launch = specimen.bind_read_kernel(read, mode) if mode else functools.partial(specimen.read_by_torch, read)
+        run: Launch = sample.bind_read_kernel(read, mode) if mode else functools.partial(sample.read_by_torch, read)
         expected = torch.ones_like(values)
         expected[targets] = values[1:][rows]
         for _ in range(_calls(mode)):
@@ -109,38 +117,39 @@ def try_read(layout: KernelLayout, is_aligned: bool, gathers: bool, mode: Mode |
                 raise WrongResult(f"wrong {layout.dtype} weights")
 
 
-def try_product(layout: KernelLayout, plan: Plan, mode: Mode) -> None:
-    specimen, values = layout.specimen(MANY_ROWS if plan.rows > FEW_ROWS else FEW_ROWS, plan.is_aligned, is_finite=True)
+def try_product(layout: KernelLayout, plan: KernelPlan, mode: LaunchMode) -> None:
+    """Raise WrongResult unless the sample's product is within the error of summing in float32."""
+    sample, values = layout.sample(MANY_ROWS if plan.rows > FEW_ROWS else FEW_ROWS, plan.is_aligned, is_finite=True)
     stack = values[1:].transpose(1, 2) if plan.transposed else values[1:]
     (_, inputs, outputs), device, random = stack.shape, layout.device, np.random.default_rng(1)
     count = 2 if plan.vectors == 1 else max(plan.vectors - 1, 2)
     # Powers of two, so that a kernel which scales its inputs adds no error, and one wrong bit of a weight shows.
     x = torch.from_numpy(random.choice([-2, -1, -0.5, 0.5, 1, 2], (count, inputs))).to(layout.dtype)
     bias = torch.from_numpy(random.normal(size=outputs)).to(layout.dtype)
-    experts = torch.arange(1, count + 1, device=CPU) % 2 * plan.is_routed
+    experts = torch.arange(1, count + 1, device=CPU) % (2 if plan.is_routed else 1)
     matrices = stack.double()
     exact = torch.stack([vector @ matrices[expert] for vector, expert in zip(x.double(), experts, strict=True)])
     magnitudes = matrices.abs().sum(1)[experts]
-    product = specimen.bind_product_kernel(
+    product = sample.bind_product_kernel(
         plan, Matrix(inputs * outputs, inputs, outputs, plan.transposed), (count,), mode
     )
     for call in range(_calls(mode)):
         has_bias = not plan.is_routed and call == _calls(mode) - 1
         routing = [experts.to(device)] if plan.is_routed else []
         found = product(x.to(device), bias.to(device) if has_bias else None, *routing).cpu().double()
-        expected = exact + bias.double() * has_bias
+        expected = exact + bias.double() if has_bias else exact
         allowed = torch.finfo(layout.dtype).eps * expected.abs() + 2.0**-18 * magnitudes + 2.0**-24
         if not ((found - expected).abs() <= allowed).all():
             raise WrongResult(f"a wrong {layout.dtype} product")
 
 
-def _calls(mode: Mode | None) -> int:
-    """A direct launch begins with its second call."""
+def _calls(mode: LaunchMode | None) -> int:
+    """Return how many calls a check needs. A direct launch begins with its second call."""
     return 2 if mode and mode.is_direct else 1
 
 
 def _is_out_of_memory(error: Exception) -> bool:
-    """Only CUDA's allocator has a class for it; the driver, Triton and MPS have words."""
+    """Recognise a lack of memory. Only CUDA's allocator has a class for it; the driver, Triton and MPS have words."""
     words = str(error).lower()
     return (
         isinstance(error, torch.OutOfMemoryError | MemoryError) or "out of memory" in words or "enough memory" in words
