@@ -66,7 +66,7 @@ def run_line(line):
 
 
 @pytest.mark.xdist_group("docs")
-@pytest.mark.parametrize("page", filter(examples_of, PAGES), ids=lambda page: page.stem)
+@pytest.mark.parametrize("page", [page for page in PAGES if examples_of(page)], ids=lambda page: page.stem)
 def test_examples_run(page, tiny_repos, hub, tmp_path, monkeypatch):
     for repo, files in tiny_repos.items():
         hub.commit(repo, files)
