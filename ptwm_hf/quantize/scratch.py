@@ -21,8 +21,7 @@ from ptwm_hf.codec.blob import Blob
 from ptwm_hf.codec.levels import Levels, reopening
 from ptwm_hf.codec.native.engine import Engine, memory_at
 from ptwm_hf.codec.pages import RemotePages
-from ptwm_hf.codec.tensors import CPU, bytes_of
-from ptwm_hf.codec.views import extent
+from ptwm_hf.codec.tensors import CPU, bytes_of, extent
 from ptwm_hf.layouts.base import Decoder, Layout
 from ptwm_hf.layouts.device.layout import decode_to
 
