@@ -1,22 +1,26 @@
-"""Weights that stay in their checkpoint's files, and are read from there long after the load."""
+"""Weights that Accelerate leaves in their checkpoint's files, and reads from there long after the load."""
 
 import os
 from collections.abc import Callable, Iterator
+from pathlib import Path
 from typing import Any, Self
 
 import torch
 
+from ptwm_hf.api import files
+from ptwm_hf.checkpoint import disk, names
 from ptwm_hf.checkpoint.weight_sets import Opener
 from ptwm_hf.errors import PtwmError
 
-FILE = "safetensors_file"
+Entry = dict[str, Any]  # Accelerate's record of one offloaded weight
+FILE, NAME = "safetensors_file", "weight_name"  # its keys
 
 
 class BoundPath(str):
-    """A path that carries the way to open it: where its base model is, and which token and cache reach that.
+    """A path that knows how to open its file: where its base model is, and which token and cache reach that.
 
-    Accelerate keeps a path for each offloaded weight, and hands it to `safe_open` at each use. So every model
-    holds its own way, and it survives copies and pickles if `opener` does.
+    Accelerate keeps a path for each offloaded weight, and hands it to `safe_open` at each use. So each model holds its
+    own options, through copies and pickles. Pickled models name this class and its attributes.
     """
 
     opener: Callable[[], Opener]
@@ -25,20 +29,30 @@ class BoundPath(str):
     @classmethod
     def of(cls, path: str, opener: Callable[[], Opener]) -> Self:
         bound = cls(path)
-        bound.opener, bound._stamp = opener, _stamp(path)
+        bound.opener, bound._stamp = opener, _size_and_time(path)
         return bound
 
     def refuse_if_replaced(self) -> None:
-        if _stamp(self) != self._stamp:
+        if _size_and_time(self) != self._stamp:
             raise PtwmError(f"{self}: a save has replaced it since the model was loaded; load the model again")
 
 
-def entries(model: torch.nn.Module) -> Iterator[dict[str, Any]]:
-    """Accelerate's record of each weight that it reads from a checkpoint: its `FILE`, and its "weight_name" there."""
-    hooks = (getattr(module, "_hf_hook", None) for module in model.modules())
-    maps = (getattr(hook, "weights_map", None) for held in hooks for hook in getattr(held, "hooks", [held]))
-    indexes = {id(index): index for held in maps if (index := getattr(getattr(held, "dataset", None), "index", None))}
-    return (entry for index in indexes.values() for entry in index.values() if entry.get(FILE))
+def entries(model: torch.nn.Module) -> Iterator[Entry]:
+    """Yield Accelerate's record of each weight that the model reads from a checkpoint."""
+    indexes = {}  # many hooks share one
+    for module in model.modules():
+        outer_hook = getattr(module, "_hf_hook", None)
+        for hook in getattr(outer_hook, "hooks", [outer_hook]):
+            dataset = getattr(getattr(hook, "weights_map", None), "dataset", None)
+            if index := getattr(dataset, "index", None):
+                indexes[id(index)] = index
+    for index in indexes.values():
+        yield from (entry for entry in index.values() if entry.get(FILE))
+
+
+def entries_in(model: torch.nn.Module, folder: Path) -> list[Entry]:
+    """Return the records of the weights that the model reads from `folder`."""
+    return [entry for entry in entries(model) if disk.is_same(Path(entry[FILE]).parent, folder)]
 
 
 def bind(model: torch.nn.Module, opener: Callable[[], Opener]) -> None:
@@ -47,5 +61,18 @@ def bind(model: torch.nn.Module, opener: Callable[[], Opener]) -> None:
         entry[FILE] = BoundPath.of(entry[FILE], opener)
 
 
-def _stamp(path: str) -> tuple[int, int]:
-    return (status := os.stat(path)).st_size, status.st_mtime_ns
+def follow_save(model: torch.nn.Module, folder: Path, written: list[str], opener: Callable[[], Opener]) -> None:
+    """Point the weights that the model reads from `folder` at the files that a save has just `written` there."""
+    stale = entries_in(model, folder)
+    if not stale:
+        return
+    shards = [files.open_shard(folder / name) for name in written if name.endswith(names.SUFFIX)]
+    path_of = {name: str(shard.source.path) for shard in shards for name in shard.specs}
+    for entry in stale:
+        if path := path_of.get(entry.get(NAME, "")):
+            entry[FILE] = BoundPath.of(path, opener)
+
+
+def _size_and_time(path: str) -> tuple[int, int]:
+    status = os.stat(path)
+    return status.st_size, status.st_mtime_ns

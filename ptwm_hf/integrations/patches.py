@@ -26,7 +26,7 @@ CALLBACK = "PtwmCallback"
 
 
 def _asks_to_compress(model: object, /, *args: object, **kwargs: object) -> bool:
-    from ptwm_hf.settings import saves_compressed
+    from ptwm_hf.save_settings import saves_compressed
 
     return bool(kwargs.get("compress", COMPRESS.get() or saves_compressed(model)))
 
@@ -141,7 +141,7 @@ _DIFFUSERS = [
         "diffusers.loaders.single_file", "FromSingleFileMixin.from_single_file", "diffusers.pipelines:from_single_file"
     ),
     _save(_PIPELINES, "DiffusionPipeline.save_pretrained", "diffusers.pipelines:save_pretrained", needed_for=None),
-    _push(_PIPELINES, "DiffusionPipeline.push_to_hub", "diffusers.saving:push_to_hub"),
+    _push(_PIPELINES, "DiffusionPipeline.push_to_hub", "diffusers.pipelines:push_to_hub"),
     Patch(_MODULAR, "ModularPipeline.load_components", "diffusers.pipelines:load_components"),
     Patch(
         _MODULAR, "ModularPipeline.save_pretrained", "diffusers.pipelines:save_modular", is_needed_by=_asks_to_compress

@@ -1,4 +1,4 @@
-"""Handlers for a model's `from_pretrained`: they take our config aside, and check and read the checkpoint."""
+"""Handlers for a model's `from_pretrained` and `from_single_file`."""
 
 from __future__ import annotations
 
@@ -11,12 +11,10 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 import torch
 
 from ptwm_hf.api import files
-from ptwm_hf.checkpoint import guard, names
+from ptwm_hf.checkpoint import names
 from ptwm_hf.container.marks import is_marked
-from ptwm_hf.hub.bases import Access
-from ptwm_hf.integrations import defaults, opening, writing
-from ptwm_hf.integrations.diffusers import LOADING, MODELING
-from ptwm_hf.integrations.mechanism import Feature, patch
+from ptwm_hf.integrations import loading
+from ptwm_hf.integrations.patches import LOADING, require
 from ptwm_hf.integrations.state import LOAD, Load
 
 if TYPE_CHECKING:
@@ -24,20 +22,20 @@ if TYPE_CHECKING:
 
     Loaded: TypeAlias = ModelMixin | tuple[ModelMixin, dict[str, object]]
 
-WEIGHTS = "diffusion_pytorch_model"
+STEM = "diffusion_pytorch_model"  # what diffusers calls a model's weights
 Tensors = dict[str, torch.Tensor]
 
 
-class _PathInLoad(str):
-    """It holds its load, because diffusers may read shards on other threads."""
+class _ShardPath(str):
+    """The path of an opened shard. It holds its load, because diffusers may read on threads that do not see `LOAD`."""
 
     load: Load
 
 
-@patch(MODELING, "ModelMixin.from_pretrained", LOADING)
 def from_pretrained(original: Callable[..., Loaded], cls: type[ModelMixin], /, *args: Any, **kwargs: Any) -> Loaded:
+    """Run the load of a model from a folder or repo."""
     name = args[0] if args else kwargs.get("pretrained_model_name_or_path")
-    with running(name, kwargs, LOADING) as load, opening.watch(load, WEIGHTS).checking():
+    with new_load(name, kwargs) as load, loading.watch(load, STEM).checking():
         if load.keeps_compressed and kwargs.get("offload_state_dict") is None:
             kwargs["offload_state_dict"] = False  # which would read every weight back plain
         result = original(cls, *args, **kwargs)
@@ -45,7 +43,18 @@ def from_pretrained(original: Callable[..., Loaded], cls: type[ModelMixin], /, *
         return result
 
 
-@patch(MODELING, "_get_checkpoint_shard_files", LOADING)
+def model_from_single_file(original: Callable[..., ModelMixin], cls: type, /, *args: Any, **kwargs: Any) -> ModelMixin:
+    """Run the load of a model from one file, or from its tensors."""
+    source = args[0] if args else kwargs.get("pretrained_model_link_or_path_or_dict")
+    if isinstance(source, dict) and LOAD.get():  # a part of a pipeline's file, whose load is running
+        return original(cls, *args, **kwargs)
+    with new_load(source, kwargs) as load:
+        with keeping_copies(load):
+            model = original(cls, *args, **kwargs)
+        finish(model, load)
+        return model
+
+
 def find_shards(
     original: Callable[..., tuple[list[str], object]],
     pretrained_model_name_or_path: str | os.PathLike[str],
@@ -53,33 +62,39 @@ def find_shards(
     *args: Any,
     **kwargs: Any,
 ) -> tuple[object, ...]:
+    """Check the shards against their index, before any is read."""
     found = original(pretrained_model_name_or_path, index_filename, *args, **kwargs)
-    if not (load := LOAD.get()):
+    load = LOAD.get()
+    if not load:
         return found
-    _open(load, found[0], Path(index_filename))
-    paths = [_PathInLoad(path) for path in found[0]]
-    for path in paths:
+    _open_if_ours(load, found[0], Path(index_filename))
+    shard_paths = [_ShardPath(path) for path in found[0]]
+    for path in shard_paths:
         path.load = load
-    return paths, *found[1:]
+    return shard_paths, *found[1:]
 
 
-@patch("diffusers.models.model_loading_utils", "load_state_dict", LOADING, everywhere=True)
 def load_state_dict(
     original: Callable[..., Tensors], checkpoint_file: str | os.PathLike[str] | Tensors, *args: Any, **kwargs: Any
 ) -> Tensors:
-    """diffusers reads a whole file at once, and replaces any error with one that names no cause."""
+    """Read a weight file, as kept tensors if the load asks for that.
+
+    Even to decode, this does not go through diffusers, which would replace any error with one that names no cause.
+    """
     if isinstance(checkpoint_file, dict):
         return original(checkpoint_file, *args, **kwargs)
-    load = checkpoint_file.load if isinstance(checkpoint_file, _PathInLoad) else LOAD.get()
-    if load and not isinstance(checkpoint_file, _PathInLoad):
-        _open(load, [os.fspath(checkpoint_file)], None)
+    load: Load | None
+    if isinstance(checkpoint_file, _ShardPath):
+        load = checkpoint_file.load
+    elif load := LOAD.get():
+        _open_if_ours(load, [os.fspath(checkpoint_file)], None)
     shard = load.shard_at(checkpoint_file) if load else None
     if load and load.keeps_compressed:
         from ptwm_hf.integrations.diffusers import kept_weights
 
         if shard:
             return kept_weights.read(shard, load)
-        return kept_weights.compressed(original(checkpoint_file, *args, **kwargs))
+        return kept_weights.compress_state_dict(original(checkpoint_file, *args, **kwargs))
     if not shard and is_marked(checkpoint_file):
         shard = files.open_shard(checkpoint_file)
     if shard and shard.format != "safetensors":
@@ -88,48 +103,50 @@ def load_state_dict(
 
 
 @contextlib.contextmanager
-def running(name: object, arguments: dict[str, Any], feature: Feature) -> Iterator[Load]:
-    """A load, whose config is taken out of `arguments`."""
-    load = Load(name if isinstance(name, str | os.PathLike) else None, arguments)
-    if config := opening.as_config(arguments.get("quantization_config")):
-        feature.require()
+def new_load(source: object, arguments: dict[str, Any]) -> Iterator[Load]:
+    """Run the block as a load of `source`. A PtwmConfig is taken out of the call's `arguments`."""
+    load = Load(source if isinstance(source, str | os.PathLike) else None, arguments)
+    if config := loading.as_config(arguments.get("quantization_config")):
+        require("diffusers", LOADING)
         load.config, arguments["quantization_config"] = config, None
     elif arguments.get("quantization_config") is None and not _is_tensor_parallel(arguments):
-        defaults.apply(load)
+        load.apply_run_options()
     if load.keeps_compressed and _is_tensor_parallel(arguments):
         raise ValueError("keep_compressed cannot be combined with tensor parallelism")
-    token = LOAD.set(load)
-    try:
+    with loading.running(load, "diffusers"):
         yield load
-    except ValueError as error:
-        if guard.OPENING in str(error):
-            LOADING.require()
-        raise
-    finally:
-        LOAD.reset(token)
-        load.shards.clear()
+
+
+def keeping_copies(load: Load) -> contextlib.AbstractContextManager[object]:
+    """Keep the copies compressed that the block makes of kept weights, as it converts a single file's."""
+    if not load.keeps_compressed:
+        return contextlib.nullcontext()
+    from ptwm_hf.integrations.diffusers.kept_weights import CompressCopies
+
+    return CompressCopies()
 
 
 def finish(model: torch.nn.Module, load: Load) -> None:
+    """Complete the load of a model that diffusers has built."""
     if load.config and load.keeps_compressed:
         from ptwm_hf.integrations.diffusers import kept_weights
 
         kept_weights.finish(model, load.config, load)
-    writing.remember(model, None if load.is_default else load.config, load.shards.values(), Access.of(load.arguments))
+    loading.finish(model, load)
 
 
-def _open(load: Load, paths: list[str], index: Path | None) -> None:
+def _open_if_ours(load: Load, paths: list[str], index: Path | None) -> None:
+    """Open and check the files, if they are compressed or are to be kept so."""
     if load.keeps_compressed and load.is_quantized:
-        if not load.is_default:
-            raise ValueError(
-                "keep_compressed cannot be combined with a quantized model, whose kernels need plain memory"
-            )
+        if not load.is_config_from_run:
+            raise ValueError(loading.QUANTIZED_CANNOT_BE_KEPT)
         load.config = None
-    is_readable = all(names.is_safetensors(os.fspath(path)) and os.path.isfile(path) for path in paths)
-    if is_readable and (load.guarded or load.keeps_compressed or any(map(is_marked, paths))):
-        opening.open_checkpoint(load, paths, index)
+    are_safetensors = all(names.is_safetensors(os.fspath(path)) and os.path.isfile(path) for path in paths)
+    if are_safetensors and (load.is_guarded or load.keeps_compressed or any(map(is_marked, paths))):
+        loading.open_checkpoint(load, paths, index)
 
 
 def _is_tensor_parallel(arguments: dict[str, Any]) -> bool:
     config = arguments.get("parallel_config")
-    return getattr(getattr(config, "tensor_parallel_config", config), "tp_degree", 1) > 1
+    config = getattr(config, "tensor_parallel_config", config)
+    return getattr(config, "tp_degree", 1) > 1

@@ -15,8 +15,8 @@ from transformers.quantizers.base import HfQuantizer
 
 from ptwm_hf.config import METHOD_NAME, PtwmConfig
 from ptwm_hf.errors import BackendUnavailableError
+from ptwm_hf.integrations.patches import KEEPING, LOADING, require
 from ptwm_hf.integrations.state import LOAD
-from ptwm_hf.integrations.transformers import KEEPING
 
 if TYPE_CHECKING:
     from transformers import PreTrainedModel
@@ -25,35 +25,38 @@ if TYPE_CHECKING:
 
 
 class PtwmQuantizer(HfQuantizer):
+    """Passes transformers' hooks on to a `KeptLoad`."""
+
     quantization_config: PtwmConfig
-    _kept: KeptLoad | None = None
+    _kept_load: KeptLoad | None = None
 
     def validate_environment(self, *args: Any, **kwargs: Any) -> None:
-        KEEPING.require()
+        require("transformers", KEEPING, LOADING)
 
     def preprocess_model(self, model: PreTrainedModel, dtype: torch.dtype | None = None, **kwargs: Any) -> None:
-        if LOAD.get() is None:
+        load = LOAD.get()
+        if load is None:
             raise BackendUnavailableError("another library has replaced our from_pretrained; call ptwm_hf.install()")
-        self._of(model).start(LOAD.get(), dtype)
+        self._load_of(model).start(load, dtype)
 
     def postprocess_model(self, model: PreTrainedModel, **kwargs: Any) -> PreTrainedModel:
         vars(model).pop("hf_quantizer", None)
-        self._of(model).finish()
+        self._load_of(model).finish()
         return model
 
     def param_needs_quantization(self, model: PreTrainedModel, param_name: str, **kwargs: Any) -> bool:
-        return self._of(model).takes_over(param_name)
+        return self._load_of(model).takes_over(param_name)
 
     def get_quantize_ops(self) -> KeptLoad | None:
-        return self._kept
+        return self._kept_load
 
     def param_element_size(self, model: PreTrainedModel, param_name: str, param: torch.Tensor) -> float:
         if not isinstance(param, torch.nn.Parameter):  # a buffer, and `model` may be just its module
             return param.itemsize
-        return self._of(model).plan.element_size(param_name, param)
+        return self._load_of(model).sizes.element_size(param_name, param)
 
     def adjust_max_memory(self, max_memory: dict[int | str, int]) -> dict[int | str, int]:
-        return self._kept.plan.less_scratch(max_memory) if self._kept else max_memory
+        return self._kept_load.sizes.without_scratch(max_memory) if self._kept_load else max_memory
 
     def is_serializable(self, *args: Any, **kwargs: Any) -> bool:
         return True
@@ -62,12 +65,12 @@ class PtwmQuantizer(HfQuantizer):
     def is_trainable(self) -> bool:
         return True
 
-    def _of(self, model: PreTrainedModel) -> KeptLoad:
-        from ptwm_hf.integrations.transformers.kept_weights import KeptLoad
+    def _load_of(self, model: PreTrainedModel) -> KeptLoad:
+        from ptwm_hf.integrations.transformers.kept_weights import KeptLoad  # which plain loads never import
 
-        if self._kept is None or self._kept.model is not model:
-            self._kept = KeptLoad(model, self.quantization_config)
-        return self._kept
+        if self._kept_load is None or self._kept_load.model is not model:
+            self._kept_load = KeptLoad(model, self.quantization_config)
+        return self._kept_load
 
 
 register_quantization_config(METHOD_NAME)(PtwmConfig)

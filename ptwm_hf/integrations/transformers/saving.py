@@ -11,121 +11,97 @@ from typing import TYPE_CHECKING, Any
 
 import torch.distributed
 
-from ptwm_hf.api.kept import saves_compressed
-from ptwm_hf.api.settings import Settings
-from ptwm_hf.checkpoint import guard, names
+from ptwm_hf.checkpoint import names
 from ptwm_hf.checkpoint.tree import Folder
-from ptwm_hf.integrations import writing
-from ptwm_hf.integrations.mechanism import patch
-from ptwm_hf.integrations.state import COMPRESS
-from ptwm_hf.integrations.transformers import GUARDING, MODELING, PUSHING, SAVING, configs
+from ptwm_hf.integrations import configs, saving
+from ptwm_hf.integrations.patches import SAVING, require
+from ptwm_hf.save_settings import SaveSettings, saves_compressed
 
 if TYPE_CHECKING:
     from huggingface_hub import CommitInfo
     from transformers import PreTrainedModel
 
-    from ptwm_hf.api.settings import Compress
     from ptwm_hf.hub.publishing import Push
+    from ptwm_hf.save_settings import Compress
 
 
-def _is_asked(model: PreTrainedModel, /, *args: object, **kwargs: object) -> bool:
-    return bool(kwargs.get("compress", saves_compressed(model)))
-
-
-@patch(MODELING, "PreTrainedModel.save_pretrained", SAVING, uses=("save_directory", "push_to_hub"), asked_by=_is_asked)
 def save_pretrained(
     original: Callable[..., None], model: PreTrainedModel, *args: Any, compress: Compress = None, **kwargs: Any
 ) -> None:
-    call = inspect.signature(original).bind(model, *args, **kwargs)
-    given, destination = call.arguments, Path(call.arguments["save_directory"]).expanduser()
+    """Save the model as `compress` says, or else as its own settings do."""
+    save = saving.ModelSave(original, model, args, kwargs, compress, "model")
     # An adapter is small, and stock PEFT has to read it; a distributed checkpoint is torch's own format.
-    if getattr(model, "_hf_peft_config_loaded", False) or given.get("distributed_checkpoint"):
+    if _has_adapter(model) or save.arguments.get("distributed_checkpoint"):
         if compress:
             raise ValueError("compress= applies to whole models, not to adapters or distributed checkpoints")
         return original(model, *args, **kwargs)
-    compress = COMPRESS.get() if compress is None else compress
-    settings = Settings.of(model, compress, given.get("token"))
-    is_ours = compress is not None or saves_compressed(model)
-    if not is_ours and not writing.needs_staging(destination, model):
+    if save.can_be_left_to_library():
         return original(model, *args, **kwargs)
-    if settings.recipe:
-        SAVING.require()
-    is_pushed, given["push_to_hub"] = given.get("push_to_hub"), False
+    if save.settings.recipe:
+        require("transformers", SAVING)
 
-    def run(folder: Path | str) -> None:
-        given["save_directory"] = str(folder)
-        original(*call.args, **call.kwargs)
-
-    if _is_writer(model, given.get("is_main_process", True)):
-        options = {"repo_id": os.path.basename(os.path.abspath(destination)), "token": given.get("token")}
-        push = _begin_push(model, settings, options | given.get("kwargs", {})) if is_pushed else None
-        family = ".".join(filter(None, ["model", given.get("variant")]))
-        written = writing.save(model, destination, family, run, settings, model.num_parameters())
-        if push:
-            _upload(push, destination, written)
-            if not (destination / "README.md").exists():
-                (destination / "README.md").write_text(push.card, encoding="utf-8")
+    if not _is_writing_rank(model, save.arguments.get("is_main_process", True)):
+        save.run_without_writing()
+    elif save.arguments.get("push_to_hub"):
+        _write_and_push(model, save)
     else:
-        with tempfile.TemporaryDirectory() as nowhere:  # it still has to take part in gathering the weights
-            run(nowhere)
-    if is_ours and _is_sharded(model):
+        save.write(model.num_parameters())
+    if save.has_settings and _is_spread_over_ranks(model):
         torch.distributed.barrier()  # transformers' own comes before the files are in place
     return None
 
 
-@patch(MODELING, "PreTrainedModel.push_to_hub", PUSHING, uses=("repo_id",), asked_by=_is_asked)
 def push_to_hub(
     original: Callable[..., object], model: PreTrainedModel, *args: Any, compress: Compress = None, **kwargs: Any
 ) -> object:
-    settings = Settings.of(model, compress, kwargs.get("token"))
-    is_adapter = getattr(model, "_hf_peft_config_loaded", False)
-    if (compress is None and not saves_compressed(model)) or (is_adapter and not compress):
+    """Save the model to a temporary folder as `save_pretrained` would, and push that."""
+    settings = SaveSettings.of(model, compress, kwargs.get("token"))
+    if (compress is None and not saves_compressed(model)) or (_has_adapter(model) and not compress):
         return original(model, *args, **kwargs)
-    _, *given = inspect.signature(original).bind(model, *args, **kwargs).arguments.items()
-    options = dict(given)
-    saving = {"max_shard_size": options.pop("max_shard_size", None) or "50GB", "token": options.get("token")}
+    options = _arguments_by_name(original, model, *args, **kwargs)
+    max_shard_size = options.pop("max_shard_size", None) or "50GB"
     push = _begin_push(model, settings, options)
     with tempfile.TemporaryDirectory() as folder:
-        model.save_pretrained(folder, compress=compress, **saving)
+        model.save_pretrained(folder, compress=compress, max_shard_size=max_shard_size, token=options.get("token"))
         written = Folder(folder).names()
         return _upload(push, Path(folder), written) if written else None
 
 
-@patch(MODELING, "PreTrainedModel._upload_modified_files", GUARDING, uses=("files_timestamps",))
 def upload_plain(
     original: Callable[..., object], model: PreTrainedModel, working_dir: str, repo_id: str, *args: Any, **kwargs: Any
 ) -> object:
-    """transformers' own push, unless the repo has compressed weights: they would stay, unguarded, and could win."""
-    options = dict(
-        list(inspect.signature(original).bind(model, working_dir, repo_id, *args, **kwargs).arguments.items())[2:]
+    """Take over a plain push if the repo has compressed weights, which would stay, unguarded, and could win."""
+    options = _arguments_by_name(original, model, working_dir, repo_id, *args, **kwargs)
+    folder, times_before = Path(options.pop("working_dir")), options.pop("files_timestamps")
+    written = [name for name in os.listdir(folder) if os.path.getmtime(folder / name) > times_before.get(name, 0)]
+    replaces_compressed = any(map(names.is_main, written)) and configs.has_guard(
+        configs.read_from_repo(repo_id, names.CONFIG, options.get("revision"), options.get("token"))
     )
-    folder, before = Path(working_dir), options.pop("files_timestamps")
-    written = [name for name in os.listdir(folder) if os.path.getmtime(folder / name) > before.get(name, 0)]
-    config = (
-        configs.config_of(repo_id, options.get("revision"), options.get("token"))
-        if any(map(names.is_main, written))
-        else None
-    )
-    if guard.OPENING.encode() not in (config or b""):
+    if not replaces_compressed:
         return original(model, working_dir, repo_id, *args, **kwargs)
     files = [name for name in Folder(folder).names() if name.partition("/")[0] in written]
-    return _upload(_begin_push(model, Settings(None), options), folder, files)
+    return _upload(_begin_push(model, SaveSettings(None), options), folder, files)
 
 
-def _begin_push(model: PreTrainedModel, settings: Settings, options: dict[str, Any]) -> Push:
+def _write_and_push(model: PreTrainedModel, save: saving.ModelSave) -> None:
+    options = {"repo_id": os.path.basename(os.path.abspath(save.destination)), "token": save.arguments.get("token")}
+    push = _begin_push(model, save.settings, options | save.arguments.get("kwargs", {}))
+    written = save.write(model.num_parameters())
+    _upload(push, save.destination, written)
+    card = save.destination / "README.md"
+    if not card.exists():
+        card.write_text(push.card, encoding="utf-8")
+
+
+def _begin_push(model: PreTrainedModel, settings: SaveSettings, options: dict[str, Any]) -> Push:
     import huggingface_hub
     import transformers
 
-    from ptwm_hf.hub.publishing import Push, refuse_local_base
-
-    if settings.recipe:
-        refuse_local_base(settings.base_model)
-    tags, name = options.get("tags") or [], type(model).__name__
-    tags = [*(model.model_tags or []), *([tags] if isinstance(tags, str) else tags)]
-    message = options.get("commit_message") or f"Upload {'model' if 'Model' in name else name}"
+    tags = options.get("tags") or []
+    if isinstance(tags, str):
+        tags = [tags]
     api = huggingface_hub.HfApi(library_name="transformers", library_version=transformers.__version__)
-    options = options | {"tags": tags, "commit_message": message}
-    return Push(api=api, **options)
+    return saving.begin_push(model, [settings], options | {"tags": [*(model.model_tags or []), *tags]}, api)
 
 
 def _upload(push: Push, folder: Path, written: list[str]) -> CommitInfo:
@@ -134,14 +110,27 @@ def _upload(push: Push, folder: Path, written: list[str]) -> CommitInfo:
     return push.upload(folder, written, lambda: create_and_tag_model_card(push.repo, token=push.token).content)
 
 
-def _is_sharded(model: PreTrainedModel) -> bool:
-    """Whether the model's weights are spread over ranks, all of which therefore call `save_pretrained`."""
-    layout = getattr(model.config, "distributed_config", None)
-    sizes = [getattr(model, "_tp_size", None), *(getattr(layout, f"{kind}_size", None) for kind in ("tp", "dp", "ep"))]
+def _arguments_by_name(method: Callable[..., object], /, *args: object, **kwargs: object) -> dict[str, Any]:
+    """Return the arguments of a call of `method`, without its `self`."""
+    _self, *arguments = inspect.signature(method).bind(*args, **kwargs).arguments.items()
+    return dict(arguments)
+
+
+def _has_adapter(model: PreTrainedModel) -> bool:
+    return bool(getattr(model, "_hf_peft_config_loaded", False))
+
+
+def _is_spread_over_ranks(model: PreTrainedModel) -> bool:
+    """Tell whether the model's weights are spread over ranks, all of which therefore call `save_pretrained`."""
+    config = getattr(model.config, "distributed_config", None)
+    sizes = [getattr(config, name, None) for name in ("tp_size", "dp_size", "ep_size")]
+    sizes.append(getattr(model, "_tp_size", None))
     return any(isinstance(size, int) and size > 1 for size in sizes) and torch.distributed.is_initialized()
 
 
-def _is_writer(model: PreTrainedModel, is_main_process: bool) -> bool:
+def _is_writing_rank(model: PreTrainedModel, is_main_process: bool) -> bool:
     if hasattr(model, "should_save_on_this_rank"):
         return bool(model.should_save_on_this_rank(is_main_process))
-    return is_main_process and not (_is_sharded(model) and torch.distributed.get_rank())
+    if _is_spread_over_ranks(model):
+        return is_main_process and torch.distributed.get_rank() == 0
+    return is_main_process
