@@ -12,7 +12,7 @@ import torch
 from safetensors import SafetensorError
 
 from ptwm_hf import progress
-from ptwm_hf.api.kept import is_compressed
+from ptwm_hf.api import is_compressed
 from ptwm_hf.checkpoint.safeguard import Safeguard
 from ptwm_hf.checkpoint.staging import replacing
 from ptwm_hf.checkpoint.weight_sets import Opener
@@ -39,7 +39,7 @@ class SafeSlice:
     """A tensor that is not read yet. Indexing it decodes only the blocks that the index touches."""
 
     def __init__(self, stored: StoredTensor, file: "SafeFile") -> None:
-        self.stored, self._device, self._as_numpy = stored, file.device, file.as_numpy
+        self.stored, self.target_device, self._as_numpy = stored, file.device, file.as_numpy
 
     def get_shape(self) -> list[int]:
         return list(self.stored.spec.file_shape)
@@ -48,15 +48,15 @@ class SafeSlice:
         return self.stored.spec.tag or self.stored.spec.element.name.upper()
 
     def __getitem__(self, index: Any) -> Any:
-        tensor = self.whole(self._device) if index is Ellipsis else self.stored[index].to(self._device)
+        tensor = self.read_whole() if index is Ellipsis else self.stored[index].to(self.target_device)
         return _as_array(tensor) if self._as_numpy else tensor
 
-    def whole(self, device: torch.device) -> torch.Tensor:
-        if device.type == "cpu":
+    def read_whole(self) -> torch.Tensor:
+        if self.target_device.type == "cpu":
             return self.stored.tensor()
-        from ptwm_hf.api.in_file import read_to
+        from ptwm_hf.api.keeping import decode_to_device
 
-        return read_to(self.stored, device)
+        return decode_to_device(self.stored, self.target_device)
 
 
 class SafeFile:
@@ -149,7 +149,7 @@ def safe_open(
     `base_model` says where the base is now, if the file stores differences from one. Either `backend` reads
     the file, because mapped bytes could change after they were verified.
     """
-    return reopen(filename, framework, device, backend, bases.way_to_open(base_model))
+    return reopen(filename, framework, device, backend, bases.opener_factory(base_model))
 
 
 def reopen(filename: PathLike, framework: str, device: Device, backend: str, opener: Callable[[], Opener]) -> SafeFile:

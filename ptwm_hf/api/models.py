@@ -7,9 +7,8 @@ from typing import TYPE_CHECKING, TypeVar
 import torch
 
 from ptwm_hf import nn
-from ptwm_hf.api.kept import SETTINGS, excluded_by
 from ptwm_hf.codec.recipe import CALIBRATED, DEFAULT_BITS, Recipe
-from ptwm_hf.codec.step_book import StepBook
+from ptwm_hf.save_settings import SaveSettings, excluded_by, steps_of
 
 if TYPE_CHECKING:
     from ptwm_hf.config import PtwmConfig
@@ -32,12 +31,10 @@ def compress_model(model: Model, config: "PtwmConfig | None" = None) -> Model:
     if config and config.lossy == CALIBRATED:
         quantize_model(whole, config=config)
         return model
-    nn.keep_weights(whole, config.fused if config else None, excluded_by(config, whole), _steps_of(whole))
+    nn.keep_weights(whole, config.fused if config else None, excluded_by(config, whole), steps_of(whole))
     for module in whole.modules():
         if hasattr(type(module), "save_pretrained"):
-            from ptwm_hf.api.settings import Settings  # which imports the Hub's client
-
-            Settings.of(module, config or True).attach(module)
+            SaveSettings.of(module, config or True).attach(module)
     return model
 
 
@@ -62,7 +59,6 @@ def quantize_model(
     `tokenizer` is for texts, in place of the one where the model was loaded from.
     `device` is where the work is done. It need not hold the model, which stays where it is.
     """
-    from ptwm_hf.api.settings import Settings  # these import the Hub's client
     from ptwm_hf.quantize import model as pipeline
     from ptwm_hf.quantize.running import check_module
 
@@ -72,8 +68,8 @@ def quantize_model(
     request = pipeline.Request(recipe, data, tokenizer, excluded, pipeline.work_device(device))
     # The model itself is among them in any case: it may be a part of one that saves.
     savers = [part for part in model.modules() if part is model or hasattr(type(part), "save_pretrained")]
-    settings = {part: Settings.of(part, config or True) for part in savers}
-    earlier = [Settings.of(part, True).recipe for part in savers]
+    settings = {part: SaveSettings.of(part, config or True) for part in savers}
+    earlier = [SaveSettings.of(part, True).recipe for part in savers]
     layouts = (nn.own_layout(weight.detach()) for weight in model.parameters())
     if any(r and r.lossy and r.already_rounded for r in earlier) or any(one and one.levels() for one in layouts):
         pipeline.warn_of_second_rounding()
@@ -110,12 +106,6 @@ def decompress_model(model: Model) -> Model:
 def memory_footprint(model: object) -> int:
     """The bytes that `model` holds for its parameters and buffers. Memory that they share counts once."""
     return nn.held_bytes(slot.tensor for slot in nn.slots(_as_module(model)))
-
-
-def _steps_of(model: torch.nn.Module) -> StepBook | None:
-    """Those of the calibrated checkpoint that the model, or a part of it, was loaded from."""
-    recipes = (getattr(part, SETTINGS, {}).get("recipe", {}) for part in model.modules())
-    return next((recipe["steps"] for recipe in recipes if recipe.get("steps")), None)
 
 
 def _as_module(model: object) -> torch.nn.Module:

@@ -8,11 +8,11 @@ import sys
 from typing import NoReturn
 
 from ptwm_hf.errors import printable
-from ptwm_hf.integrations import defaults
+from ptwm_hf.integrations.state import run_environment
 
 
 def become(command: list[str], keep_compressed: bool, fused: bool) -> NoReturn:
-    environment = defaults.environment(os.environ, keep_compressed, fused)
+    environment = run_environment(os.environ, keep_compressed, fused)
     try:
         if sys.platform == "win32":  # whose exec does not wait
             signal.signal(signal.SIGINT, lambda *_: None)  # the console sends it to the program too

@@ -22,7 +22,7 @@ from ptwm_hf.errors import PtwmError, printable, skipping_unreadable
 _HOW_TO_MOVE = "if it has moved, say where it is with base_model= (--base-model)"
 
 
-class Access(dict[str, Any]):
+class HubAccess(dict[str, Any]):
     """The cache and the token that reach a base model. A model holds them, so no pickle or repr shows the token."""
 
     @classmethod
@@ -47,18 +47,20 @@ def opener(
     arguments: Mapping[str, Any] | None = None,
 ) -> Opener:
     """`arguments` are those of `from_pretrained`, whose cache and token serve the base model too."""
-    locate = partial(_locate, Access.of(arguments or {}))
+    locate = partial(_locate, HubAccess.of(arguments or {}))
     return Opener(Engine.default(threads), locate, (moved_base and os.fspath(moved_base)) or None)
 
 
-def way_to_open(
+def opener_factory(
     moved_base: str | os.PathLike[str] | None, arguments: Mapping[str, Any] | None = None
 ) -> Callable[[], Opener]:
     """`opener` with these arguments, in a form that can be pickled and survives a change of directory."""
-    return partial(opener, settle(moved_base) if moved_base else None, arguments=Access.of(arguments or {}))
+    return partial(
+        opener, absolute_if_local(moved_base) if moved_base else None, arguments=HubAccess.of(arguments or {})
+    )
 
 
-def settle(name: str | os.PathLike[str]) -> str:
+def absolute_if_local(name: str | os.PathLike[str]) -> str:
     """A local path made absolute, so that it survives a change of directory; a Hub id as it is."""
     path = os.path.expanduser(name)
     if not os.path.exists(path):
@@ -69,8 +71,8 @@ def settle(name: str | os.PathLike[str]) -> str:
 class ChosenBase:
     """The base model of a save. It is called with each family of weights that is written."""
 
-    def __init__(self, name: str, open_with: Opener, destination: Path, access: Access | None = None) -> None:
-        self._name, self._destination, self._access = name, destination, access or Access()
+    def __init__(self, name: str, open_with: Opener, destination: Path, access: HubAccess | None = None) -> None:
+        self._name, self._destination, self._access = name, destination, access or HubAccess()
         self._opener = open_with.fresh()
         self._found: dict[str, tuple[BaseReference, BaseLookup] | None] = {}
         self.sets: list[WeightSet] = []  # the whole chain, once it is opened
@@ -106,12 +108,12 @@ class ChosenBase:
             raise PtwmError(f"{self._name}: a chain of base models may be at most {limits.BASE_CHAIN} long")
         self.sets += [weights, *weights.ancestors()]
         if isinstance(tree, Folder):
-            return BaseReference(names.family(entry), path=settle(self._name)), weights.counterpart
+            return BaseReference(names.family(entry), path=absolute_if_local(self._name)), weights.counterpart
         repo, revision = tree.repo, tree.revision  # type: ignore[attr-defined]
         return BaseReference(names.family(entry), repo, revision), weights.counterpart
 
 
-def _locate(access: Access, base: BaseReference, source: Source, moved: str | None) -> list[tuple[Tree, str]]:
+def _locate(access: HubAccess, base: BaseReference, source: Source, moved: str | None) -> list[tuple[Tree, str]]:
     from ptwm_hf.hub import repos
 
     if not moved and base.path and (source.path is None or origins.is_downloaded(source.path)):
@@ -145,7 +147,7 @@ def _beside(file: str, base: BaseReference) -> Iterator[tuple[Tree, str | None]]
                 yield _in_path(str(path), base.weights)
 
 
-def _find(name: str, family: str, revision: str | None, access: Access) -> tuple[Tree, str | None]:
+def _find(name: str, family: str, revision: str | None, access: HubAccess) -> tuple[Tree, str | None]:
     """`name` is a path, or a Hub id with an optional @revision."""
     from ptwm_hf.hub import repos
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import math
 import os
 import posixpath
 import re
@@ -9,18 +10,21 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from huggingface_hub import CommitInfo, CommitOperationAdd, CommitOperationDelete, HfApi
+from huggingface_hub import CommitInfo, CommitOperationAdd, CommitOperationDelete, HfApi, ModelCard
 from huggingface_hub.errors import HfHubHTTPError
 
 from ptwm_hf.checkpoint import discovery, guard, names
 from ptwm_hf.checkpoint.staging import Watch
 from ptwm_hf.checkpoint.tree import Folder, Tree
 from ptwm_hf.container.marks import has_mark
-from ptwm_hf.container.shard import Shard
+from ptwm_hf.container.shard import Shard, real_bits
 from ptwm_hf.errors import CorruptCheckpointError, PtwmError, UnsupportedFormatError
-from ptwm_hf.hub import bases, card, repos
+from ptwm_hf.hub import bases, repos
 
 CARD = "README.md"
+TAG = "ptwm"
+_START, _END = "<!-- ptwm:start -->", "<!-- ptwm:end -->"
+_SECTION = re.compile(f"{_START}.*?{_END}", re.DOTALL)
 
 
 def refuse_local_base(base: str | None) -> None:
@@ -99,15 +103,15 @@ class Push:
         now = self._api.model_info(self.repo, revision=self._revision, token=self.token)
         existing = [file.rfilename for file in now.siblings or []]
         if CARD in existing and not (replaces_card and CARD in files):
-            text = self._read(CARD, now.sha).decode("utf-8-sig", "replace")
+            text = decode_card(self._read(CARD, now.sha))
         else:
-            text = (folder / CARD).read_bytes().decode("utf-8-sig", "replace") if CARD in files else first_card()
+            text = decode_card((folder / CARD).read_bytes()) if CARD in files else first_card()
         superseded = names.superseded(existing, files)
         staying = set(existing).difference(files, superseded)
         # The card and the guards speak for the whole repo, such as a pipeline of which this is one component.
         weights = sorted(filter(_is_models_file, staying))
         others = compressed_shards(repos.RemoteRepo(self.repo, now.sha, self.token), weights) if weights else {}
-        self.card = card.updated(text, self.repo, shards | others, self._tags, auto_class(folder))
+        self.card = updated_card(text, self.repo, shards | others, self._tags, auto_class(folder))
         added = [_as_config_needs(operation, folder, others) for operation in added]
         removed = [CommitOperationDelete(name, is_folder=False) for name in superseded]
         return self._api.create_commit(
@@ -153,3 +157,81 @@ def auto_class(folder: Path) -> str | None:
         return None
     architecture = str(config.get("architectures"))
     return "AutoModelForCausalLM" if "CausalLM" in architecture or "LMHead" in architecture else "AutoModel"
+
+
+def decode_card(data: bytes) -> str:
+    return data.decode("utf-8-sig", "replace")
+
+
+def has_card_section(text: str) -> bool:
+    return bool(_SECTION.search(text))
+
+
+def updated_card(text: str, repo: str, shards: Mapping[str, Shard], tags: Sequence[str], auto_class: str | None) -> str:
+    """The card `text` with our section and tag, or without them if there are no `shards`.
+
+    Those are all the compressed files that the card speaks for, by their names.
+    """
+    card = ModelCard(
+        text if text.lstrip().startswith("---") else f"---\n{{}}\n---\n{text}", ignore_metadata_errors=True
+    )
+    section = _section(repo, shards, auto_class) if shards else ""
+    own = card.data.get("tags") or []
+    tags = list(dict.fromkeys([*([own] if isinstance(own, str) else own), *tags, TAG]))
+    card.data["tags"] = tags if section else [tag for tag in tags if tag != TAG] or None
+    if auto_class and not text:
+        card.data["library_name"] = "transformers"
+    if has_card_section(card.text):
+        card.text = _SECTION.sub(lambda _: section, card.text, count=1)
+    elif section:
+        card.text = f"{card.text}\n{section}\n" if card.text.endswith("\n") else f"{card.text}\n\n{section}\n"
+    return card.content
+
+
+def _section(repo: str, shards: Mapping[str, Shard], auto_class: str | None) -> str:
+    files, records = shards.values(), [shard.manifest for shard in shards.values() if shard.manifest]
+    plain, stored = sum(shard.plain_size for shard in files), sum(shard.source.size for shard in files)
+    parameters = sum(math.prod(spec.file_shape) for shard in files for spec in shard.specs.values())
+    methods = _listed(record.recipe.method for record in records)
+    bases = _listed(str(record.base) for record in records if record.base)
+    base = f" It stores only the difference from {bases}, which is fetched on load." if bases else ""
+    load = f'from transformers import {auto_class}\n\nmodel = {auto_class}.from_pretrained("{repo}")'
+    return f"""{_START}
+## Compressed with ptwm
+
+The weights are compressed with ptwm-hf, method {methods}. {_quality(shards)}{base}
+
+| Parameters | Plain size | Compressed size | Ratio |
+|---|---|---|---|
+| {parameters:,} | {plain / 1e6:,.2f} MB | {stored / 1e6:,.2f} MB | {stored / max(plain, 1):.3f} |
+
+Install ptwm-hf, and import it before loading:
+
+```python
+import ptwm_hf
+{load if auto_class else "# then load the model as usual"}
+```
+
+`ptwm-hf decompress {repo} FOLDER` writes plain safetensors for other tools.
+{_END}"""
+
+
+def _quality(shards: Mapping[str, Shard]) -> str:
+    """Whether the weights are exact. If only some were rounded, or not all in one way, it says which."""
+    rounded: dict[str, set[str]] = {}  # the families of weights, by how they were rounded
+    for name, shard in shards.items():
+        if shard.manifest and (recipe := shard.manifest.recipe).lossy:
+            how = f"`{recipe.lossy}`{recipe.rounding.removeprefix(recipe.lossy)}"
+            rounded.setdefault(how, set()).add(names.family(name))
+    if not rounded:
+        return "It is lossless: the weights load bit for bit."
+    size = f"The rounded files take {real_bits(shards.values()):.2f} bits a parameter."
+    if list(rounded.values()) == [set(map(names.family, shards))]:
+        return f"**Lossy:** matrices were rounded ({next(iter(rounded))}). {size}"
+    parts = [f"in {_listed(families)} ({how})" for how, families in sorted(rounded.items())]
+    return f"**Lossy:** matrices were rounded {' and '.join(parts)}. {size}"
+
+
+def _listed(texts: Iterable[str]) -> str:
+    """Each text once, as code. A file's name may hold anything, so what could be markup becomes a question mark."""
+    return ", ".join(f"`{text}`" for text in sorted({re.sub(r"[^\w ./@-]", "?", text) for text in texts}))

@@ -157,7 +157,8 @@ def begin_push(
             refuse_local_base(of_model.base_model)
     class_name = type(pushed).__name__
     message = options.get("commit_message") or f"Upload {'model' if 'Model' in class_name else class_name}"
-    return Push(api=api, **(options | {"commit_message": message}))
+    options = options | {"commit_message": message}
+    return Push(api=api, **options)
 
 
 def _choose_base(settings: SaveSettings, destination: Path, family: str) -> bases.ChosenBase | None:

@@ -9,8 +9,7 @@ from typing import TYPE_CHECKING, Any, NoReturn
 
 from ptwm_hf.container.marks import is_marked
 from ptwm_hf.errors import UnsupportedFormatError, located
-from ptwm_hf.integrations.mechanism import Feature, patch
-from ptwm_hf.integrations.state import READING
+from ptwm_hf.integrations import patches
 
 if TYPE_CHECKING:
     import torch
@@ -21,28 +20,18 @@ if TYPE_CHECKING:
 
     Weights = Iterator[tuple[str, torch.Tensor]]
 
-REFUSING = Feature("refusing vLLM's loaders that bypass safetensors")
-BASES = Feature("finding a base model under vLLM's eager strategy")
-DTYPES = Feature("telling vLLM the dtypes in a compressed file")
-
-_LOADERS = "vllm.model_executor.model_loader"
-
 
 def register() -> None:
     """The entry point, which vLLM calls in each of its processes. Importing this package has installed the hooks."""
-    READING.require()
+    patches.require("vllm", patches.LOADING)
 
 
-@patch(f"{_LOADERS}.weight_utils", "runai_safetensors_weights_iterator", REFUSING, everywhere=True)
-@patch(f"{_LOADERS}.weight_utils", "fastsafetensors_weights_iterator", REFUSING, everywhere=True)
-@patch(f"{_LOADERS}.weight_utils", "instanttensor_weights_iterator", REFUSING, everywhere=True)
 def raw_weights(original: Callable[..., Weights], hf_weights_files: list[str], *args: Any, **kwargs: Any) -> Weights:
     for path in filter(is_marked, hf_weights_files):
         _refuse(path)
     return _without_blobs(original(hf_weights_files, *args, **kwargs), hf_weights_files)
 
 
-@patch(f"{_LOADERS}.weight_utils", "safetensors_weights_iterator", BASES, everywhere=True)
 def weights_by_path(
     original: Callable[..., Weights],
     hf_weights_files: list[str],
@@ -57,7 +46,6 @@ def weights_by_path(
     return original(hf_weights_files, use_tqdm_on_load, strategy, *args, **kwargs)
 
 
-@patch(f"{_LOADERS}.modelexpress_loader", "ModelExpressModelLoader.load_model", REFUSING)
 def load_by_modelexpress(
     original: Callable[..., torch.nn.Module],
     loader: object,
@@ -74,7 +62,6 @@ def load_by_modelexpress(
     return original(loader, vllm_config, model_config, *args, **kwargs)
 
 
-@patch("vllm.transformers_utils.utils", "parse_safetensors_file_metadata", DTYPES, everywhere=True)
 def local_header(
     original: Callable[..., dict[str, Any]], path: str | os.PathLike[str], *args: Any, **kwargs: Any
 ) -> dict[str, Any]:
@@ -85,7 +72,6 @@ def local_header(
     return header
 
 
-@patch("huggingface_hub.hf_api", "HfApi.parse_safetensors_file_metadata", DTYPES)
 def remote_header(
     original: Callable[..., SafetensorsFileMetadata], api: HfApi, repo_id: str, *args: Any, **kwargs: Any
 ) -> SafetensorsFileMetadata:

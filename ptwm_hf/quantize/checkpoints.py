@@ -25,7 +25,7 @@ from ptwm_hf.container import manifest
 from ptwm_hf.container.shard import fits_in_bits, real_bits
 from ptwm_hf.container.writer import Compression, Item, stored_item, write_compressed
 from ptwm_hf.errors import PtwmError, printable
-from ptwm_hf.hub import bases, card
+from ptwm_hf.hub import bases, publishing
 from ptwm_hf.quantize import loading, texts
 from ptwm_hf.quantize.file_size import as_saved, item_of
 from ptwm_hf.quantize.model import Request, round_model, warn_of_second_rounding
@@ -80,7 +80,9 @@ def calibrated_copy(
                     shutil.copyfile(source.path / name, folder / name)
             if (readme := folder / "README.md").exists():  # or it would pass for the plain model's
                 shards = written[0].shards
-                text = card.updated(readme.read_text("utf-8", "replace"), "path/to/this/folder", shards, [], None)
+                text = publishing.updated_card(
+                    readme.read_text("utf-8", "replace"), "path/to/this/folder", shards, [], None
+                )
                 readme.write_text(text, "utf-8")
             yield folder
 

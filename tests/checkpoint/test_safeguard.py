@@ -19,7 +19,7 @@ from ptwm_hf.checkpoint.safeguard import Safeguard
 from ptwm_hf.codec.recipe import Recipe
 from ptwm_hf.container import writer
 from ptwm_hf.hub import cache
-from ptwm_hf.integrations import writing
+from ptwm_hf.integrations import saving
 from tests.support.commands import command
 from tests.support.files import contents, damage, is_compressed
 from tests.support.kills import interleaved, killed_at
@@ -126,7 +126,7 @@ def test_a_base_that_changes_while_the_difference_is_written(tmp_path, monkeypat
         "a copy over it": lambda: shutil.copyfile(source / file, base / file),
         "removal": lambda: shutil.rmtree(base),
     }
-    meanwhile(monkeypatch, writing if work == "save" else writer, "write_compressed", changes[change])
+    meanwhile(monkeypatch, saving if work == "save" else writer, "write_compressed", changes[change])
     if work == "in place":
         assert "base model was changed" in in_place(model, base)[0].failures[0]
     else:
@@ -258,7 +258,7 @@ def test_new_weights_are_read_back_before_old_ones_go(tmp_path, monkeypatch, wor
         damage(path, "b")
         return checksum
 
-    for module in (writer, writing, ptwm_hf.api.files):
+    for module in (writer, saving, ptwm_hf.api.files):
         monkeypatch.setattr(module, "write_compressed", on_a_bad_disk)
     with pytest.raises(CorruptCheckpointError, match=r"the new .*model\.safetensors: tensor 'b'"):
         {

@@ -1,10 +1,13 @@
 """The patch mechanism: beside other patchers, and on releases that have changed what it patches."""
 
 import functools
+import importlib.util
 import inspect
 import multiprocessing
+import re
 import sys
 from contextlib import contextmanager
+from pathlib import Path
 from types import ModuleType
 
 import pytest
@@ -17,8 +20,7 @@ from transformers import PreTrainedModel, core_model_loading, modeling_utils
 
 import ptwm_hf
 from ptwm_hf import BackendUnavailableError, PtwmConfig
-from ptwm_hf.api import kept
-from ptwm_hf.integrations import children, mechanism
+from ptwm_hf.integrations import children, mechanism, patches
 from tests.support.files import ROOT, is_compressed, run_code
 from tests.support.models import build, same_weights
 
@@ -48,12 +50,13 @@ def with_other_parameters(function):
 
 
 def keeps(folder):
-    return kept.is_compressed(Auto.from_pretrained(folder, **KEEP).lm_head.weight)
+    model = Auto.from_pretrained(folder, **KEEP)
+    return ptwm_hf.memory_footprint(model) < 0.9 * sum(weight.nbytes for weight in model.parameters())
 
 
 def test_uninstall_undoes_every_patch(saved, monkeypatch):
     folder = saved()
-    monkeypatch.setattr(children, "ERRANDS", [])
+    monkeypatch.setattr(children, "INITIALIZERS", [])
     ptwm_hf.uninstall()
     try:
         assert safetensors.safe_open is modeling_utils.safe_open is safetensors._safetensors_rust.safe_open
@@ -71,13 +74,41 @@ def test_uninstall_undoes_every_patch(saved, monkeypatch):
     assert PreTrainedModel.save_pretrained is wrapper and Auto.from_pretrained(folder).dtype == torch.bfloat16
 
 
-def test_every_patch_fits_is_documented_and_leaves_torch_alone():
+def test_every_patch_fits():
+    """Each release of transformers has one function of each of these pairs."""
+    pairs = [{"sort_checkpoints", "Trainer._sorted_checkpoints"}, {"upload_folder", "HfApi.upload_folder"}]
+    problems = {}
+    for library in patches.PATCHES.keys() - {"vllm"}:
+        for patch in patches.PATCHES[library]:
+            if importlib.util.find_spec(patch.module.partition(".")[0]):
+                assert not any(map(mechanism.import_problem, [patch.after or patch.module, patch.module]))
+                problems[patch.name] = problems.get(patch.name) or patch.problem()
+    for pair in pairs:
+        assert None in [problems.pop(name) for name in pair]
+    assert len(problems) > 35 and set(problems.values()) == {None}
+
+
+def test_the_manual_lists_exactly_the_table():
     page = (ROOT / "docs/patches.md").read_text()
-    for patch in mechanism.PATCHES:
-        assert (
-            patch.problem is None and patch.needed_for and not (patch.module.startswith("torch") and "." in patch.name)
-        )
-        assert f"{patch.name.rpartition('.')[2]}`" in page
+    listed = {}
+    for library, names in re.findall(r"^\| (\w*) *\| (`.*?) \|", page.split("\n## ")[1], re.MULTILINE):
+        of_library = listed.setdefault(library.lower(), set()) if library else list(listed.values())[-1]
+        of_library.update(re.findall(r"`(.*?)`", names))
+    assert listed == {library: {patch.name for patch in rows} for library, rows in patches.PATCHES.items()}
+
+
+def test_the_manual_lists_every_kernel_that_is_registered_with_torch():
+    ptwm_hf.compress_model(torch.nn.Linear(64, 64))
+    page, ours = (ROOT / "docs/patches.md").read_text(), str(Path(ptwm_hf.__file__).parent)
+    libraries = [
+        value
+        for module in list(sys.modules.values())
+        if str(vars(module).get("__file__")).startswith(ours)
+        for value in vars(module).values()
+        if isinstance(value, torch.library.Library) and value.ns == "aten"
+    ]
+    operators = {re.split("[/.]", key)[1] for library in libraries for key in library._op_impls}
+    assert "linear" in operators and not [name for name in operators if f"`{name}`" not in page]
 
 
 @pytest.mark.parametrize("name", ["get_hf_quantizer", "_get_resolved_checkpoint_files"])
@@ -100,32 +131,47 @@ def test_a_missing_name_turns_off_only_its_feature(saved, monkeypatch):
         with pytest.raises(BackendUnavailableError, match=r"\.ptwm files.*load_state_dict .* does not exist"):
             Auto.from_pretrained(ROOT / "tests/foreign/ptwm-native")
     ptwm_hf.install()
-    ptwm_hf.integrations.transformers.PTWM_FILES.require()
+    patches.require("transformers", patches.PTWM_FILES)
+
+
+def double(original, start):
+    return 2 * original(start)
 
 
 @pytest.fixture
 def library(monkeypatch):
-    """A module, and a feature, for patches that are forgotten after the test."""
-    monkeypatch.setattr(mechanism, "PATCHES", [])
-    monkeypatch.setitem(sys.modules, "library", ModuleType("library"))
-    return sys.modules["library"], mechanism.Feature("doubling")
+    """An empty module, whose function `count` has a patch that is needed for "doubling"."""
+    module, patch = ModuleType("library"), mechanism.Patch("library", "count", "children:double", "doubling")
+    monkeypatch.setitem(sys.modules, "library", module)
+    monkeypatch.setitem(patches.PATCHES, "library", [patch])
+    monkeypatch.setattr(children, "double", double, raising=False)
+    patch.attach(module)
+    return module
 
 
 def test_a_new_parameter_is_never_lost(library):
-    module, feature = library
-    module.count = lambda start, new=0: start + new
-    mechanism.patch("library", "count", feature)(lambda original, start: 2 * original(start))
-    assert module.count(1, new=7) == 8
+    library.count = lambda start, new=0: start + new
+    ptwm_hf.install()
+    assert library.count(1, new=7) == 8
     with pytest.raises(BackendUnavailableError, match=r"library\.count"):
-        feature.require()
+        patches.require("library", "doubling")
 
 
 def test_a_module_that_is_half_imported(library):
-    module, feature = library
-    mechanism.patch("library", "count", feature)(lambda original, start: 2 * original(start))
-    module.count = lambda start: start
-    feature.require()
-    assert module.count(1) == 2
+    ptwm_hf.install()
+    library.count = lambda start: start
+    patches.require("library", "doubling")
+    assert library.count(1) == 2
+
+
+def test_a_handler_that_cannot_be_imported_refuses_only_what_needs_it(library):
+    library.count = lambda start: start
+    patches.PATCHES["library"][0].handler = "wings:double"
+    ptwm_hf.install()
+    assert library.count(1) == 1
+    patches.require("library", patches.LOADING)
+    with pytest.raises(BackendUnavailableError, match=r"doubling .* is unavailable.*wings cannot be imported"):
+        patches.require("library", "doubling")
 
 
 def test_a_patch_for_speed_refuses_nothing(saved):
@@ -142,13 +188,6 @@ def test_a_changed_save_refuses_to_compress_and_still_saves_plain(saved, tmp_pat
                 model.save_pretrained(tmp_path, **options)
         build().save_pretrained(tmp_path)
     assert not is_compressed(tmp_path / "model.safetensors")
-
-
-def test_a_module_that_cannot_be_imported_turns_off_only_its_feature():
-    feature = mechanism.Feature("flying")
-    mechanism.when_imported("transformers", "ptwm_hf.integrations.wings", feature)
-    with pytest.raises(BackendUnavailableError, match=r"flying is unavailable.*wings cannot be imported"):
-        feature.require()
 
 
 @pytest.mark.parametrize("style", ["plain", "wrapt"])

@@ -9,7 +9,7 @@ from transformers.integrations import accelerate as planner
 
 import ptwm_hf
 from ptwm_hf import PtwmConfig
-from ptwm_hf.integrations.transformers.planning import Plan
+from ptwm_hf.integrations.transformers.kept_weights import SizeEstimates
 from ptwm_hf.integrations.transformers.quantizer import PtwmQuantizer
 from tests.support import layouts
 from tests.support.models import build
@@ -46,7 +46,7 @@ def test_sizes_come_from_the_headers(monkeypatch, tmp_path):
     }
     ptwm_hf.save_file(tensors, tmp_path / "x.safetensors")
     shard = ptwm_hf.safe_open(tmp_path / "x.safetensors")._shard
-    plan = Plan(torch.nn.Module(), tensors, [shard])
+    plan = SizeEstimates(torch.nn.Module(), tensors, [shard])
     for name, tensor in tensors.items():
         held = layouts.for_a_device(tensor).nbytes
         assert 1 <= plan.element_size(name, tensor) * tensor.numel() / held < 1.05, name
@@ -67,7 +67,7 @@ def test_sizes_follow_the_file_into_another_dtype(monkeypatch, tmp_path, stored,
     monkeypatch.setattr(torch.accelerator, "is_available", lambda: True)
     build("llama", stored).save_pretrained(tmp_path, compress=config)
     names = ["model.embed_tokens.weight", "a name that the file lacks"]
-    plan = Plan(torch.nn.Module(), names, [ptwm_hf.safe_open(tmp_path / "model.safetensors")._shard])
+    plan = SizeEstimates(torch.nn.Module(), names, [ptwm_hf.safe_open(tmp_path / "model.safetensors")._shard])
     for name in names:
         assert bits <= round(8 * plan.element_size(name, torch.empty(0, dtype=loaded)), 3) < 1.03 * bits
 

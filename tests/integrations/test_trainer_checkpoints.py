@@ -15,8 +15,9 @@ from ptwm_hf.api import packed_state
 from ptwm_hf.api.checkpoints import Location
 from ptwm_hf.api.in_place import Conversion
 from ptwm_hf.checkpoint import commit, guard, rotation
+from ptwm_hf.checkpoint.names import ANCHORS
 from ptwm_hf.codec.recipe import Recipe
-from ptwm_hf.integrations.transformers.anchors import FOLDER, Anchors
+from ptwm_hf.integrations.transformers.callback import Anchors
 from tests.support.kills import killed_at
 from tests.support.models import build, same_weights
 from tests.support.stores import holds, linked, plant, tiny
@@ -157,18 +158,18 @@ USERS = {
 @pytest.mark.parametrize("user", USERS)
 def test_an_anchor_stays_while_anything_in_the_run_needs_it(tmp_path, user):
     run = tmp_path / "run"
-    anchor = plant(run / FOLDER / "step-1-0", config=False)
-    plant(run / FOLDER / "step-2-0", config=False)
+    anchor = plant(run / ANCHORS / "step-1-0", config=False)
+    plant(run / ANCHORS / "step-2-0", config=False)
     run = USERS[user](run, anchor) or run
     Anchors(run, Recipe(), None, None).remove_unused()
-    assert os.listdir(run / FOLDER) == ["step-1-0"] and holds(run / "mine")
+    assert os.listdir(run / ANCHORS) == ["step-1-0"] and holds(run / "mine")
     (run / "mine").rename(tmp_path / "gone")
     Anchors(run, Recipe(), None, None).remove_unused()
     assert os.listdir(run) == []
 
 
 def test_anchors_stay_when_a_file_is_of_a_newer_format(tmp_path):
-    difference(tmp_path / "mine", anchor := plant(tmp_path / FOLDER / "step-1-0", config=False))
+    difference(tmp_path / "mine", anchor := plant(tmp_path / ANCHORS / "step-1-0", config=False))
     file = tmp_path / "mine/model.safetensors"
     file.write_bytes(file.read_bytes().replace(b'"ptwm_hf_format":"1"', b'"ptwm_hf_format":"9"'))
     Anchors(tmp_path, Recipe(), None, None).remove_unused()
@@ -179,7 +180,7 @@ def test_runs_that_share_a_folder_of_anchors(tmp_path):
     (tmp_path / "disk").mkdir()
     trainers = {}
     for name in ("first", "second"):
-        (tmp_path / name).mkdir(), (tmp_path / name / FOLDER).symlink_to(tmp_path / "disk")
+        (tmp_path / name).mkdir(), (tmp_path / name / ANCHORS).symlink_to(tmp_path / "disk")
         trainers[name] = train(build(), tmp_path / name, PtwmCallback(differences=True), max_steps=2)
     for name, trainer in trainers.items():
         assert same_weights(Auto.from_pretrained(tmp_path / name / "checkpoint-2"), trainer.model)

@@ -13,7 +13,7 @@ from torch import nn
 import ptwm_hf
 from ptwm_hf import PtwmConfig, PtwmError
 from ptwm_hf.api.files import open_shard
-from ptwm_hf.hub import card
+from ptwm_hf.hub import publishing
 from tests.cli.test_commands import cli  # noqa: F401
 from tests.support import tensors as t
 from tests.support.calibration import BATCHES, bits_of, manifest_of, relative_error
@@ -130,7 +130,9 @@ def test_after_a_merge_a_size_is_met_or_refused_and_the_real_one_is_shown(tmp_pa
     with pytest.warns(UserWarning, match="as by a merge"):
         model.save_pretrained(tmp_path)
     real = f"{bits_of(tmp_path, model):.2f} bits a parameter"
-    text = card.updated("", "me/model", {"model.safetensors": open_shard(tmp_path / "model.safetensors")}, [], None)
+    text = publishing.updated_card(
+        "", "me/model", {"model.safetensors": open_shard(tmp_path / "model.safetensors")}, [], None
+    )
     assert bits_of(tmp_path, model) > 8 and real in cli("info", tmp_path) and real in text
     with pytest.warns(UserWarning, match="rounded before"):
         ptwm_hf.quantize_model(model, 4, BATCHES).save_pretrained(tmp_path, compress=FOUR_BITS)

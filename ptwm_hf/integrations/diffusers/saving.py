@@ -67,7 +67,7 @@ def push_to_hub(
 def upload_plain(
     original: Callable[..., object], pushed: PushToHubMixin, working_dir: str, repo_id: str, *args: Any, **kwargs: Any
 ) -> object:
-    """Take over diffusers' own upload if there are compressed weights in it, as from a modular pipeline, or in the repo.
+    """Take over diffusers' own upload if it has compressed weights, as from a modular pipeline, or the repo has.
 
     Those in the repo would stay, unguarded, and could win.
     """

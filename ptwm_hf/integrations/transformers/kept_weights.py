@@ -126,7 +126,9 @@ def _names_to_keep(
     """Return the names of the matrices that are neither excluded nor tied to one that is."""
     ties = getattr(model, "all_tied_weights_keys", None) or {}
     excluded = {ties.get(name, name) for name in parameters if nn.is_named(name, excluded_modules)}
-    return {name for name, weight in parameters.items() if nn.is_matrix(weight) and ties.get(name, name) not in excluded}
+    return {
+        name for name, weight in parameters.items() if nn.is_matrix(weight) and ties.get(name, name) not in excluded
+    }
 
 
 class _Bits(NamedTuple):

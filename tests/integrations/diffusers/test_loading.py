@@ -13,8 +13,8 @@ from diffusers.quantizers import PipelineQuantizationConfig
 
 import ptwm_hf
 from ptwm_hf import BackendUnavailableError, CorruptCheckpointError, PtwmConfig, nn
-from ptwm_hf.api.in_file import FileLayout
-from ptwm_hf.api.kept import is_compressed
+from ptwm_hf.api import is_compressed
+from ptwm_hf.api.keeping import FileLayout
 from tests.support import layouts
 from tests.support.diffusion import PIPELINES, build, denoiser, flux_transformer, image, load, models
 from tests.support.files import damage

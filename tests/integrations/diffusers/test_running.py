@@ -8,7 +8,7 @@ from peft.utils import get_peft_model_state_dict
 
 import ptwm_hf
 from ptwm_hf import PtwmConfig
-from ptwm_hf.api.kept import is_compressed
+from ptwm_hf.api import is_compressed
 from tests.support import files
 from tests.support.diffusion import PIPELINES, denoiser, image, load, models
 from tests.support.tensors import same
