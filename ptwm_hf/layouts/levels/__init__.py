@@ -1,1 +1,14 @@
-"""Rounded weights in the CPU's memory: levels in fields of fixed width. `jobs` describes the bytes."""
+"""Rounded weights in the CPU's memory: levels in fields of fixed width.
+
+Read `jobs` first: it describes the bytes, and the scratch memory of the kernels.
+
+| Module | Job |
+|---|---|
+| `layout` | The `Layout` classes, which bind the kernels |
+| `packing` | Chooses the order and the field widths of a band, and allocates it |
+| `tile_kernels` | Packs and decodes tiles |
+| `fused_kernels` | The quick matmuls, in 16-bit integers |
+| `exact_kernels` | The matmul that has torch's bits |
+
+Only the compiler imports the last three, which need numba.
+"""

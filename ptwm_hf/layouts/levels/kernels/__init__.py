@@ -1,1 +1,0 @@
-"""The numba kernels that pack, decode and multiply levels. Only the compiler imports them."""
