@@ -1,4 +1,4 @@
-"""`to`, `half`, `cuda`, `pin_memory` and their like. The result of each is kept too."""
+"""Serves `to`, `half`, `cuda`, `pin_memory` and their like. The result of each stays compressed too."""
 
 import weakref
 
@@ -19,14 +19,14 @@ _round_trips: "weakref.WeakKeyDictionary[Source, dict[Casts, bool]]" = weakref.W
 
 
 def storage_of(tensor: torch.Tensor, role: Role, steps: StepBook | None = None) -> Storage:
-    """The values of the dense `tensor`, in the order in which they lie; as levels, if `steps` has theirs."""
+    """Compress the dense `tensor` in the order in which its values lie. They become levels if `steps` has theirs."""
     values = in_memory_order(tensor.detach())
     levels = steps.find(values.cpu()) if steps and values.dtype in DTYPES else None
     return Storage(compressed(values, role, levels), role=role)
 
 
 def is_autocasting() -> bool:
-    """Autocast turns itself off while it casts, so only the depth of its context tells."""
+    """Say whether this is inside autocast. It turns itself off while it casts, so only its nesting depth tells."""
     torch.autocast_increment_nesting()
     return torch.autocast_decrement_nesting() > 0
 
@@ -53,7 +53,7 @@ def _convert(
     is_float = x.is_floating_point() and target.is_floating_point()
     if not (is_float and x.is_whole()) or store.is_lent or layout not in (None, torch.strided):
         return NotImplemented
-    source, casts = store.snapshot() if device == x.device else store.leaving()
+    source, casts = store.snapshot() if device == x.device else store.snapshot_for_move()
     if target.dtype != x.dtype:
         casts = _shortened(source, (*casts, target.dtype), store.role)
     is_reordered = not same_order(x, target)
@@ -65,12 +65,12 @@ def _convert(
     source = source.to(device, store.role, non_blocking)
     source = source.pinned(store.role) if pin_memory and device.type == "cpu" else source
     converted = Storage(source, casts, store.role)
-    converted.is_part = store.is_part
+    converted.is_checkpoint_part = store.is_checkpoint_part
     return x.over(converted, target.shape, target.stride())
 
 
 def _shortened(source: Source, casts: Casts, role: Role) -> Casts:
-    """Casts with the same result. A round trip that changes no bit leaves none, so products are fused again."""
+    """Return fewer casts with the same result. A round trip that changes no bit leaves none, so fusing goes on."""
     if casts[-1] == source.dtype:
         known = _round_trips.setdefault(source, {})
         can_compare = source.device.type != "meta" and not backends.is_capturing(source.device)
@@ -98,7 +98,7 @@ def _is_pinned(func: OpOverload, x: KeptView, device: torch.device | None = None
 
 @shortcut(aten.record_stream.default)
 def _record_stream(func: OpOverload, x: KeptView, stream: torch.Stream) -> object:
-    """Its schema calls it a write."""
+    """Record the stream on the compressed buffer. The general rule would decode, since the schema calls it a write."""
     if x.store.is_lent:
         return NotImplemented
     if isinstance(layout := x.store.source.held, DeviceLayout):

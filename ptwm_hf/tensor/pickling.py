@@ -17,22 +17,20 @@ from ptwm_hf import limits
 from ptwm_hf.codec.blob import Blob, parse_bytes
 from ptwm_hf.codec.native.engine import Engine
 from ptwm_hf.codec.pages import MemoryPages
-from ptwm_hf.codec.tensors import bytes_of
-from ptwm_hf.codec.views import extent
+from ptwm_hf.codec.tensors import bytes_of, extent
 from ptwm_hf.errors import CorruptCheckpointError, located
 from ptwm_hf.layouts import choice
 from ptwm_hf.layouts.base import Role
-from ptwm_hf.layouts.joined import JoinedLayout, Run
-from ptwm_hf.layouts.source import Source, Unparsed
+from ptwm_hf.layouts.joined import JoinedLayout, Segment
+from ptwm_hf.layouts.source import Source, UnparsedBlob
 from ptwm_hf.tensor.storage import Casts, Storage
 from ptwm_hf.tensor.subclass import CompressedTensor
 from ptwm_hf.tensor.view import Geometry
 
 Reduced = tuple[Callable[..., object], tuple[object, ...]]
 
-_INPUTS_FIRST = (
-    "_ptwm_hf_inputs_first"  # the rest of the role goes among the attributes, so earlier releases read it too
-)
+# This part of the role goes among the attributes, so that earlier releases can read the pickle too.
+_INPUTS_FIRST = "_ptwm_hf_inputs_first"
 # Views of one storage name one blob tensor, which a pickle holds once. Both entries last as long as the pickler.
 _blobs: "weakref.WeakValueDictionary[tuple[int, int], torch.Tensor]" = weakref.WeakValueDictionary()
 _storages: "weakref.WeakValueDictionary[int, Storage]" = weakref.WeakValueDictionary()
@@ -46,8 +44,9 @@ def rebuild(
     requires_grad: bool,
     attributes: dict[str, object],
 ) -> torch.Tensor:
-    """`contents` is the blob's dtype and shape, the casts and `fused`. `place` is empty, and on the tensor's device.
+    """Rebuild a pickled kept tensor.
 
+    `contents` is the blob's dtype and shape, the casts and `fused`. `place` is empty, and on the tensor's device.
     Everything is checked, so `torch.load` may call this with weights_only=True. The blob is parsed at its first
     use, because torch's older file format fills it in only after this has returned.
     """
@@ -58,7 +57,7 @@ def rebuild(
     if (store := _storages.get(vars(blob).get("token", 0))) is None:
         limits.element_count(shape, dtype.itemsize)
         parse = functools.partial(_parse, blob.detach())
-        source = Source(Unparsed(dtype, tuple(shape), blob.nbytes, parse, located("a pickled weight")))
+        source = Source(UnparsedBlob(dtype, tuple(shape), blob.nbytes, parse, located("a pickled weight")))
         store = Storage(source.to(place.device, role), tuple(casts), role)
         vars(blob)["token"], _storages[store.token] = store.token, store
     return view_of(store, Geometry(*geometry), requires_grad, attributes)
@@ -97,11 +96,11 @@ def _send_storage(store: Storage) -> Reduced:
 
 
 def _sendable(source: Source) -> "_Call":
-    """What unpickles as those values on the CPU: their place in a mapped file, or else their bytes."""
+    """Return what unpickles as those values on the CPU: their place in a mapped file, or else their bytes."""
     if isinstance(held := source.held, JoinedLayout):
-        parts = {part: _sendable(part) for part in {run.source for run in held.runs}}
-        runs = [_Call(Run, parts[run.source], run.start, run.length) for run in held.runs]
-        return _Call(Source, _Call(JoinedLayout, runs, held.shape))
+        parts = {part: _sendable(part) for part in {segment.source for segment in held.segments}}
+        segments = [_Call(Segment, parts[segment.source], segment.start, segment.length) for segment in held.segments]
+        return _Call(Source, _Call(JoinedLayout, segments, held.shape))
     return _Call(Source, source.mapped) if source.mapped else _Call(_received_blob, source.values().blob())
 
 

@@ -6,8 +6,18 @@ Every product of a small float and its scale is exact. Kernels that take two wei
 import triton
 import triton.language as tl
 
-from ptwm_hf.layouts.device.arithmetic import add_product, halves, load_floats, load_pairs, rounded, widened
-from ptwm_hf.layouts.rows.kernels import expert_of, kernel, source_and_target, store_sums
+from ptwm_hf.layouts.device.triton_common import (
+    add_product,
+    expert_of,
+    halves,
+    kernel,
+    load_floats,
+    load_pairs,
+    rounded,
+    source_and_target,
+    store_sums,
+    widened,
+)
 
 # Four pairs of weights from the pairs of words $4 to $6 and of scales $7. Adding -0 changes nothing, not even a zero.
 _QUARTERS_PTX = tl.constexpr("""{
@@ -145,11 +155,12 @@ def sum_kernel(
 
 @triton.jit
 def _load_quarters(words: tl.tensor, pairs: tl.tensor, inside: tl.tensor) -> tl.tuple:
-    """A pair of small floats from each quarter of a row that has `pairs` of them in each."""
+    """Load a pair of small floats from each quarter of a row that has `pairs` of them in each."""
     a = tl.load(words, inside, 0, eviction_policy="evict_first")
     b = tl.load(words + pairs, inside, 0, eviction_policy="evict_first")
     c = tl.load(words + 2 * pairs, inside, 0, eviction_policy="evict_first")
-    return a, b, c, (a >> 11 & 0x000F000F) | (b >> 7 & 0x00F000F0) | (c >> 3 & 0x07000700) | (c << 1 & 0x80008000)
+    d = ((a >> 11) & 0x000F000F) | ((b >> 7) & 0x00F000F0) | ((c >> 3) & 0x07000700) | ((c << 1) & 0x80008000)
+    return a, b, c, d
 
 
 @triton.jit
@@ -172,8 +183,8 @@ def _quarters_by_ptx(a: tl.tensor, b: tl.tensor, c: tl.tensor, scale: tl.tensor)
 
 @triton.jit
 def _quarters(a: tl.tensor, b: tl.tensor, c: tl.tensor, scale: tl.tensor) -> tl.tuple:
-    """The twin of `_quarters_by_ptx`."""
-    d = (a >> 11 & 0xF) | (b >> 7 & 0xF0) | (c >> 3 & 0x700) | (c << 1 & 0x8000)
+    """Compute the same as `_quarters_by_ptx`, without PTX."""
+    d = ((a >> 11) & 0xF) | ((b >> 7) & 0xF0) | ((c >> 3) & 0x700) | ((c << 1) & 0x8000)
     return _scaled(a, scale), _scaled(b, scale), _scaled(c, scale), _scaled(d, scale)
 
 

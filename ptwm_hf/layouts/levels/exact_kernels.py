@@ -26,7 +26,7 @@ from ptwm_hf.codec.language.vector import fma, store
 from ptwm_hf.layouts.levels import jobs
 from ptwm_hf.layouts.levels import tile_kernels as tiles
 from ptwm_hf.layouts.levels.jobs import GROUP_COLUMNS, HALF_GROUP, TILE_ROWS, TILE_WORD_BYTES, ExactMatmul, PackedBand
-from ptwm_hf.layouts.tiered.kernels import rows
+from ptwm_hf.layouts.tiered.kernels import emitter, judge
 
 _SUMS, _SUMS_IN_A_TURN = 64, 8  # of a row
 _AHEAD = 4096  # bytes between the words being unpacked and those being fetched
@@ -157,7 +157,7 @@ def _to_float16(x: Any) -> Any:
 
 def kernels(variant: str, vectorised: bool) -> dict[Kernel, Any]:
     rounded = _to_bfloat16 if variant == "bfloat16" else _to_float16
-    load_inputs, emit, verdict = floats.float_loader(variant, 8), rows.emitter(variant), rows.judge(variant)
+    load_inputs, emit, verdict = floats.float_loader(variant, 8), emitter(variant), judge(variant)
 
     def tile_summer(is_shifted: bool) -> Any:
         @routine

@@ -19,7 +19,21 @@ from ptwm_hf.codec.jobs import Kernel
 from ptwm_hf.codec.language import floats
 from ptwm_hf.codec.language import vector as v
 from ptwm_hf.codec.language.floats import from_signed, to_double
-from ptwm_hf.codec.language.memory import fence, fill, get8, get16, get32, move, popcount, prefetch, put8, put16, put32, record_reader, routine
+from ptwm_hf.codec.language.memory import (
+    fence,
+    fill,
+    get8,
+    get16,
+    get32,
+    move,
+    popcount,
+    prefetch,
+    put8,
+    put16,
+    put32,
+    record_reader,
+    routine,
+)
 from ptwm_hf.codec.language.vector import store
 from ptwm_hf.layouts.levels import jobs
 from ptwm_hf.layouts.levels.jobs import BLOCK_ROWS, GROUP_COLUMNS, HALF_GROUP, PART_BYTES, TILE_ROWS, WORD_BITS

@@ -1,29 +1,68 @@
-"""Turns a tensor's ranges, tables and matrices into the whole rows that a row layout's kernels take."""
+"""The base of the two row layouts, in which each thread of a kernel finds its weights without a scan.
 
+It turns a tensor's ranges, tables and matrices into the whole rows that those kernels take.
+"""
+
+import math
 from abc import abstractmethod
 from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 import torch
 
 from ptwm_hf.codec.nodes.node import windows
 from ptwm_hf.codec.tensors import SAME_SIZE_INTEGER
-from ptwm_hf.layouts.base import Decoder, Matrix, Table
+from ptwm_hf.layouts.base import Decoder, Matrix, Role, Table
 from ptwm_hf.layouts.device.checked import CheckedLayout
 from ptwm_hf.layouts.device.kernel_layout import REFERENCE_WINDOW, KernelProduct, Read
 from ptwm_hf.layouts.device.launch import Launch
 from ptwm_hf.layouts.device.layout import ALIGNMENT
-from ptwm_hf.layouts.rows.stack import Stack
+
+GROUP = 32  # columns. Rows are padded with zeros to a multiple of it
+
+
+class Stack(NamedTuple):
+    """Matrices of [outputs, inputs], one after another. If `is_transposed`, the tensor has each the other way."""
+
+    matrices: int
+    rows: int
+    columns: int
+    is_transposed: bool = False
+
+    @classmethod
+    def of(cls, shape: tuple[int, ...], columns: int, role: Role) -> "Stack":
+        """Return the stack for a tensor whose own rows have `columns` elements."""
+        are_matrices = len(shape) in (2, 3) and shape[-1] == columns
+        matrices = math.prod(shape[:-2]) if are_matrices else 1
+        rows = math.prod(shape) // (matrices * columns)
+        if are_matrices and role.inputs_first:
+            return cls(matrices, columns, rows, is_transposed=True)
+        return cls(matrices, rows, columns)
+
+    @property
+    def size(self) -> int:
+        """The weights of one matrix."""
+        return self.rows * self.columns
+
+    @property
+    def groups(self) -> int:
+        return -(-self.columns // GROUP)
+
+    @property
+    def padding(self) -> int:
+        return -self.columns % GROUP
+
 
 ENOUGH_PROGRAMS, MOST_SPLIT = 128, 8  # fewer programs leave a large GPU idle, so the sums are split between more
 
 
 class RowLayout(CheckedLayout):
-    """Its `Read`s count the elements of the stack, and cover whole rows."""
+    """A stack of matrices that is read by whole rows. Its `Read`s count the elements of the stack."""
 
     def __init__(
         self, data: torch.Tensor, dtype: torch.dtype, shape: tuple[int, ...], stack: Stack, most_listed: int
     ) -> None:
-        """No row has more than `most_listed` weights in a list of their own."""
+        """`most_listed` is the greatest number of exceptions or outliers that one row has."""
         self.stack = stack
         self.reference_rows = max(REFERENCE_WINDOW // (stack.columns + stack.padding + 4 * most_listed), 1)
         # The tensor and the stack have the same elements between any two multiples of this.
@@ -32,7 +71,7 @@ class RowLayout(CheckedLayout):
 
     @abstractmethod
     def rows_by_torch(self, rows: torch.Tensor) -> torch.Tensor:
-        """The reference decoder: the values of those rows of the stack, as [len(rows), columns]."""
+        """Decode those rows of the stack with torch's operators, as [len(rows), columns]."""
 
     def bind_decode(self, start: int, stop: int, past_cache: bool = False) -> Decoder:
         low, high = start - start % self._grain, stop + -stop % self._grain
@@ -55,9 +94,9 @@ class RowLayout(CheckedLayout):
             found = _bits(self.decode(table.start, table.stop)).view(table.rows, -1).index_select(0, indices)
         return found.reshape(len(indices), table.width).view(self.dtype)
 
-    def decode_reached(self, experts: Table, ends: torch.Tensor, out: torch.Tensor, tokens: int) -> None:
+    def decode_used_experts(self, experts: Table, ends: torch.Tensor, out: torch.Tensor, tokens: int) -> None:
         if self._is_whole(experts) and not self.stack.is_transposed:
-            super().decode_reached(experts, ends, out, tokens)
+            super().decode_used_experts(experts, ends, out, tokens)
         else:
             self.decode(experts.start, experts.stop, out)
 
@@ -72,7 +111,7 @@ class RowLayout(CheckedLayout):
             target[rows if in_place else slice(low, high)] = _bits(self.rows_by_torch(first + rows))
 
     def rows_of(self, read: Read) -> tuple[int, int, int, int]:
-        """The arguments of `kernels.source_and_target`."""
+        """Return `read` as the arguments of `triton_common.source_and_target`."""
         start, height, width = read.table
         return start // self.stack.columns, height, width // self.stack.columns, int(read.in_place)
 
@@ -84,7 +123,7 @@ class RowLayout(CheckedLayout):
         return not stack.is_transposed or matrix.outputs == stack.rows
 
     def product_of(self, shape: Sequence[int], bind: Callable[[int], Launch]) -> KernelProduct:
-        """The product of that shape by `bind(has_bias)`, which is called with out, x, bias and any experts."""
+        """Return a product whose result has `shape`. `bind(has_bias)` gives its launch(out, x, bias, *experts)."""
         padding, without_bias, with_bias = self.stack.padding, bind(0), bind(1)
 
         def product(x: torch.Tensor, bias: torch.Tensor | None, *experts: torch.Tensor) -> torch.Tensor:
@@ -110,7 +149,7 @@ def with_entries(
     dense: torch.Tensor, starts: torch.Tensor, stops: torch.Tensor, most: int,
     entries: Callable[[torch.Tensor], tuple[torch.Tensor, torch.Tensor]],
 ) -> torch.Tensor:  # fmt: skip
-    """`dense`, with the listed entries from `starts` to `stops` of each row, which are at most `most`, put in.
+    """Return `dense` with each row's listed entries put in: those from `starts` to `stops`, at most `most` of them.
 
     `entries(numbers)` gives their columns and values. A list ends with a spare entry.
     """
@@ -121,10 +160,10 @@ def with_entries(
 
 
 def split_for(programs: int, steps: int) -> int:
-    """Into how many parts to split sums of so many steps."""
+    """Return into how many parts to split sums of so many steps, so that the GPU has enough programs."""
     return min(-(-ENOUGH_PROGRAMS // programs), steps, MOST_SPLIT)
 
 
 def _bits(values: torch.Tensor) -> torch.Tensor:
-    """A copy of floats may change a NaN's bits, but not one of integers."""
+    """View floats as integers, because a copy of floats may change a NaN's bits."""
     return values.view(SAME_SIZE_INTEGER[values.itemsize])
