@@ -6,7 +6,7 @@ import os
 import warnings
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, Literal, NamedTuple
 
 from ptwm_hf import progress
 from ptwm_hf.checkpoint import conversion, discovery, disk, names, staging
@@ -34,24 +34,25 @@ PathLike = str | os.PathLike[str]
 class Location:
     """A checkpoint as the user named it, and how to read it."""
 
-    name: str
+    name: str  # a file, a folder or a Hub id
     revision: str | None = None
-    base_model: str | None = None
+    base_model: str | None = None  # to store differences from, or where the checkpoint's own base has moved to
     threads: int | None = None
 
     @property
     def opener(self) -> Opener:
         return replace(bases.opener(self.base_model, self.threads), allow_pickles=True)
 
-    def open(self, fetch: str = "all", without: Path | None = None) -> "Checkpoint":
-        """From the Hub, `fetch` says how much is downloaded: "all" that is needed, "weights" or "headers"."""
+    def open(self, fetch: Literal["all", "weights", "headers"] = "all", without: Path | None = None) -> "Checkpoint":
+        """Open and check the checkpoint, less the folder `without`. `fetch` says what is downloaded from the Hub."""
         path, watch = Path(self.name).expanduser(), Watch()
         tree: Tree
         if path.exists() and self.revision:
             raise PtwmError(f"{self.name}: it is a local path, so it has no revision {self.revision!r}")
         if path.exists() and not path.is_dir():
             tree, is_index = Folder(path.parent), names.is_index(path.name)
-            watch = Watch(*[path.parent] * is_index, family=names.family(path.name))
+            if is_index:
+                watch = Watch(path.parent, family=names.family(path.name))
             return Checkpoint(tree, [path.name], [WeightSet(tree, path.name, self.opener)], not is_index, {}, watch)
         if path.exists():
             tree = Folder(path, without)
@@ -69,8 +70,10 @@ class Location:
 
 
 class Checkpoint(NamedTuple):
+    """An opened file, folder or repo."""
+
     tree: Tree
-    files: list[str]
+    files: list[str]  # all of them, not only weights
     models: list[WeightSet]
     is_single_file: bool
     unreadable: dict[str, PtwmError]  # weight files that the model loads without
@@ -91,6 +94,8 @@ class Calibration(NamedTuple):
 
 
 class Converted(NamedTuple):
+    """What a conversion has written."""
+
     folder: Path
     files: list[str]
     size_before: int  # of all files
@@ -114,11 +119,16 @@ def compress_checkpoint(
     A checkpoint already at `dst` is replaced once the new one is whole; other files there are kept.
     With `lossy="calibrated"` the model runs from its files, with scratch files beside `dst`; `data`, `tokenizer` and
     `device` are as for `quantize_model`.
+
+    `pytorch_model.bin` is read with `weights_only=True` and stored as safetensors, unless there are safetensors of the
+    same name and variant. A damaged weight file is an error, unless the model loads without it. Broken links, pipes and
+    unreadable files are left out with a warning, and `.git` and `.cache` folders silently. From the Hub, weights for
+    other runtimes, such as ONNX, are not downloaded; offline, the cached files are used.
     """
     recipe = Recipe(config.method, config.lossy, config.lossy_bits) if config else Recipe()
     location = Location(os.fspath(src), revision, config.base_model if config else None, threads)
     excluded = config.modules_to_not_convert if config else None
-    run(location, dst, recipe, calibration=Calibration(data, tokenizer, excluded, device))
+    convert(location, dst, recipe, calibration=Calibration(data, tokenizer, excluded, device))
 
 
 def decompress_checkpoint(
@@ -133,58 +143,71 @@ def decompress_checkpoint(
 
     `base_model` says where the base is now, if the checkpoint stores differences from one.
     """
-    run(Location(os.fspath(src), revision, os.fspath(base_model) if base_model else None, threads), dst, None)
+    convert(Location(os.fspath(src), revision, os.fspath(base_model) if base_model else None, threads), dst, None)
 
 
-def run(
+def convert(
     location: Location,
     dst: PathLike,
     recipe: Recipe | None,
-    team: Ranks | None = None,
+    ranks: Ranks | None = None,
     calibration: Calibration | None = None,
 ) -> Converted:
-    """Convert to `recipe`, or with none to plain files."""
-    team, destination = team or Ranks(), Path(dst).expanduser()
+    """Write a copy of a checkpoint that is compressed with `recipe`, or plain if that is None."""
+    ranks, destination = ranks or Ranks(), Path(dst).expanduser()
     calibration = calibration or Calibration()
     checkpoint = _open_source(location, destination, recipe)
     if recipe and needs_calibration(recipe, checkpoint.shards):
-        return _calibrate(location, checkpoint, destination, recipe, team, calibration)
-    is_given = any(option is not None for option in (calibration.data, calibration.tokenizer, calibration.device))
-    if is_given and not (recipe and recipe.needs_calibration):
+        return _calibrate(location, checkpoint, destination, recipe, ranks, calibration)
+    has_calibration_options = any(
+        option is not None for option in (calibration.data, calibration.tokenizer, calibration.device)
+    )
+    if has_calibration_options and not (recipe and recipe.needs_calibration):
         raise ValueError("calibration data, a tokenizer and a device are only for the lossy mode 'calibrated'")
     if recipe and recipe.needs_calibration:  # the model has that size already, and other files stay as they are
         recipe = Recipe(recipe.method)
-    given = destination
-    if checkpoint.is_single_file and (destination.is_dir() or os.fspath(dst).endswith(("/", os.sep))):
-        destination /= names.as_safetensors(checkpoint.files[0])
-    base = _open_base(location, checkpoint, destination) if recipe else None
-    safeguard = _safeguard(location, checkpoint, given, base)
-    return _convert(checkpoint, destination, Target(recipe, base), safeguard, team)
+    target = _file_to_write(checkpoint, dst) if checkpoint.is_single_file else destination
+    base = _open_base(location, checkpoint, target) if recipe else None
+    safeguard = _safeguard(location, checkpoint, destination, base)
+    return _write(checkpoint, target, Target(recipe, base), safeguard, ranks)
 
 
-def _convert(checkpoint: Checkpoint, destination: Path, target: Target, safeguard: Safeguard, team: Ranks) -> Converted:
-    for error in checkpoint.unreadable.values() if team.rank == 0 else ():
-        warnings.warn(f"Not converted, as the model loads without it: {error}", stacklevel=4)
+def _file_to_write(checkpoint: Checkpoint, dst: PathLike) -> Path:
+    """Return where the copy of a single file goes. `dst` is that file, or its folder."""
+    path = Path(dst).expanduser()
+    if path.is_dir() or os.fspath(dst).endswith(("/", os.sep)):
+        path /= names.as_safetensors(checkpoint.files[0])
+    if path.name == names.CONFIG or names.is_index(path.name):
+        raise PtwmError(f"{path}: that is the name of a config or an index, not of weights; choose another destination")
+    return path
 
-    source, total = checkpoint.tree, sum(shard.plain_size for shard in checkpoint.shards) // team.size
+
+def _write(checkpoint: Checkpoint, destination: Path, target: Target, safeguard: Safeguard, ranks: Ranks) -> Converted:
+    if ranks.rank == 0:
+        for error in checkpoint.unreadable.values():
+            warnings.warn(f"Not converted, as the model loads without it: {error}", stacklevel=4)
+
+    source, total = checkpoint.tree, sum(shard.plain_size for shard in checkpoint.shards) // ranks.size
     assert isinstance(source, Folder)
-    with progress.of_bytes("Compressing" if target.recipe else "Decompressing", total, team.rank > 0) as advance:
+    with progress.of_bytes(
+        "Compressing" if target.recipe else "Decompressing", total, hidden=ranks.rank > 0
+    ) as advance:
         if checkpoint.is_single_file:
-            conversion.convert_file(checkpoint.models[0], destination, target, safeguard, advance, team)
+            conversion.convert_file(checkpoint.models[0], destination, target, safeguard, advance, ranks)
             folder, files = destination.parent, [destination.name]
         else:
             folder = destination
             files = conversion.convert_folder(
-                source, checkpoint.files, checkpoint.models, destination, target, safeguard, advance, team
+                source, checkpoint.files, checkpoint.models, destination, target, safeguard, advance, ranks
             )
     return Converted(folder, files, _size_on_disk(checkpoint), disk.bytes_on_disk(folder / name for name in files))
 
 
 def _size_on_disk(checkpoint: Checkpoint) -> int:
-    return disk.bytes_on_disk(filter(os.path.isfile, _paths(checkpoint)))
+    return disk.bytes_on_disk(filter(os.path.isfile, _source_paths(checkpoint)))
 
 
-def _paths(checkpoint: Checkpoint) -> list[Path]:
+def _source_paths(checkpoint: Checkpoint) -> list[Path]:
     source = checkpoint.tree
     assert isinstance(source, Folder)
     read = {*checkpoint.files, *(name for model in checkpoint.models for name in model.files)}
@@ -196,16 +219,16 @@ def _calibrate(
     checkpoint: Checkpoint,
     destination: Path,
     recipe: Recipe,
-    team: Ranks,
+    ranks: Ranks,
     calibration: Calibration,
 ) -> Converted:
-    """All that can be refused is refused first, since calibration takes minutes."""
+    """Write a calibrated copy. All that can be refused is refused first, since calibration takes minutes."""
     from ptwm_hf.quantize.checkpoints import calibrated_copy
     from ptwm_hf.quantize.model import Request, work_device
 
     source = checkpoint.tree
     assert isinstance(source, Folder)
-    if checkpoint.is_single_file or team.size > 1:
+    if checkpoint.is_single_file or ranks.size > 1:
         raise PtwmError(f"{location.name}: calibration runs the model, so it needs its whole folder and one process")
     if location.base_model and not any(shard.manifest and shard.manifest.base for shard in checkpoint.shards):
         raise ValueError("calibrated weights cannot be stored as differences from a base model")
@@ -217,12 +240,12 @@ def _calibrate(
     request = Request(replace(recipe, already_rounded=True), data, tokenizer, excluded, work_device(device))
     with calibrated_copy(source, checkpoint.files, checkpoint.models, location.name, request, destination) as copy:
         rounded = Location(str(copy), threads=location.threads).open()
-        done = _convert(rounded, destination, Target(Recipe(recipe.method)), safeguard, team)
+        done = _write(rounded, destination, Target(Recipe(recipe.method)), safeguard, ranks)
     return done._replace(size_before=_size_on_disk(checkpoint))
 
 
 def _open_source(location: Location, destination: Path, recipe: Recipe | None) -> Checkpoint:
-    """A destination inside the source is part of it, unless it holds what an earlier run of this conversion wrote."""
+    """Open the source. Weights at a destination inside it may be replaced only if this conversion once wrote them."""
     source = Path(location.name).expanduser()
     is_inside = source.is_dir() and destination.is_dir() and disk.is_within(destination, source)
     if not is_inside or disk.is_same(source, destination):
@@ -233,12 +256,12 @@ def _open_source(location: Location, destination: Path, recipe: Recipe | None) -
         checkpoint, earlier = location.open(without=destination), replace(location, name=str(destination)).open()
         is_converted = all(bool(shard.manifest) == bool(recipe) for shard in earlier.shards)
         is_other_form = any(bool(shard.manifest) != bool(recipe) for shard in checkpoint.shards)
-        if is_converted and is_other_form and _tensors(earlier) == _tensors(checkpoint):
+        if is_converted and is_other_form and _tensor_names(earlier) == _tensor_names(checkpoint):
             return checkpoint
     raise PtwmError(f"{destination}: writing there would overwrite the source's weights; choose another destination")
 
 
-def _tensors(checkpoint: Checkpoint) -> set[tuple[str, str]]:
+def _tensor_names(checkpoint: Checkpoint) -> set[tuple[str, str]]:
     return {(names.family(model.entry), name) for model in checkpoint.models for name in model.homes}
 
 
@@ -257,7 +280,7 @@ def _safeguard(
     return Safeguard(
         location.opener,
         others=destination,
-        sources=_paths(checkpoint),
+        sources=_source_paths(checkpoint),
         base_files=[path for model in checkpoint.models for ancestor in model.ancestors() for path in ancestor.paths],
         bases=base.sets if base else (),
         is_single_file=checkpoint.is_single_file,

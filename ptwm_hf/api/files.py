@@ -62,7 +62,7 @@ class SafeSlice:
 class SafeFile:
     """An open weight file. It is safe to use from several threads, and in forked or spawned workers."""
 
-    stands_in_for = "safe_open"
+    stands_in_for = "safe_open"  # so that `isinstance(file, safetensors.safe_open)` holds for the patched name
 
     def __init__(
         self,
@@ -81,8 +81,9 @@ class SafeFile:
             raise PtwmError(f"backend must be 'mmap' or 'pread', not {backend!r}")
         self._shard: Shard | None = shard
         self._backend, self._opener = backend, opener
+        self.as_numpy = framework in ("np", "numpy")
         try:
-            self.as_numpy, self.device = framework in ("np", "numpy"), torch.device("cpu" if device is None else device)
+            self.device = torch.device("cpu" if device is None else device)
         except (RuntimeError, TypeError) as error:
             raise also(error, SafetensorError) from None
         if self.as_numpy and self.device.type != "cpu":
@@ -105,7 +106,7 @@ class SafeFile:
         return list(self._opened.specs)
 
     def metadata(self) -> dict[str, str] | None:
-        """The file's own metadata, without the keys that describe its compression."""
+        """Return the file's own metadata, without the keys that describe its compression."""
         return None if self._opened.metadata is None else dict(self._opened.metadata)
 
     def get_slice(self, name: str) -> SafeSlice:
@@ -122,6 +123,7 @@ class SafeFile:
         return {name: self.get_tensor(name) for name in self._opened.specs}
 
     def check_memory(self) -> None:
+        """Raise if all tensors together could not fit in this machine's memory."""
         shard = self._opened
         if self.device.type == "cpu" and shard.plain_size > psutil.virtual_memory().total:
             raise PtwmError(
@@ -166,7 +168,7 @@ def load_file(
     keep_compressed: bool = False,
     mmap: bool = False,
 ) -> dict[str, torch.Tensor]:
-    """All tensors of a compressed or plain safetensors file.
+    """Return all tensors of a compressed or plain safetensors file.
 
     With `keep_compressed` its matrices stay compressed, for `load_state_dict(assign=True)`.
     With `mmap` too, they stay in the file.
@@ -175,7 +177,7 @@ def load_file(
         raise ValueError("mmap=True needs keep_compressed=True")
     with safe_open(filename, "pt", device, backend=backend, base_model=base_model) as file:
         if not keep_compressed:
-            if (record := file._opened.manifest) and record.recipe.lossy:
+            if (manifest := file._opened.manifest) and manifest.recipe.lossy:
                 progress.advise_once(_HOW_TO_KEEP)
             return file.get_tensors()
         from ptwm_hf.api.keeping import read_kept
@@ -193,14 +195,15 @@ def save_file(
 ) -> None:
     """Write `tensors` to a compressed safetensors file, which replaces `filename` only once it is whole.
 
-    `path` is another name for `filename`.
+    The tensors may be non-contiguous, share memory, and have any dense dtype. `path` is another name for `filename`.
     """
-    if (target := path if filename is None else filename) is None or None not in (filename, path):
+    target = path if filename is None else filename
+    if target is None or (filename is not None and path is not None):
         raise TypeError("save_file() takes exactly one of filename and path")
     how, items = Compression(Recipe(method), Engine.default()), items_of(tensors)
-    place = Path(target).expanduser()
+    destination = Path(target).expanduser()
     try:
-        with replacing(place, Safeguard(bases.opener(), entries=[place.name])) as draft:
+        with replacing(destination, Safeguard(bases.opener(), entries=[destination.name])) as draft:
             write_compressed(draft, items, metadata, how, lambda size: None)
     except OSError as error:
         raise also(error, SafetensorError).with_traceback(error.__traceback__) from None
@@ -215,6 +218,7 @@ def shard_of_bytes(data: bytes) -> Shard:
 
 
 def items_of(tensors: Mapping[str, torch.Tensor]) -> dict[str, Item]:
+    """Check the tensors, and describe them for the writer. Errors have the types that safetensors' own have too."""
     if not isinstance(tensors, Mapping):
         raise also(
             TypeError(f"tensors must be a dictionary of names and tensors, not {type(tensors).__name__}"), ValueError
@@ -233,7 +237,7 @@ def items_of(tensors: Mapping[str, torch.Tensor]) -> dict[str, Item]:
 
 
 def _as_array(tensor: torch.Tensor) -> np.ndarray:
-    """By the dtype's name, because NumPy knows bfloat16 and float8 once ml_dtypes is imported."""
+    """Convert to NumPy by the dtype's name, because NumPy knows bfloat16 and float8 once ml_dtypes is imported."""
     dtype = np.dtype(str(tensor.dtype).removeprefix("torch."))
     return tensor.reshape(-1).contiguous().view(torch.uint8).numpy().view(dtype).reshape(tensor.shape)
 

@@ -1,4 +1,7 @@
-"""Converts every model under a path where it is, one checkpoint at a time."""
+"""Runs `--in-place`: converts every model under a path where it is, one checkpoint at a time.
+
+`checkpoint.in_place` plans each folder, and converts ordinary files. `hub.cache` converts the links of a cache.
+"""
 
 import contextlib
 import errno
@@ -33,6 +36,7 @@ class Outcome:
     size_before: int
     size_after: int = 0
     is_changed: bool = False
+    has_compressed_plain_files: bool = False  # so there is something for `decompress --in-place` to undo
     skipped: list[str] = field(default_factory=list)  # why, for weights that are not for this kind of conversion
     failures: list[str] = field(default_factory=list)
     unnamed: list[Path] = field(default_factory=list)  # saved compressed; they would be converted if they were named
@@ -40,14 +44,15 @@ class Outcome:
 
 
 class Conversion:
-    """Iterating over it does the work. With no recipe, it restores plain files."""
+    """One run of `--in-place`. Iterating over it does the work. With no recipe, it restores plain files."""
 
     def __init__(self, location: Location, recipe: Recipe | None) -> None:
         if recipe and recipe.lossy:
             raise ValueError("--in-place refuses lossy modes: it would destroy the original. Give a DST instead")
         if location.revision:
             raise ValueError("--in-place takes no --revision; give the revision's folder in the cache")
-        self._location, self._recipe, self._file = location, recipe, None
+        self._location, self._recipe = location, recipe
+        self._file: str | None = None  # if the user has named one file
         self._base = location.base_model if recipe else None  # in an undo, it says where a base has moved
         path = _path_of(location.name)
         if path.is_dir():
@@ -58,7 +63,7 @@ class Conversion:
                 raise PtwmError(f"{path}: a cache names it by its hash; give the model's folder instead")
             self._models, self._file = [Model(location.name, [path.parent], repo)], path.name
         if not self._models:
-            raise UnsupportedFormatError(f"{location.name}: it has no weights; expected *.safetensors")
+            raise UnsupportedFormatError(f"{location.name}: {_why_no_models(path)}")
         self._repos = [model.repo for model in self._models if model.repo]
         if self._base and self._repos:
             raise ValueError("a model in a cache cannot be stored as a difference")
@@ -69,31 +74,31 @@ class Conversion:
     def __iter__(self) -> Iterator[Outcome]:
         for model in self._models:
             outcome = Outcome(model.name, disk.bytes_on_disk(self._files(model)))
-            with _reported(outcome), self._opened(model.repo, outcome) as repo:
+            with _reporting_errors(outcome), self._lock_repo(model.repo, outcome) as repo:
                 for folder in model.folders:
-                    with _reported(outcome), rotation.keeping_time(folder):
+                    with _reporting_errors(outcome), rotation.keeping_time(folder):
                         self._convert_folder(folder, repo, outcome)
             outcome.size_after = disk.bytes_on_disk(self._files(model))
             yield outcome
 
     def size(self) -> int:
-        """The bytes that all of it takes now. A cache's shared store counts, as another repo may keep a file there."""
+        """Return the bytes that the models take now, with a cache's shared store, where their files may stay."""
         stores = {repo.parent / "blobs" for repo in self._repos}
         shared = [path for store in stores for path in store.glob("*/*")]
         return disk.bytes_on_disk([*shared, *(path for model in self._models for path in self._files(model))])
 
-    def _opened(self, repo: Path | None, outcome: Outcome) -> contextlib.AbstractContextManager[cache.Repo | None]:
+    def _lock_repo(self, repo: Path | None, outcome: Outcome) -> contextlib.AbstractContextManager[cache.Repo | None]:
         if not repo:
             return contextlib.nullcontext()
-        return self._caches.opened(repo, self._planner.knows_users_of_blobs(repo), outcome.notes)
+        return self._caches.locked(repo, self._planner.knows_users_of_blobs(repo), outcome.notes)
 
     def _files(self, model: Model) -> list[Path]:
-        """Its files, and in a cache, whatever other form of them is on disk."""
+        """Return the model's files, and in a cache, the paths of their other forms."""
         if self._file and not names.is_index(self._file):
             paths = [folder / self._file for folder in model.folders]
         else:
             paths = [path for folder in model.folders for path in folder.glob("*") if os.path.isfile(path)]
-        blobs = [blob for path in paths if model.repo for blob in disk.link_chain(path)[1:2]]
+        blobs = [disk.link_chain(path)[1] for path in paths if model.repo and path.is_symlink()]
         return [*paths, *(form for blob in blobs for form in cache.forms_of(blob))]
 
     def _convert_folder(self, folder: Path, repo: cache.Repo | None, outcome: Outcome) -> None:
@@ -111,15 +116,15 @@ class Conversion:
         if not self._recipe:
             outcome.notes += [f"{path} stays compressed, as it was published" for path in plan.published]
         for step in plan.steps:
-            with _reported(outcome):
-                self._take(step, folder, repo, outcome)
+            with _reporting_errors(outcome):
+                self._run_step(step, folder, repo, outcome)
                 if repo:
-                    repo.collect()
+                    repo.remove_replaced_blobs()
         if repo:
             origins.drop_stale_records(folder)
 
-    def _take(self, step: PlanStep, folder: Path, repo: cache.Repo | None, outcome: Outcome) -> None:
-        """Its files are opened only now, and closed when it returns, since an open file keeps its space."""
+    def _run_step(self, step: PlanStep, folder: Path, repo: cache.Repo | None, outcome: Outcome) -> None:
+        """Convert the weights of one step. Their files are open only during this call: an open file keeps its space."""
         opener = self._location.opener.fresh() if self._recipe else self._location.opener
         sets = [WeightSet(Folder(folder), entry, opener) for entry in step.entries]
         shards = [shard for weights in sets for shard in weights.shards.values()]
@@ -129,17 +134,21 @@ class Conversion:
             raise PtwmError(f"{changed.name}: it was changed or removed meanwhile; try again")
         label = f"{'Compressing' if self._recipe else 'Decompressing'} {outcome.name!r}"
         with progress.of_bytes(label, sum(shard.plain_size for shard in shards)) as advance:
-            if repo and (in_place.has_links(folder, sets) if sets else (folder / names.CONFIG).is_symlink()):
-                outcome.is_changed |= repo.convert(folder, sets, self._recipe, step.with_config, advance)
-                return
-            base = self._open_base(folder, sets) if self._base and sets else None
-            rule = Safeguard(opener, self._planner.dependents, bases=base.sets if base else (), originals=sets)
-            going = [folder / name for weights in sets for name in weights.files]
-            if why := rule.obstacle(going, base.chain_length if base else 0):
-                outcome.skipped.append(why)
+            are_links = in_place.has_links(folder, sets) if sets else (folder / names.CONFIG).is_symlink()
+            if repo and are_links:
+                is_changed = repo.convert(folder, sets, self._recipe, step.with_config, advance)
             else:
-                target = Target(self._recipe, base)
-                outcome.is_changed |= in_place.convert(folder, target, rule, step.with_config, advance)
+                base = self._open_base(folder, sets) if self._base and sets else None
+                safeguard = Safeguard(opener, self._planner.dependents, bases=base.sets if base else (), originals=sets)
+                replaced = [folder / name for weights in sets for name in weights.files]
+                if why := safeguard.obstacle(replaced, base.chain_length if base else 0):
+                    outcome.skipped.append(why)
+                    return
+                is_changed = in_place.convert(folder, Target(self._recipe, base), safeguard, step.with_config, advance)
+        if is_changed:
+            outcome.is_changed = True
+            if self._recipe and any(shard.format == "safetensors" for shard in shards):
+                outcome.has_compressed_plain_files = True
 
     def _open_base(self, folder: Path, sets: list[WeightSet]) -> bases.ChosenBase:
         assert self._base
@@ -153,7 +162,7 @@ class Conversion:
 
 
 def _path_of(name: str) -> Path:
-    """A Hub id stands for its folder in the cache."""
+    """Return the path that the user means. A Hub id stands for its folder in the cache."""
     path = Path(name).expanduser()
     if not path.exists() and names.is_weights(name):
         staging.recover(path.parent)  # a run that was killed may have moved it aside
@@ -164,8 +173,15 @@ def _path_of(name: str) -> Path:
     return path
 
 
+def _why_no_models(folder: Path) -> str:
+    links = sorted(path for path in folder.iterdir() if path.is_symlink() and path.is_dir())
+    if links:
+        return f"it has no weights of its own, and links to folders are not followed; give {links[0]} as SRC"
+    return "it has no weights; expected *.safetensors"
+
+
 @contextlib.contextmanager
-def _reported(outcome: Outcome) -> Iterator[None]:
+def _reporting_errors(outcome: Outcome) -> Iterator[None]:
     try:
         yield
     except (PtwmError, OSError, MemoryError) as error:

@@ -21,9 +21,13 @@ Module = TypeVar("Module", bound=torch.nn.Module)
 def compress_model(model: Model, config: "PtwmConfig | None" = None) -> Model:
     """Keep the weights of `model` compressed in memory, in place, and return the model. Its results do not change.
 
-    `config` adds `fused` and `modules_to_not_convert`, and says how a transformers or diffusers model saves.
-    Without one, the model keeps its earlier settings. With `lossy="calibrated"` this is `quantize_model`, and the
-    results do change.
+    Parameters remain the same objects, so an optimizer carries on, and tied weights stay tied. Buffers, PEFT adapters,
+    and parameters that share memory with them or with another process stay plain.
+
+    `config` adds `fused` and `modules_to_not_convert`, and says how a transformers or diffusers model saves. These stay
+    with the model through copies, pickles, casts and calls without a config. A new config sets `fused`, and replaces
+    the excluded modules only if it has a list of them; an empty list clears them. With `lossy="calibrated"` this is
+    `quantize_model`, and the results do change.
     """
     if config is not None and getattr(config, "quant_method", None) != "ptwm":
         raise TypeError(f"config must be a PtwmConfig or None, not {type(config).__name__}")
@@ -104,7 +108,10 @@ def decompress_model(model: Model) -> Model:
 
 
 def memory_footprint(model: object) -> int:
-    """The bytes that `model` holds for its parameters and buffers. Memory that they share counts once."""
+    """Return the bytes that `model` holds for its parameters and buffers.
+
+    Memory that they share counts once. Mapped weights count at their size in the file.
+    """
     return nn.held_bytes(slot.tensor for slot in nn.slots(_as_module(model)))
 
 

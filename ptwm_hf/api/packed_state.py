@@ -1,4 +1,7 @@
-"""State for `torch.save` whose tensors are stored compressed. `torch.load` gives ordinary ones, with `weights_only`."""
+"""Lets `torch.save` store an optimizer's state with its tensors compressed.
+
+`torch.load` gives ordinary tensors back, even with `weights_only`.
+"""
 
 import contextlib
 import copy
@@ -21,12 +24,12 @@ from ptwm_hf.errors import CorruptCheckpointError, located
 
 OPTIMIZER = "optimizer.pt"  # as Trainer names it
 _IS_VERIFYING = ContextVar("ptwm_hf_is_verifying", default=False)
-_SMALLEST = 4096  # bytes; less would not pay for a blob's entry
+_MIN_BYTES = 4096  # less would not pay for a blob's entry
 IN_MEMORY = 1 << 30  # torch.save holds every blob until its end, so those past this many bytes wait on disk
 
 
 def restore(blob: torch.Tensor, place: torch.Tensor | None = None) -> torch.Tensor:
-    """Files name this function, so it stays where it is.
+    """Decode a tensor as it is unpickled. Saved files name this function, so it stays where it is.
 
     `place` is empty, and was on the tensor's device, so `torch.load` has put it where the tensor belongs. A tensor
     from the CPU needs none: its blob tells that.
@@ -40,6 +43,7 @@ def restore(blob: torch.Tensor, place: torch.Tensor | None = None) -> torch.Tens
 
 
 def is_packed(path: Path) -> bool:
+    """Tell whether `path` is a file of `torch.save` that has compressed tensors."""
     with contextlib.suppress(OSError, zipfile.BadZipFile), zipfile.ZipFile(path) as archive:
         pickles = (entry for entry in archive.infolist() if entry.filename.endswith("/data.pkl"))
         return any(__name__.encode() in archive.read(entry) for entry in pickles)
@@ -61,11 +65,12 @@ def verify(path: Path) -> None:
 class Packer:
     """Makes stand-ins for tensors, which are encoded one at a time as they are pickled."""
 
-    def __init__(self, method: str, spill: Path) -> None:
-        self._method, self._spill, self._held = method, spill, 0
+    def __init__(self, method: str, spill_folder: Path) -> None:
+        self._method, self._spill_folder = method, spill_folder
+        self._blob_bytes = 0  # so far
 
     def pack(self, state: object) -> object:
-        """A copy of nested dictionaries, lists and tuples, with stand-ins in it."""
+        """Return a copy of nested dictionaries, lists and tuples, with stand-ins for its tensors."""
         if isinstance(state, dict):
             packed = copy.copy(state)
             packed.update({key: self.pack(value) for key, value in state.items()})
@@ -75,18 +80,19 @@ class Packer:
         return _StandIn(state, self) if _is_worth_packing(state) else state
 
     def blob(self, tensor: torch.Tensor) -> torch.Tensor:
+        """Encode a tensor, into memory or, once there are many blobs, into a mapped file."""
         blob = encode(tensor, self._method)
-        self._held += len(blob)
-        if self._held <= IN_MEMORY:
+        self._blob_bytes += len(blob)
+        if self._blob_bytes <= IN_MEMORY:
             return blob.clone() if blob.untyped_storage().nbytes() > len(blob) else blob
-        path = self._spill / str(self._held)
+        path = self._spill_folder / str(self._blob_bytes)
         path.write_bytes(blob.numpy().data)
         return torch.from_file(os.fspath(path), shared=False, size=len(blob), dtype=torch.uint8)
 
 
 @contextlib.contextmanager
 def packing(method: str, folder: Path) -> Iterator[Packer]:
-    """Pickle what the packer gives inside the block. `folder` is on a disk with room for it."""
+    """Yield a packer, whose results must be pickled inside the block. `folder` is on a disk with room for them."""
     with (
         tempfile.TemporaryDirectory(prefix=STAGING_PREFIX, dir=folder, ignore_cleanup_errors=True) as spill,
         locks.holding(Path(spill, commit.LOCK)),  # or another process would take it for a killed save's, and remove it
@@ -106,8 +112,8 @@ class _StandIn:
 
 
 def _is_worth_packing(value: object) -> TypeGuard[torch.Tensor]:
-    """Strides, subclasses and attributes would not come back from a blob."""
+    """Tell whether `value` is a large, ordinary tensor. A blob has no strides, subclass or attributes."""
     if type(value) is not torch.Tensor or value.layout != torch.strided or value.is_meta or value.is_nested:
         return False
     is_ordinary = value.is_contiguous() and not value.requires_grad and not vars(value)
-    return is_ordinary and value.nbytes >= _SMALLEST and str(value.dtype).removeprefix("torch.") in BY_NAME
+    return is_ordinary and value.nbytes >= _MIN_BYTES and str(value.dtype).removeprefix("torch.") in BY_NAME

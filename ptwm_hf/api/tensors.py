@@ -14,7 +14,7 @@ from ptwm_hf.layouts.device import backends
 if TYPE_CHECKING:
     from ptwm_hf.layouts.base import Layout
 
-_uploaded = WeakTensorKeyDictionary()  # a caller's device blob -> (its version, back end, layout)
+_device_layouts = WeakTensorKeyDictionary()  # a caller's device blob -> (its version, back end, layout)
 _BACKENDS = ("simd", "scalar", "torch", "triton")
 
 
@@ -32,12 +32,15 @@ def encode(tensor: torch.Tensor, method: str = "huffman", threads: int | None = 
 def decode(
     blob: torch.Tensor, out: torch.Tensor | None = None, backend: str | None = None, threads: int | None = None
 ) -> torch.Tensor:
-    """The tensor that `blob` holds, bit for bit, on the blob's device or in `out`.
+    """Return the tensor that `blob` holds, bit for bit, on the blob's device or in `out`.
 
     `out` must have the tensor's dtype and shape; after an error its contents are undefined. `backend`
     is "simd" or "scalar" (on the CPU), or "torch" or "triton" (on the blob's device); by default,
     "triton" where it runs, and otherwise the CPU. Devices decode bfloat16, float16 and float32; other
     dtypes are decoded on the CPU.
+
+    The first decode of a blob on a device verifies it on the CPU. Its device layout then stays in device memory for as
+    long as the blob does.
     """
     if backend is not None and backend not in _BACKENDS:
         raise ValueError(f"backend must be one of {', '.join(map(repr, _BACKENDS))} or None, not {backend!r}")
@@ -53,7 +56,7 @@ def decode(
     if backend in (backends.TORCH, backends.TRITON):
         layout = _device_layout(blob, backend)
         _check_out(out, layout.dtype, layout.shape)
-        if out is not None and _is_direct(out, blob, blob.device):
+        if out is not None and _can_decode_into(out, blob, blob.device):
             layout.decode(0, layout.numel, out.detach())
             torch.autograd.graph.increment_version(out)
             return out
@@ -63,7 +66,7 @@ def decode(
         if out is None:
             return read_tensor(parsed, engine) if blob.is_cpu else read_tensor(parsed, engine).to(blob.device)
         _check_out(out, dtype_of(parsed.element), parsed.shape)
-        if _is_direct(out, blob, torch.device("cpu")):
+        if _can_decode_into(out, blob, torch.device("cpu")):
             parsed.read(0, parsed.size, out.data_ptr(), engine)
             torch.autograd.graph.increment_version(out)
             return out
@@ -75,7 +78,7 @@ def decode(
 
 
 def _device_layout(blob: torch.Tensor, backend: str) -> "Layout":
-    """A device blob is verified and laid out on the host once; later decodes do not wait for the host."""
+    """Return the blob's layout for its device. It is made once, so later decodes do not wait for the host."""
     from ptwm_hf.layouts import choice
     from ptwm_hf.layouts.base import EXACT
     from ptwm_hf.layouts.device import upload
@@ -85,7 +88,7 @@ def _device_layout(blob: torch.Tensor, backend: str) -> "Layout":
         backends.require_triton(blob.device.type)
     # A CPU blob can change without torch noticing, and an inference tensor has no version.
     version = None if blob.is_cpu or blob.is_inference() else blob._version
-    known = _uploaded.get(blob)
+    known = _device_layouts.get(blob)
     if known and known[:2] == (version, backend):
         return known[2]
     values = TieredLayout(parse_bytes(bytes_of(blob), Engine.default()))
@@ -93,7 +96,7 @@ def _device_layout(blob: torch.Tensor, backend: str) -> "Layout":
     layout.backend = backend
     upload.wait(blob.device)
     if version is not None:
-        _uploaded[blob] = (version, backend, layout)
+        _device_layouts[blob] = (version, backend, layout)
     return layout
 
 
@@ -102,11 +105,13 @@ def _check_out(out: torch.Tensor | None, dtype: torch.dtype, shape: tuple[int, .
         raise ValueError(f"out must be a {dtype} tensor of shape {list(shape)}, as the blob holds")
 
 
-def _is_direct(out: torch.Tensor, blob: torch.Tensor, device: torch.device) -> bool:
-    """Whether a decoder may write straight to the memory of `out`."""
+def _can_decode_into(out: torch.Tensor, blob: torch.Tensor, device: torch.device) -> bool:
+    """Tell whether a decoder may write straight to the memory of `out`."""
     if type(out) not in (torch.Tensor, torch.nn.Parameter) or out.device != device or out.layout != torch.strided:
         return False
-    storage, other = out.untyped_storage(), blob.untyped_storage()
-    apart = storage.data_ptr() >= other.data_ptr() + other.nbytes() or other.data_ptr() >= out.data_ptr() + out.nbytes
-    backed = storage.nbytes() >= out.storage_offset() * out.element_size() + out.nbytes
-    return apart and backed and out.is_contiguous() and not out.is_conj() and not out.is_neg()
+    storage, blob_storage = out.untyped_storage(), blob.untyped_storage()
+    is_after_blob = storage.data_ptr() >= blob_storage.data_ptr() + blob_storage.nbytes()
+    is_before_blob = out.data_ptr() + out.nbytes <= blob_storage.data_ptr()
+    has_memory = storage.nbytes() >= out.storage_offset() * out.element_size() + out.nbytes
+    is_plain = out.is_contiguous() and not out.is_conj() and not out.is_neg()
+    return (is_after_blob or is_before_blob) and has_memory and is_plain

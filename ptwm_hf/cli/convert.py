@@ -9,7 +9,7 @@ from pathlib import Path
 from ptwm_hf.api import checkpoints
 from ptwm_hf.api.checkpoints import Calibration, Location
 from ptwm_hf.api.in_place import Conversion, Outcome
-from ptwm_hf.checkpoint import names
+from ptwm_hf.checkpoint import discovery, disk, names
 from ptwm_hf.checkpoint.conversion import launched_ranks
 from ptwm_hf.checkpoint.tree import STAGING_PREFIX
 from ptwm_hf.cli import output
@@ -28,6 +28,7 @@ def run(
     private: bool = False,
     calibration: Calibration | None = None,
 ) -> None:
+    """Convert a checkpoint to a copy at `dst`, and push that if a `repo` is given."""
     if recipe and recipe.needs_calibration:
         from ptwm_hf.cli import quality
 
@@ -37,11 +38,11 @@ def run(
             raise PtwmError(f"{repo}: --push-to-hub needs a repo id such as my-name/my-model")
         publishing.refuse_local_base(location.base_model)
     started = time.perf_counter()
-    with launched_ranks() as team, output.plain_warnings():
+    with launched_ranks() as ranks, output.plain_warnings():
         if not force:
-            team.together(lambda: _refuse_existing(Path(location.name).expanduser(), Path(dst).expanduser()))
-        done = checkpoints.run(location, dst, recipe, team, calibration)
-    if team.rank:
+            ranks.together(lambda: _refuse_existing(Path(location.name).expanduser(), Path(dst).expanduser()))
+        done = checkpoints.convert(location, dst, recipe, ranks, calibration)
+    if ranks.rank:
         return
     if not quiet:
         output.line(
@@ -57,7 +58,7 @@ def run(
 
 
 def run_in_place(location: Location, recipe: Recipe | None, quiet: bool) -> bool:
-    """False if a model failed, or if none was fit for it."""
+    """Convert every model under a path where it is. Returns False if one failed, or if none was fit for it."""
     conversion, outcomes = Conversion(location, recipe), []
     before = conversion.size()
     for outcome in conversion:
@@ -66,27 +67,33 @@ def run_in_place(location: Location, recipe: Recipe | None, quiet: bool) -> bool
             output.line(f"{outcome.name}: {output.size(outcome.size_before)} -> {output.size(outcome.size_after)}")
         for remark in _remarks(outcome, is_undo=not recipe):
             print(printable(remark), file=sys.stderr)
-    changed = sum(outcome.is_changed for outcome in outcomes)
-    left = sum(bool(outcome.failures or outcome.skipped) for outcome in outcomes)
-    is_done = changed > 0 or left < len(outcomes)
     if not quiet:
-        after, unnamed = conversion.size(), sum(bool(outcome.unnamed) for outcome in outcomes)
-        change = output.size(abs(before - after))
-        effect = f"Freed {change}" if before >= after else f"Took {change} more"
-        parts = [f"{changed} of {len(outcomes)} model(s) {'compressed' if recipe else 'decompressed'}"]
-        if left:
-            parts.append(f"{left} with weights left as they were")
-        if unnamed:
-            parts.append(f"{unnamed} saved compressed, and left so")
-        if not (changed or left or unnamed) and before == after:
-            parts.append("nothing was left to do")
-        output.line(f"{effect}: {output.size(before)} -> {output.size(after)}, {'; '.join(parts)}.")
-        if recipe and is_done:
+        output.line(_summary(outcomes, before, conversion.size(), "compressed" if recipe else "decompressed"))
+        # After any other run, that command would expand models which were compressed before it.
+        if any(outcome.has_compressed_plain_files for outcome in outcomes):
             output.line(
                 "To read them, programs now need `import ptwm_hf`, or to be started by `ptwm-hf run -- COMMAND`."
             )
             output.line(f"To undo this: {output.command('decompress', location.name, '--in-place')}")
-    return is_done and not any(outcome.failures for outcome in outcomes)
+    if any(outcome.failures for outcome in outcomes):
+        return False
+    return any(outcome.is_changed or not outcome.skipped for outcome in outcomes)
+
+
+def _summary(outcomes: list[Outcome], before: int, after: int, verb: str) -> str:
+    changed = sum(outcome.is_changed for outcome in outcomes)
+    left = sum(bool(outcome.failures or outcome.skipped) for outcome in outcomes)
+    unnamed = sum(bool(outcome.unnamed) for outcome in outcomes)
+    parts = [f"{changed} of {len(outcomes)} model(s) {verb}"]
+    if left:
+        parts.append(f"{left} with weights left as they were")
+    if unnamed:
+        parts.append(f"{unnamed} saved compressed, and left so")
+    if not (changed or left or unnamed) and before == after:
+        parts.append("nothing was left to do")
+    change = output.size(abs(before - after))
+    effect = f"Freed {change}" if before >= after else f"Took {change} more"
+    return f"{effect}: {output.size(before)} -> {output.size(after)}, {'; '.join(parts)}."
 
 
 def _remarks(outcome: Outcome, is_undo: bool) -> Iterator[str]:
@@ -102,7 +109,9 @@ def _remarks(outcome: Outcome, is_undo: bool) -> Iterator[str]:
 
 
 def _refuse_existing(source: Path, destination: Path) -> None:
-    if source.is_file() and destination.is_dir() and not names.is_index(source.name):
+    """Raise if writing `destination` would replace anything, or change which weights its folder loads."""
+    is_single_file = source.is_file() and not names.is_index(source.name)
+    if is_single_file and destination.is_dir():
         destination /= names.as_safetensors(source.name)
     if destination.is_dir():
         is_taken = any(not name.startswith(STAGING_PREFIX) for name in os.listdir(destination))
@@ -110,3 +119,17 @@ def _refuse_existing(source: Path, destination: Path) -> None:
         is_taken = os.path.lexists(destination)
     if is_taken:
         raise PtwmError(f"{destination}: it already exists; pass --force to replace the checkpoint there")
+    hidden = _weights_hidden_by(destination) if is_single_file else None
+    if hidden and not disk.is_same(hidden, source):
+        raise PtwmError(
+            f"{destination}: it would be loaded in place of {hidden}; pass --force to write it all the same"
+        )
+
+
+def _weights_hidden_by(new_file: Path) -> Path | None:
+    """Return the index or weight file that loaders take from the folder now, if they would prefer `new_file`."""
+    folder, family = new_file.parent, names.family(new_file.name)
+    existing = discovery.weight_files(folder) if folder.is_dir() else []
+    before = names.chosen_entries(existing).get(family)
+    after = names.chosen_entries([*existing, new_file.name]).get(family)
+    return folder / before if before and before != after else None

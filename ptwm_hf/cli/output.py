@@ -38,12 +38,12 @@ def plain_warnings() -> Iterator[None]:
 
 
 def command(name: str, path: str, *options: str) -> str:
-    """A line that the user can paste."""
+    """Return a `ptwm-hf` command that the user can paste."""
     return shlex.join(["ptwm-hf", name, f"./{path}" if path.startswith("-") else path, *options])
 
 
 def table(headings: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
-    """The first column is text, and the rest are figures."""
+    """Print a table. The first column is text, and the rest are figures."""
     grid = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
     for number, heading in enumerate(headings):
         grid.add_column(heading, justify="right" if number else "left", overflow="fold")

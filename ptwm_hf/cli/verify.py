@@ -3,7 +3,7 @@
 import posixpath
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import NamedTuple
 
 import numpy as np
 
@@ -19,42 +19,51 @@ from ptwm_hf.container.shard import Shard
 from ptwm_hf.errors import CorruptCheckpointError, PtwmError
 
 
+class _Key(NamedTuple):
+    """What pairs a tensor with its counterpart in the other checkpoint."""
+
+    family: str
+    name: str
+
+
 def report(location: Location, against: Location | None) -> Report:
-    problems: list[dict[str, Any]] = []
-    found = {"source": location.name, "against": against and against.name, "tensors": 0, "without_checksums": 0}
+    found: Report = {"source": location.name, "against": against.name if against else None}
     try:
         checkpoint = location.open("weights")
     except CorruptCheckpointError as error:
-        return found | {"ok": False, "problems": [{"file": location.name, "tensor": None, "error": str(error)}]}
-    problems += [{"file": name, "tensor": None, "error": str(why)} for name, why in checkpoint.unreadable.items()]
+        return found | {"tensors": 0, "without_checksums": 0, "ok": False, "problems": [_problem(location.name, error)]}
+    problems = [_problem(name, error) for name, error in checkpoint.unreadable.items()]
     other = against.open("weights") if against else None
     # Two checkpoints of one model each are compared whatever their files are called.
     by_family = other is not None and max(len(checkpoint.models), len(other.models)) > 1
-    twins = dict(_tensors(other, by_family)) if other else {}
+    counterparts = dict(_tensors(other, by_family)) if other else {}
     tensors = list(_tensors(checkpoint, by_family))
 
     with progress.of_bytes("Verifying", sum(shard.plain_size for shard in checkpoint.shards)) as advance:
         for key, shard in tensors:
-            twin = twins.pop(key, None)
+            counterpart = counterparts.pop(key, None)
             try:
-                shard.open(key[1]).verify()
+                shard.open(key.name).verify()
                 if other:
-                    _compare(shard, twin, key[1], other.tree.label)
+                    _require_equal(shard, counterpart, key.name, other.tree.label)
             except PtwmError as error:
-                problems.append({"file": shard.source.name, "tensor": key[1], "error": str(error)})
-            advance(shard.specs[key[1]].size)
+                problems.append(_problem(shard.source.name, error, key.name))
+            advance(shard.specs[key.name].size)
     for path in _optimizer_states(checkpoint):
         try:
             packed_state.verify(path)
         except PtwmError as error:
-            problems.append({"file": str(path), "tensor": None, "error": str(error)})
-    for (_, name), shard in twins.items():
-        lacking = f"{location.name}: it lacks tensor {name!r} of {shard.source.name}"
-        problems.append({"file": location.name, "tensor": name, "error": lacking})
-    unchecked = sum(shard.manifest is None for _, shard in tensors)
-    lossy = any(shard.manifest and shard.manifest.recipe.lossy for shard in checkpoint.shards)
-    counts = {"tensors": len(tensors), "without_checksums": unchecked}
-    return found | counts | {"lossy": lossy, "ok": not problems, "problems": problems}
+            problems.append(_problem(str(path), error))
+    for key, shard in counterparts.items():
+        message = f"{location.name}: it lacks tensor {key.name!r} of {shard.source.name}"
+        problems.append(_problem(location.name, message, key.name))
+    return found | {
+        "tensors": len(tensors),
+        "without_checksums": sum(shard.manifest is None for _, shard in tensors),
+        "lossy": any(shard.manifest and shard.manifest.recipe.lossy for shard in checkpoint.shards),
+        "ok": not problems,
+        "problems": problems,
+    }
 
 
 def render(found: Report) -> None:
@@ -76,28 +85,33 @@ def render(found: Report) -> None:
         output.line(f"OK: the checksums of all {found['tensors']:,} tensors hold")
 
 
+def _problem(file: str, error: Exception | str, tensor: str | None = None) -> Report:
+    return {"file": file, "tensor": tensor, "error": str(error)}
+
+
 def _optimizer_states(checkpoint: Checkpoint) -> Iterator[Path]:
     paths = (Path(checkpoint.tree.label, name) for name in checkpoint.files)
     return (path for path in paths if path.name == packed_state.OPTIMIZER and packed_state.is_packed(path))
 
 
-def _tensors(checkpoint: Checkpoint, by_family: bool) -> Iterator[tuple[tuple[str, str], Shard]]:
+def _tensors(checkpoint: Checkpoint, by_family: bool) -> Iterator[tuple[_Key, Shard]]:
     for model in checkpoint.models:
         family = posixpath.normpath(names.family(model.entry)) if by_family else ""
-        yield from (((family, name), shard) for shard in model.shards.values() for name in shard.specs)
+        yield from ((_Key(family, name), shard) for shard in model.shards.values() for name in shard.specs)
 
 
-def _compare(shard: Shard, twin: Shard | None, name: str, label: str) -> None:
+def _require_equal(shard: Shard, counterpart: Shard | None, name: str, label: str) -> None:
+    """Raise unless the tensor `name` has the same bits in its counterpart's file, of the checkpoint `label`."""
     tensor = shard.open(name)
-    if twin is None:
+    if counterpart is None:
         problem = f"it is not in {label}"
-    elif twin.specs[name] != tensor.spec:
-        problem = f"it has another dtype or shape in {twin.source.name}"
+    elif counterpart.specs[name] != tensor.spec:
+        problem = f"it has another dtype or shape in {counterpart.source.name}"
     else:
-        other, spans = twin.open(name), windows(0, tensor.size, 4 * WINDOW)
+        other, spans = counterpart.open(name), windows(0, tensor.size, 4 * WINDOW)
         if all(np.array_equal(tensor.read_bytes(*span), other.read_bytes(*span)) for span in spans):
             return
         is_lossy = shard.manifest and shard.manifest.recipe.lossy
-        problem = f"it differs from {twin.source.name}" + (", as the checkpoint is lossy" if is_lossy else "")
+        problem = f"it differs from {counterpart.source.name}" + (", as the checkpoint is lossy" if is_lossy else "")
     with tensor.located:
         raise CorruptCheckpointError(problem)

@@ -1,1 +1,1 @@
-"""The Hugging Face Hub: repos, base models, publishing and the model card."""
+"""The Hugging Face Hub: reading its repos, converting its cache, finding base models, and pushing with a card."""

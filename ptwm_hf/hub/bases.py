@@ -1,4 +1,7 @@
-"""Finds base models: the one that a user names, and the one that a file names."""
+"""Finds base models: the one that a user names for a save, and the one that a file names when it is read.
+
+Every file is read through an `Opener` from here, which knows how to find the file's base.
+"""
 
 import os
 import posixpath
@@ -6,6 +9,7 @@ import re
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import partial
+from itertools import takewhile
 from pathlib import Path
 from typing import Any, Self
 
@@ -27,18 +31,24 @@ class HubAccess(dict[str, Any]):
 
     @classmethod
     def of(cls, arguments: Mapping[str, Any]) -> Self:
-        given = cls({key: arguments.get(key) for key in ("cache_dir", "token", "local_files_only")})
-        given["cache_dir"] = given["cache_dir"] and os.path.abspath(os.path.expanduser(given["cache_dir"]))
-        return cls({key: value for key, value in given.items() if value is not None})
+        """Take them from the arguments of `from_pretrained`."""
+        keys = ("cache_dir", "token", "local_files_only")
+        access = cls({key: arguments[key] for key in keys if arguments.get(key) is not None})
+        if access.get("cache_dir"):
+            access["cache_dir"] = os.path.abspath(os.path.expanduser(access["cache_dir"]))
+        return access
 
     def __reduce__(self) -> tuple[type, tuple[dict[str, Any]]]:
-        return dict, ({key: value for key, value in self.items() if key != "token"},)
+        return dict, (self._without_token(),)
 
     def __deepcopy__(self, memo: object) -> Self:
         return self
 
     def __repr__(self) -> str:
-        return repr(self.__reduce__()[1][0])
+        return repr(self._without_token())
+
+    def _without_token(self) -> dict[str, Any]:
+        return {key: value for key, value in self.items() if key != "token"}
 
 
 def opener(
@@ -46,30 +56,38 @@ def opener(
     threads: int | None = None,
     arguments: Mapping[str, Any] | None = None,
 ) -> Opener:
-    """`arguments` are those of `from_pretrained`, whose cache and token serve the base model too."""
+    """Return what opens weight files and finds their base models. Pickles name this function.
+
+    `arguments` are those of `from_pretrained`, whose cache and token serve the base model too.
+    """
     locate = partial(_locate, HubAccess.of(arguments or {}))
-    return Opener(Engine.default(threads), locate, (moved_base and os.fspath(moved_base)) or None)
+    return Opener(Engine.default(threads), locate, os.fspath(moved_base) if moved_base else None)
 
 
 def opener_factory(
     moved_base: str | os.PathLike[str] | None, arguments: Mapping[str, Any] | None = None
 ) -> Callable[[], Opener]:
-    """`opener` with these arguments, in a form that can be pickled and survives a change of directory."""
-    return partial(
-        opener, absolute_if_local(moved_base) if moved_base else None, arguments=HubAccess.of(arguments or {})
-    )
+    """Return `opener` with these arguments, in a form that can be pickled and survives a change of directory."""
+    base = absolute_if_local(moved_base) if moved_base else None
+    return partial(opener, base, arguments=HubAccess.of(arguments or {}))
 
 
 def absolute_if_local(name: str | os.PathLike[str]) -> str:
-    """A local path made absolute, so that it survives a change of directory; a Hub id as it is."""
+    """Make a local path absolute, so that it survives a change of directory. A Hub id stays as it is."""
     path = os.path.expanduser(name)
     if not os.path.exists(path):
         return path
-    return os.path.abspath(path) if disk.is_same(path, os.path.abspath(path)) else os.path.realpath(path)
+    if disk.is_same(path, os.path.abspath(path)):
+        return os.path.abspath(path)
+    return os.path.realpath(path)  # it has ".." after a link
 
 
 class ChosenBase:
-    """The base model of a save. It is called with each family of weights that is written."""
+    """The base model that a save takes its differences from.
+
+    It is called with each family of weights that is written, and gives what the file records of its base, and the way
+    to look up that base's tensors.
+    """
 
     def __init__(self, name: str, open_with: Opener, destination: Path, access: HubAccess | None = None) -> None:
         self._name, self._destination, self._access = name, destination, access or HubAccess()
@@ -88,10 +106,13 @@ class ChosenBase:
         return self._found[family]
 
     def require_any(self, families: Iterable[str]) -> None:
-        if not any([self(family) for family in families]):  # noqa: C419 (each one is checked before any write)
+        """Open the base of every family, so that errors come before any write, and raise if none has one."""
+        found = [self(family) for family in families]
+        if not any(found):
             raise PtwmError(f"{self._name}: the base model is missing, or has no safetensors weights to match")
 
     def warn_of_rotation(self) -> None:
+        """Warn if the base is a checkpoint that Trainer may delete."""
         for folder in filter(rotation.is_trainers, rotation.checkpoints_around(self.files)):
             message = f"{self._destination} cannot be read without {folder}, which Trainer deletes if its run goes on"
             warnings.warn(printable(f"{message} with save_total_limit"), stacklevel=2)
@@ -108,12 +129,21 @@ class ChosenBase:
             raise PtwmError(f"{self._name}: a chain of base models may be at most {limits.BASE_CHAIN} long")
         self.sets += [weights, *weights.ancestors()]
         if isinstance(tree, Folder):
-            return BaseReference(names.family(entry), path=absolute_if_local(self._name)), weights.counterpart
+            return BaseReference(names.family(entry), path=_path_to_record(self._name)), weights.counterpart
         repo, revision = tree.repo, tree.revision  # type: ignore[attr-defined]
         return BaseReference(names.family(entry), repo, revision), weights.counterpart
 
 
+def _path_to_record(base: str) -> str:
+    """Return the absolute path of a local base. A link such as "latest" is followed, since it may be turned later."""
+    chain = disk.link_chain(absolute_if_local(base))
+    if not chain[0].is_dir():  # a cache's link leads to a blob, whose name no longer says what it is
+        chain = [chain[0], *takewhile(lambda path: path.suffix == chain[0].suffix, chain[1:])]
+    return absolute_if_local(chain[-1])
+
+
 def _locate(access: HubAccess, base: BaseReference, source: Source, moved: str | None) -> list[tuple[Tree, str]]:
+    """Return each place where the `base` of the file `source` may be, as a tree and the entry file in it."""
     from ptwm_hf.hub import repos
 
     if not moved and base.path and (source.path is None or origins.is_downloaded(source.path)):
@@ -125,9 +155,9 @@ def _locate(access: HubAccess, base: BaseReference, source: Source, moved: str |
         if moved:
             found = [_find(moved, base.weights, base.revision if moved == base.repo else None, access)]
         elif base.repo:  # never as a path, even if there is such a folder
-            found = [_in_tree(repos.CachedRepo(base.repo, base.revision, access), base.weights)]
+            found = [_find_in_tree(repos.CachedRepo(base.repo, base.revision, access), base.weights)]
         else:
-            found = [_in_path(str(base.path), base.weights), *_beside(str(source.path), base)]
+            found = [_find_at_path(str(base.path), base.weights), *_after_a_move(str(source.path), base)]
     except PtwmError as error:
         advice = f"; {_HOW_TO_MOVE}" if repos.is_absence(error) else ""
         raise PtwmError(f"it needs the base model {base} ({error}){advice}") from error
@@ -136,42 +166,45 @@ def _locate(access: HubAccess, base: BaseReference, source: Source, moved: str |
     return [(tree, entry) for tree, entry in found if entry]
 
 
-def _beside(file: str, base: BaseReference) -> Iterator[tuple[Tree, str | None]]:
-    """Where the base is if a folder that held both it and `file` has moved: its path's end, from a folder above."""
-    steps = re.split(r"[\\/]+", str(base.path))[1:]
+def _after_a_move(file: str, base: BaseReference) -> Iterator[tuple[Tree, str | None]]:
+    """Yield where the base may be if a folder that held both it and `file` has moved.
+
+    Those places are the last parts of its recorded path, taken from each folder above `file`.
+    """
+    parts = re.split(r"[\\/]+", str(base.path))[1:]
     seen = {disk.identity(str(base.path)), disk.identity(file), disk.identity(os.path.dirname(file)), None}
     for above in dict.fromkeys([*Path(file).parents, *Path(os.path.realpath(file)).parents]):
-        for start in range(len(steps) + 1):
-            if (found := disk.identity(path := above.joinpath(*steps[start:]))) not in seen:
-                seen.add(found)
-                yield _in_path(str(path), base.weights)
+        for start in range(len(parts) + 1):
+            path = above.joinpath(*parts[start:])
+            if (identity := disk.identity(path)) not in seen:
+                seen.add(identity)
+                yield _find_at_path(str(path), base.weights)
 
 
 def _find(name: str, family: str, revision: str | None, access: HubAccess) -> tuple[Tree, str | None]:
-    """`name` is a path, or a Hub id with an optional @revision."""
+    """Find the weights `family` at a path, or at a Hub id with an optional @revision."""
     from ptwm_hf.hub import repos
 
     repo, _, wanted = name.partition("@")
     if os.path.exists(os.path.expanduser(name)) or not repos.is_repo_id(repo):
-        return _in_path(os.path.expanduser(name), family)
-    return _in_tree(repos.CachedRepo(repo, wanted or revision, access), family)
+        return _find_at_path(os.path.expanduser(name), family)
+    return _find_in_tree(repos.CachedRepo(repo, wanted or revision, access), family)
 
 
-def _in_path(path: str, family: str) -> tuple[Tree, str | None]:
-    """The weights at `path`, which is a file or a folder, once any save that is under way there has finished."""
+def _find_at_path(path: str, family: str) -> tuple[Tree, str | None]:
+    """Find the weights at a file or folder, once any save that is under way there has finished."""
     folder = Path(path, posixpath.dirname(family)) if os.path.isdir(path) else Path(path).parent
     with skipping_unreadable():
-        if locks.has_folder_lock(folder) or commit.is_half_saved(
-            folder
-        ):  # these need no listing of a folder that may be large
+        # These two need no listing of a folder that may be large.
+        if locks.has_folder_lock(folder) or commit.is_half_saved(folder):
             staging.recover_for_reading(folder)
     if os.path.isfile(path):
         return Folder(os.path.dirname(path)), os.path.basename(path)
-    return _in_tree(Folder(path), family)
+    return _find_in_tree(Folder(path), family)
 
 
-def _in_tree(tree: Tree, family: str) -> tuple[Tree, str | None]:
-    """The same weights in the base; or those without the variant; or its main model."""
+def _find_in_tree(tree: Tree, family: str) -> tuple[Tree, str | None]:
+    """Find the weights `family`; or else those without the variant; or else the main model."""
     folder, base = posixpath.split(family)
     families = dict.fromkeys([family, posixpath.join(folder, base.partition(".")[0]), "model"])
     return tree, tree.first(

@@ -5,6 +5,10 @@ The compressed form is a twin, `blobs/HASH.ptwm-METHOD`, and the link is turned 
 
 Each shard is compressed on its own, under the index as it was. So one twin serves every revision, and a snapshot loads
 whichever of its links are turned. The config gets its guard before any weight is compressed, and loses it last.
+
+The original is removed under the client's lock, once no revision or repo uses it. Repos that share a file share its
+twin by hard links. In a cache without links, the snapshot's files are converted as in any folder, and
+`checkpoint.origins` records which in the repo's `.ptwm-in-place` folder.
 """
 
 import contextlib
@@ -17,9 +21,9 @@ from pathlib import Path
 from huggingface_hub import DeleteCacheStrategy
 from huggingface_hub.utils import WeakFileLock
 
-from ptwm_hf.checkpoint import conversion, disk, guard, in_place, locks, names, safeguard, staging
+from ptwm_hf.checkpoint import conversion, disk, guard, in_place, locks, names, staging
 from ptwm_hf.checkpoint.conversion import Target
-from ptwm_hf.checkpoint.safeguard import Dependents, Safeguard
+from ptwm_hf.checkpoint.safeguard import Dependents, Safeguard, require_same_file, verify
 from ptwm_hf.checkpoint.tree import STAGING_PREFIX
 from ptwm_hf.checkpoint.weight_sets import Opener, WeightSet
 from ptwm_hf.codec.recipe import METHODS, Recipe
@@ -30,13 +34,13 @@ from ptwm_hf.errors import CorruptCheckpointError, PtwmError, skipping_unreadabl
 
 _GUARDED = "guarded"  # the form of a config's twin
 # Before a blob goes, all of the repo's links are read again. With thousands of tiny files that would take quadratic
-# time, so past this many links, it is done once for every so many bytes of blobs for each link.
-_FEW_LINKS, _BYTES_A_LINK = 50, 16 << 10
+# time. So with more than a few links, blobs are removed in batches, whose size grows with the number of links.
+_FEW_LINKS, _BATCH_BYTES_PER_LINK = 50, 16 << 10
 
 
 def forms_of(blob: Path) -> list[Path]:
-    """The original that `blob` is or stands for, and each twin that it could have."""
-    return [_named(blob, form) for form in (None, *METHODS, _GUARDED)]
+    """Return the path of the original that `blob` is or stands for, and of each twin that it could have."""
+    return [_path_of_form(blob, form) for form in (None, *METHODS, _GUARDED)]
 
 
 class Caches:
@@ -44,20 +48,20 @@ class Caches:
 
     def __init__(self, repos: Iterable[Path], dependents: Dependents, opener: Opener) -> None:
         self.dependents, self.opener = dependents, opener
-        # Repos that shared a file share its other form too, by a hard link.
-        self.known: dict[str, list[Path]] = defaultdict(list)
+        # Of all repos in these caches. Those that shared a file share its other form too, by a hard link.
+        self.blobs_by_name: dict[str, list[Path]] = defaultdict(list)
         self._drafts: dict[disk.Identity | None, list[Path]] = defaultdict(list)
         stores = (store for cache in {repo.parent for repo in repos} for store in cache.glob("models--*/blobs"))
-        for place, store in {disk.identity(store): store for store in stores}.items():
+        for identity, store in {disk.identity(store): store for store in stores}.items():
             for path in store.glob("*"):
-                if path.name.startswith(STAGING_PREFIX):
-                    self._drafts[place] += [path] if path.suffix == ".tmp" else []
-                else:
-                    self.known[path.name].append(path)
+                if not path.name.startswith(STAGING_PREFIX):
+                    self.blobs_by_name[path.name].append(path)
+                elif path.suffix == ".tmp":
+                    self._drafts[identity].append(path)
 
     @contextlib.contextmanager
-    def opened(self, path: Path, may_remove: bool, notes: list[str]) -> Iterator["Repo"]:
-        """Keeps other runs away from a repo's blobs, and clears away what a killed or failed one has left.
+    def locked(self, path: Path, may_remove: bool, notes: list[str]) -> Iterator["Repo"]:
+        """Keep other runs away from a repo's blobs, and clear away what a killed or failed one has left.
 
         Without `may_remove`, no blob goes. `notes` gets a line for each unused blob that stays all the same.
         """
@@ -68,7 +72,7 @@ class Caches:
             try:
                 yield repo
             finally:
-                repo.collect_all()
+                repo.remove_unused_forms()
 
 
 class Repo:
@@ -77,42 +81,45 @@ class Repo:
     def __init__(self, path: Path, caches: Caches, may_remove: bool, notes: list[str]) -> None:
         self.path, self._blobs, self._caches = path, path / "blobs", caches
         self._may_remove, self._notes = may_remove, notes
-        self._worth_a_look = _BYTES_A_LINK * (len(self._links()) - _FEW_LINKS)
+        self._batch_bytes = _BATCH_BYTES_PER_LINK * (len(self._linked_blobs()) - _FEW_LINKS)
         self._compared: set[frozenset[str]] = set()  # pairs of blobs that stand for the same file
-        self._left: list[Path] = []  # blobs that links were turned away from
-        self._left_bytes = 0
+        self._replaced: list[Path] = []  # blobs that links were turned away from
+        self._replaced_bytes = 0
 
     def convert(
         self, folder: Path, sets: Sequence[WeightSet], recipe: Recipe | None, with_config: bool, advance: Advance
     ) -> bool:
         """Convert `sets`, in `folder` of a snapshot, all or none. False if there was nothing to do."""
         shards = {folder / file: shard for weights in sets for file, shard in weights.shards.items()}
-        due = {link: shard for link, shard in shards.items() if in_place.needs_converting(shard, recipe)}
+        to_convert = {link: shard for link, shard in shards.items() if in_place.needs_converting(shard, recipe)}
         files, config = {name for weights in sets for name in weights.files}, folder / names.CONFIG
-        may_change = with_config and (recipe or names.is_twin(config))  # a guard that was published stays
-        text = in_place.config_after(folder, files, compressed=bool(recipe)) if may_change else None
-        old = {link: self._blob_of(link) for link in (*due, *([] if text is None else [config]))}
-        rule = Safeguard(self._caches.opener, self._caches.dependents, originals=sets)
-        rule.check(old)
-        new = {link: self._other_weights(old[link], shard, recipe, advance) for link, shard in due.items()}
-        if text is not None:
-            guarded = {config: self._other_config(old[config], text)}
-            new = guarded | new if recipe else new | guarded
-        rule.require_unchanged()
+        config_text = None
+        if with_config and (recipe or names.is_twin(config)):  # a guard that was published stays
+            config_text = in_place.config_after(folder, files, compressed=bool(recipe))
+        old = {link: self._blob_of(link) for link in to_convert}
+        if config_text is not None:
+            old[config] = self._blob_of(config)
+        safeguard = Safeguard(self._caches.opener, self._caches.dependents, originals=sets)
+        safeguard.check(old)
+        new = {link: self._other_weights(old[link], shard, recipe, advance) for link, shard in to_convert.items()}
+        if config_text is not None:
+            new_config = {config: self._other_config(old[config], config_text)}
+            new = (new_config | new) if recipe else (new | new_config)  # the guard comes first, and goes last
+        safeguard.require_unchanged()
         self._turn_links(new)
-        self._left += old.values()
-        self._left_bytes += disk.bytes_on_disk(old.values())
+        self._replaced += old.values()
+        self._replaced_bytes += disk.bytes_on_disk(old.values())
         return bool(new)
 
-    def collect(self) -> None:
+    def remove_replaced_blobs(self) -> None:
         """Remove the blobs that links were turned away from, so that the next model has their room."""
-        if self._left_bytes >= self._worth_a_look:
-            self._remove_unused(self._left, set(self._links()))
-            self._left, self._left_bytes = [], 0
+        if self._replaced_bytes >= self._batch_bytes:
+            self._remove_unused(self._replaced, set(self._linked_blobs()))
+            self._replaced, self._replaced_bytes = [], 0
 
-    def collect_all(self) -> None:
+    def remove_unused_forms(self) -> None:
         """Remove each unused form of a blob that the repo uses. Other blobs are not ours to judge."""
-        used = set(self._links())
+        used = set(self._linked_blobs())
         self._remove_unused([form for name in sorted(used) for form in forms_of(self._blobs / name)], used)
 
     def _blob_of(self, link: Path) -> Path:
@@ -125,56 +132,57 @@ class Repo:
         def write(draft: Path) -> None:
             conversion.convert_shard(shard, None, draft, Target(recipe, is_in_place=True), advance)
 
-        return self._other_form(old, _named(old, recipe.method if recipe else None), write)
+        return self._other_form(old, _path_of_form(old, recipe.method if recipe else None), write)
 
     def _other_config(self, old: Path, text: bytes) -> Path:
-        new = _named(old, _GUARDED if guard.remove(text) != text else None)
+        new = _path_of_form(old, _GUARDED if guard.remove(text) != text else None)
         if new == old:
             raise PtwmError(f"{old}: this config was edited since it got its guard; download the model again")
         return self._other_form(old, new, lambda draft: draft.write_bytes(text))
 
     def _other_form(self, old: Path, new: Path, write: Callable[[Path], object]) -> Path:
         """Make `new` a blob that stands for the same file as `old`. One that is there already is used again."""
-        is_config = _named(old, _GUARDED) in (old, new)
+        is_config = _path_of_form(old, _GUARDED) in (old, new)
         if not self._reuse(old, new, is_config):
             self._refuse_if_needed(new, is_config)
             with staging.replacing(new) as draft:
                 write(disk.create(draft, disk.mode_of(old)))
-                self._compare(old, draft, is_config)
+                self._require_same(old, draft, is_config)
                 disk.copy_attributes(draft, old)
-            self._caches.known[new.name].append(new)
+            self._caches.blobs_by_name[new.name].append(new)
         self._compared.add(frozenset([old.name, new.name]))
         return new
 
     def _reuse(self, old: Path, new: Path, is_config: bool) -> bool:
-        elsewhere = [] if is_config else reversed(self._caches.known[new.name])
+        """Use a blob of the name `new`, here or in another repo, if there is one that stands for the same file."""
+        elsewhere = [] if is_config else reversed(self._caches.blobs_by_name[new.name])
         for known in (new, *elsewhere):
             with skipping_unreadable():
-                self._compare(old, known, is_config)
+                self._require_same(old, known, is_config)
                 if known != new:
                     os.link(known.resolve(), new)
                 return True
         return False
 
     def _refuse_if_needed(self, blob: Path, is_config: bool) -> None:
-        """A blob whose content is not what its name says may be replaced, unless it is whole and in use."""
+        """Raise if `blob`, whose content is not what its name says, is whole and in use, and so may not be replaced."""
         if not os.path.exists(blob):
             return
-        if self._may_remove and blob.name not in self._links() and not self._is_needed_elsewhere(blob):
+        if self._may_remove and blob.name not in self._linked_blobs() and not self._is_needed_elsewhere(blob):
             return
         with contextlib.suppress(CorruptCheckpointError):
             if not is_config:
-                safeguard.verify(self._caches.opener.shard(FileSource(blob)))
+                verify(self._caches.opener.shard(FileSource(blob)))
             raise PtwmError(f"{blob}: another model uses it, and it differs from this one's file of the same hash")
 
-    def _compare(self, old: Path, new: Path, is_config: bool) -> None:
+    def _require_same(self, old: Path, new: Path, is_config: bool) -> None:
         if not is_config:
-            safeguard.require_same_file(*(self._caches.opener.shard(FileSource(path)) for path in (old, new)))
+            require_same_file(*(self._caches.opener.shard(FileSource(path)) for path in (old, new)))
         elif guard.remove(old.read_bytes()) != guard.remove(new.read_bytes()):
             raise PtwmError(f"{old}: it differs from {new.name}")
 
     def _turn_links(self, blobs: dict[Path, Path]) -> None:
-        """In order, and all or none."""
+        """Point each link at its blob, in order, and all or none."""
         turned: list[tuple[Path, str]] = []
         disk.flush(self._blobs)
         try:
@@ -188,8 +196,9 @@ class Repo:
             raise
 
     def _point(self, link: Path, target: str) -> None:
-        """The draft is made outside the snapshots, where a stray link would make `hf cache` call the repo corrupt."""
-        (draft := self._blobs / f"{STAGING_PREFIX}{secrets.token_hex(8)}.tmp").symlink_to(target)
+        """Replace a link. The draft lies among the blobs, since `hf cache` rejects a snapshot with a stray link."""
+        draft = self._blobs / f"{STAGING_PREFIX}{secrets.token_hex(8)}.tmp"
+        draft.symlink_to(target)
         try:
             os.replace(draft, link)
         finally:
@@ -206,23 +215,23 @@ class Repo:
             if not self._has_stand_in(blob, used):
                 self._notes.append(f"{blob} stays, since the file that stands in for it is damaged or differs")
                 continue
-            lock = self.path.parent / ".locks" / self.path.name / f"{_named(blob, None).name}.lock"
+            lock = self.path.parent / ".locks" / self.path.name / f"{_path_of_form(blob, None).name}.lock"
             lock.parent.mkdir(parents=True, exist_ok=True)
             with WeakFileLock(lock):  # the client holds it while it links a new revision to the blob
-                if os.path.getsize(blob) < self._worth_a_look or blob.name not in self._links():
+                if os.path.getsize(blob) < self._batch_bytes or blob.name not in self._linked_blobs():
                     self._remove(blob)
 
     def _has_stand_in(self, blob: Path, used: set[str]) -> bool:
-        """Whether a form of `blob` that is in use has been read back, and stands for the same file."""
+        """Tell whether a form of `blob` that is in use has been read back, and stands for the same file."""
         for other in (form for form in forms_of(blob) if form.name in used):
             with skipping_unreadable():
                 if frozenset([blob.name, other.name]) not in self._compared:
-                    self._compare(blob, other, is_config=_named(blob, _GUARDED) in (blob, other))
+                    self._require_same(blob, other, is_config=_path_of_form(blob, _GUARDED) in (blob, other))
                 return True
         return False
 
     def _is_needed_elsewhere(self, blob: Path) -> bool:
-        """Whether anything in the survey needs `blob` now. Its links may have been turned since, by any run."""
+        """Tell whether any surveyed file needs `blob` now. Any run may have turned its links since the survey."""
         dependents, own = self._caches.dependents, disk.dir_entry(blob)
         for form in (blob, *forms_of(blob)):
             for use in reversed(dependents.of(form)):  # repos are converted in order, so the last is the likeliest
@@ -230,8 +239,8 @@ class Repo:
                     return True
         return False
 
-    def _links(self) -> list[str]:
-        """The name of the blob that each link in the repo's snapshots leads to."""
+    def _linked_blobs(self) -> list[str]:
+        """Return the name of the blob that each link in the repo's snapshots leads to."""
         found = os.walk(self.path / "snapshots", onerror=_raise)
         paths = (os.path.join(folder, name) for folder, _, files in found for name in files)
         return [os.path.basename(os.readlink(path)) for path in paths if os.path.islink(path)]
@@ -245,7 +254,7 @@ class Repo:
             DeleteCacheStrategy(0, frozenset([blob]), none, none, none, cache_dir=self.path.parent).execute()
 
 
-def _named(blob: Path, form: str | None) -> Path:
+def _path_of_form(blob: Path, form: str | None) -> Path:
     original = blob.name.partition(names.TWIN)[0]
     return blob.with_name(f"{original}{names.TWIN}{form}" if form else original)
 

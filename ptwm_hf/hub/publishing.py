@@ -1,4 +1,8 @@
-"""Pushes a checkpoint to the Hub, as one commit."""
+"""Pushes a checkpoint to the Hub, with a section in its model card that says how it is compressed and loaded.
+
+A push is one commit, so if the upload fails, the repo is unchanged, and the local save is kept. A README.md in the
+folder is uploaded only to a repo that has none.
+"""
 
 import contextlib
 import json
@@ -28,6 +32,7 @@ _SECTION = re.compile(f"{_START}.*?{_END}", re.DOTALL)
 
 
 def refuse_local_base(base: str | None) -> None:
+    """Raise if a save that is to be pushed would take its differences from a local path."""
     if base and os.path.exists(os.path.expanduser(base)):
         raise PtwmError(
             f"cannot push: the base model {base} is only a local folder; push it first, and give its Hub id as the base"
@@ -45,7 +50,7 @@ def refuse_local_bases(shards: Mapping[str, Shard]) -> None:
 
 
 def compressed_shards(tree: Tree, files: Iterable[str]) -> dict[str, Shard]:
-    """The files of ours among `files`, by their names. Only headers are read."""
+    """Open those of `files` that ptwm_hf has compressed, and return them by name. Only headers are read."""
     shards, opener = {}, bases.opener()
     for name in files:
         with contextlib.suppress(CorruptCheckpointError, UnsupportedFormatError):  # which nobody loads
@@ -56,7 +61,7 @@ def compressed_shards(tree: Tree, files: Iterable[str]) -> dict[str, Shard]:
 
 
 class Push:
-    """Making one creates the repo, so that a bad token or argument shows before the work of saving.
+    """One push. Making it creates the repo, so that a bad token or argument shows before the work of saving.
 
     Every argument that is not about the commit goes to `create_repo`, as in transformers.
     """
@@ -100,19 +105,21 @@ class Push:
             self._api.preupload_lfs_files(self.repo, added, **target)
 
         # The repo is read only now, so that what has landed during the upload counts.
-        now = self._api.model_info(self.repo, revision=self._revision, token=self.token)
-        existing = [file.rfilename for file in now.siblings or []]
-        if CARD in existing and not (replaces_card and CARD in files):
-            text = decode_card(self._read(CARD, now.sha))
+        repo_info = self._api.model_info(self.repo, revision=self._revision, token=self.token)
+        existing = [file.rfilename for file in repo_info.siblings or []]
+        if CARD in files and (replaces_card or CARD not in existing):
+            text = decode_card((folder / CARD).read_bytes())
+        elif CARD in existing:
+            text = decode_card(self._read(CARD, repo_info.sha))
         else:
-            text = decode_card((folder / CARD).read_bytes()) if CARD in files else first_card()
+            text = first_card()
         superseded = names.superseded(existing, files)
         staying = set(existing).difference(files, superseded)
         # The card and the guards speak for the whole repo, such as a pipeline of which this is one component.
-        weights = sorted(filter(_is_models_file, staying))
-        others = compressed_shards(repos.RemoteRepo(self.repo, now.sha, self.token), weights) if weights else {}
+        weights = sorted(filter(_counts_for_card, staying))
+        others = compressed_shards(repos.RemoteRepo(self.repo, repo_info.sha, self.token), weights) if weights else {}
         self.card = updated_card(text, self.repo, shards | others, self._tags, auto_class(folder))
-        added = [_as_config_needs(operation, folder, others) for operation in added]
+        added = [_with_guard_if_needed(operation, folder, others) for operation in added]
         removed = [CommitOperationDelete(name, is_folder=False) for name in superseded]
         return self._api.create_commit(
             self.repo,
@@ -135,13 +142,13 @@ class Push:
                 raise
 
 
-def _is_models_file(name: str) -> bool:
-    """Whether a file of the repo counts for its card. The checkpoints that Trainer pushes beside a model do not."""
+def _counts_for_card(name: str) -> bool:
+    """Tell whether a file holds the weights of the repo's model, and not of a checkpoint that Trainer pushed."""
     return name.endswith(names.SUFFIX) and not re.match(r"(last-checkpoint|checkpoint-\d+)/", name)
 
 
-def _as_config_needs(operation: CommitOperationAdd, folder: Path, staying: Iterable[str]) -> CommitOperationAdd:
-    """A config keeps the guard while the repo has compressed weights, `staying`, of another variant beside it."""
+def _with_guard_if_needed(operation: CommitOperationAdd, folder: Path, staying: Iterable[str]) -> CommitOperationAdd:
+    """Add the guard to a pushed config if the repo has compressed weights, `staying`, of another variant beside it."""
     name = operation.path_in_repo
     if posixpath.basename(name) == names.CONFIG and any(
         names.is_main(file) and posixpath.dirname(file) == posixpath.dirname(name) for file in staying
@@ -151,12 +158,15 @@ def _as_config_needs(operation: CommitOperationAdd, folder: Path, staying: Itera
 
 
 def auto_class(folder: Path) -> str | None:
-    """The class to show in the card's example, if this is a transformers checkpoint."""
+    """Return the class to show in the card's example, if this is a transformers checkpoint."""
     config = json.loads((folder / names.CONFIG).read_bytes()) if (folder / names.CONFIG).is_file() else {}
     if "model_type" not in config:
         return None
     architecture = str(config.get("architectures"))
     return "AutoModelForCausalLM" if "CausalLM" in architecture or "LMHead" in architecture else "AutoModel"
+
+
+# The model card
 
 
 def decode_card(data: bytes) -> str:
@@ -168,17 +178,20 @@ def has_card_section(text: str) -> bool:
 
 
 def updated_card(text: str, repo: str, shards: Mapping[str, Shard], tags: Sequence[str], auto_class: str | None) -> str:
-    """The card `text` with our section and tag, or without them if there are no `shards`.
+    """Return the card `text` with our section and tag, or without them if there are no `shards`.
 
     Those are all the compressed files that the card speaks for, by their names.
     """
-    card = ModelCard(
-        text if text.lstrip().startswith("---") else f"---\n{{}}\n---\n{text}", ignore_metadata_errors=True
-    )
-    section = _section(repo, shards, auto_class) if shards else ""
-    own = card.data.get("tags") or []
-    tags = list(dict.fromkeys([*([own] if isinstance(own, str) else own), *tags, TAG]))
-    card.data["tags"] = tags if section else [tag for tag in tags if tag != TAG] or None
+    with_metadata = text if text.lstrip().startswith("---") else f"---\n{{}}\n---\n{text}"
+    card = ModelCard(with_metadata, ignore_metadata_errors=True)
+    section = _card_section(repo, shards, auto_class) if shards else ""
+    own_tags = card.data.get("tags") or []
+    if isinstance(own_tags, str):
+        own_tags = [own_tags]
+    all_tags = list(dict.fromkeys([*own_tags, *tags, TAG]))
+    if not section:
+        all_tags.remove(TAG)
+    card.data["tags"] = all_tags or None
     if auto_class and not text:
         card.data["library_name"] = "transformers"
     if has_card_section(card.text):
@@ -188,18 +201,18 @@ def updated_card(text: str, repo: str, shards: Mapping[str, Shard], tags: Sequen
     return card.content
 
 
-def _section(repo: str, shards: Mapping[str, Shard], auto_class: str | None) -> str:
-    files, records = shards.values(), [shard.manifest for shard in shards.values() if shard.manifest]
+def _card_section(repo: str, shards: Mapping[str, Shard], auto_class: str | None) -> str:
+    files, manifests = shards.values(), [shard.manifest for shard in shards.values() if shard.manifest]
     plain, stored = sum(shard.plain_size for shard in files), sum(shard.source.size for shard in files)
     parameters = sum(math.prod(spec.file_shape) for shard in files for spec in shard.specs.values())
-    methods = _listed(record.recipe.method for record in records)
-    bases = _listed(str(record.base) for record in records if record.base)
-    base = f" It stores only the difference from {bases}, which is fetched on load." if bases else ""
+    methods = _as_code(manifest.recipe.method for manifest in manifests)
+    base_models = _as_code(str(manifest.base) for manifest in manifests if manifest.base)
+    base = f" It stores only the difference from {base_models}, which is fetched on load." if base_models else ""
     load = f'from transformers import {auto_class}\n\nmodel = {auto_class}.from_pretrained("{repo}")'
     return f"""{_START}
 ## Compressed with ptwm
 
-The weights are compressed with ptwm-hf, method {methods}. {_quality(shards)}{base}
+The weights are compressed with ptwm-hf, method {methods}. {_sentence_on_loss(shards)}{base}
 
 | Parameters | Plain size | Compressed size | Ratio |
 |---|---|---|---|
@@ -216,8 +229,8 @@ import ptwm_hf
 {_END}"""
 
 
-def _quality(shards: Mapping[str, Shard]) -> str:
-    """Whether the weights are exact. If only some were rounded, or not all in one way, it says which."""
+def _sentence_on_loss(shards: Mapping[str, Shard]) -> str:
+    """Say whether the weights are exact. If only some were rounded, or not all in one way, say which."""
     rounded: dict[str, set[str]] = {}  # the families of weights, by how they were rounded
     for name, shard in shards.items():
         if shard.manifest and (recipe := shard.manifest.recipe).lossy:
@@ -228,10 +241,10 @@ def _quality(shards: Mapping[str, Shard]) -> str:
     size = f"The rounded files take {real_bits(shards.values()):.2f} bits a parameter."
     if list(rounded.values()) == [set(map(names.family, shards))]:
         return f"**Lossy:** matrices were rounded ({next(iter(rounded))}). {size}"
-    parts = [f"in {_listed(families)} ({how})" for how, families in sorted(rounded.items())]
+    parts = [f"in {_as_code(families)} ({how})" for how, families in sorted(rounded.items())]
     return f"**Lossy:** matrices were rounded {' and '.join(parts)}. {size}"
 
 
-def _listed(texts: Iterable[str]) -> str:
-    """Each text once, as code. A file's name may hold anything, so what could be markup becomes a question mark."""
+def _as_code(texts: Iterable[str]) -> str:
+    """List each text once, as code. A file's name may hold anything, so what could be markup becomes a "?"."""
     return ", ".join(f"`{text}`" for text in sorted({re.sub(r"[^\w ./@-]", "?", text) for text in texts}))

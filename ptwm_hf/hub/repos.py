@@ -81,7 +81,7 @@ def errors_of(repo: str, failure: str = "not a local path, and the Hub request f
 
 
 def is_absence(error: PtwmError) -> bool:
-    """Whether the Hub has answered that there is no such repo or commit."""
+    """Tell whether the Hub has answered that there is no such repo or commit."""
     cause = error.__cause__
     return isinstance(cause, RepositoryNotFoundError | RevisionNotFoundError) and not isinstance(cause, GatedRepoError)
 
@@ -91,7 +91,7 @@ def _detail(error: BaseException) -> str:
 
 
 def download(repo: str, revision: str | None, weights_only: bool = False) -> tuple[Folder, list[str]]:
-    """The files of `repo` that a conversion needs, or just its weights. Without the Hub, those that are cached."""
+    """Download the files of `repo` that a conversion needs, or just its weights. Offline, use the cached ones."""
     with errors_of(repo):
         try:
             info = HfApi().model_info(repo, revision=revision)
@@ -127,7 +127,7 @@ def _needed(files: list[str], weights_only: bool) -> list[str]:
 
 
 class CachedRepo(Tree):
-    """Each file is downloaded when it is asked for. The first one fixes the commit for the rest."""
+    """A repo whose files are each downloaded when they are asked for. The first one fixes the commit for the rest."""
 
     def __init__(self, repo: str, revision: str | None, options: Mapping[str, Any]) -> None:
         self.repo, self.revision, self._options, self.label = repo, revision, dict(options), repo
@@ -142,12 +142,14 @@ class CachedRepo(Tree):
         return FileSource(path)
 
     def first(self, names: Iterable[str]) -> str | None:
-        """Without the Hub, the first that is cached. What a commit is known to lack is not asked for again."""
+        """Return the first of `names` that the repo has. Without the Hub, return the first that is cached."""
         cache = self._options.get("cache_dir")
         is_commit, unreachable = bool(re.fullmatch("[0-9a-f]{40}", self.revision or "")), None
         for name in names:
-            known = try_to_load_from_cache(self.repo, name, cache, self.revision)
-            if isinstance(known, str) or not (unreachable or (is_commit and known)):
+            cached = try_to_load_from_cache(self.repo, name, cache, self.revision)  # a path, a mark of absence, or None
+            is_cached = isinstance(cached, str)
+            is_known_absent = is_commit and cached is not None and not is_cached  # a branch may have gained it since
+            if is_cached or not (unreachable or is_known_absent):
                 try:
                     if self.find(name):
                         return name
@@ -159,7 +161,7 @@ class CachedRepo(Tree):
 
 
 class RemoteRepo(Tree):
-    """Files are read by range requests, so looking at a header downloads only the header."""
+    """A repo whose files are read by range requests, so looking at a header downloads only the header."""
 
     def __init__(self, repo: str, revision: str | None, token: bool | str | None = None) -> None:
         self.label, self._token = repo, token
@@ -169,9 +171,11 @@ class RemoteRepo(Tree):
 
     @classmethod
     def of_safetensors(cls, repo: str, revision: str | None) -> "RemoteRepo | None":
-        """None if the weights have to be downloaded after all: offline, or in a format without a header."""
-        remote = None if constants.HF_HUB_OFFLINE else cls(repo, revision)
-        weights = list(filter(names.is_weights, _needed(remote.names(), True))) if remote else []
+        """Open the repo, unless its weights have to be downloaded after all: offline, or if they have no headers."""
+        if constants.HF_HUB_OFFLINE:
+            return None
+        remote = cls(repo, revision)
+        weights = filter(names.is_weights, _needed(remote.names(), weights_only=True))
         return remote if all(map(names.is_safetensors, weights)) else None
 
     def names(self) -> list[str]:
@@ -215,7 +219,7 @@ class _RemoteFile(Source):
 
 
 def _receive(pieces: Iterator[bytes], skipped: int, out: np.ndarray) -> None:
-    """A mirror may ignore the range, and send the `skipped` bytes before it too."""
+    """Fill `out` from an answer, less its first `skipped` bytes. A mirror may ignore the range, and send it all."""
     at = -skipped
     for piece in pieces:
         wanted = piece[max(-at, 0) : len(out) - at]

@@ -116,6 +116,6 @@ def test_the_summary_counts_every_file_once(saved, tmp_path):
     blobs = shutil.copytree(saved(compress=False), repo / "blobs")
     (blobs / "optimizer.pt").write_bytes(bytes(100_000))
     shutil.copytree(blobs, repo / "snapshots/0", copy_function=os.symlink)
-    done = checkpoints.run(checkpoints.Location(str(repo.parent)), tmp_path / "out", Recipe())
+    done = checkpoints.convert(checkpoints.Location(str(repo.parent)), tmp_path / "out", Recipe())
     before, after = (sum(map(len, contents(folder).values())) for folder in (blobs, tmp_path / "out"))
     assert (done.size_before, done.size_after) == (before, after) and after < before

@@ -63,6 +63,14 @@ def test_the_printed_undo_spares_a_saved_model_beside_its_work(tmp_path, layout,
     assert (state(root) == before) == (kind == "calibrated")
 
 
+@pytest.mark.parametrize("kind", SAVED)
+def test_no_undo_is_printed_that_would_expand_a_saved_model(tmp_path, kind):
+    base = plant(tmp_path / "base")
+    SAVED[kind](model := tmp_path / "model", base)
+    for options in ([], ["--method", "rans"], ["--base-model", base]):
+        assert "decompress" not in command("compress", model, "--in-place", *options)
+
+
 def test_a_folder_of_single_files_names_none_of_them(tmp_path):
     for name in "ab":
         ptwm_hf.save_file(weights(), tmp_path / f"{name}.safetensors")
