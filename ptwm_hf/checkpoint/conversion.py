@@ -1,7 +1,4 @@
-"""Compresses and decompresses whole files and folders.
-
-The processes that `torchrun` starts, as a team that shares one conversion.
-"""
+"""Compresses and decompresses whole files and folders to a copy, in one process or in all that `torchrun` starts."""
 
 import contextlib
 import datetime
@@ -9,10 +6,9 @@ import os
 import posixpath
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import TypeVar, cast
 
 import torch.distributed
 
@@ -49,10 +45,11 @@ class Ranks:
     rank, size = 0, 1
 
     def exchange(self, value: T) -> list[T]:
+        """Return every rank's `value`."""
         return [value]
 
     def together(self, work: Callable[[], T]) -> list[T]:
-        """Every member's result of `work`. If one fails, all do."""
+        """Run `work` on every rank, and return all the results. If one fails, all do."""
         try:
             result = work()
         except Exception as error:
@@ -64,17 +61,45 @@ class Ranks:
                 raise PtwmError(failure)
         return [result for result, _ in outcomes]
 
+    def on_first(self, work: Callable[[], T]) -> T:
+        """Run `work` on rank 0 alone, and return its result on every rank. If it fails, all do."""
+        return cast(T, self.together(lambda: work() if self.rank == 0 else None)[0])
+
+
+class _TorchrunRanks(Ranks):
+    def __init__(self) -> None:
+        self.rank, self.size = torch.distributed.get_rank(), torch.distributed.get_world_size()
+
+    def exchange(self, value: T) -> list[T]:
+        values = [value] * self.size
+        torch.distributed.all_gather_object(values, value)
+        return values
+
+
+@contextlib.contextmanager
+def launched_ranks() -> Iterator[Ranks]:
+    """Yield all ranks under torchrun, and otherwise this process alone."""
+    if not torch.distributed.is_available() or "TORCHELASTIC_RUN_ID" not in os.environ:
+        yield Ranks()
+        return
+    # A rank with a small share waits for the one with the largest.
+    torch.distributed.init_process_group("gloo", timeout=datetime.timedelta(hours=12))
+    try:
+        yield _TorchrunRanks()
+    finally:
+        torch.distributed.destroy_process_group()
+
 
 def convert_file(
-    weights: WeightSet, destination: Path, target: Target, safeguard: Safeguard, advance: Advance, team: Ranks
+    weights: WeightSet, destination: Path, target: Target, safeguard: Safeguard, advance: Advance, ranks: Ranks
 ) -> None:
-    (shard,) = weights.shards.values()
-    folder, safeguard = destination.parent, replace(safeguard, entries=[destination.name])
+    """Convert the single file `weights` to the file `destination`."""
+    [shard] = weights.shards.values()
+    folder = destination.parent
+    safeguard = replace(safeguard, entries=[destination.name])
     safeguard.check([destination])
 
     def work() -> None:
-        if team.rank > 0:
-            return
         staging.tidy(folder)
         is_last_compressed = not target.recipe and compressed_files(folder) == [destination.name]
         with staging.staged(folder, safeguard, by_name=True) as area:
@@ -83,7 +108,7 @@ def convert_file(
             if is_last_compressed:
                 set_guard(area, folder, folder)
 
-    team.together(work)
+    ranks.on_first(work)
 
 
 def convert_folder(
@@ -94,55 +119,64 @@ def convert_folder(
     target: Target,
     safeguard: Safeguard,
     advance: Advance,
-    team: Ranks,
+    ranks: Ranks,
 ) -> list[str]:
-    """Convert `models`, and copy the rest of `files`. Returns the names of what was written."""
+    """Convert `models`, and copy the rest of `files`. Return the names of what was written."""
     converted = {name: names.as_safetensors(name) for weights in models for name in weights.files}
-    others = sorted(set(files).difference(converted))
-    copied = [name for name in others if name not in converted.values() and _is_readable(source.path / name)]
-    for name in sorted(set(others).difference(copied)) if team.rank == 0 else ():
-        cause = "converted weights take its name" if name in converted.values() else "it is not a file that can be read"
-        warnings.warn(printable(f"{source.path / name} is left out: {cause}"), stacklevel=2)
+    copied = _files_to_copy(source, files, converted, warn=ranks.rank == 0)
     written = sorted({*converted.values(), *copied})
     safeguard = replace(safeguard, entries=[names.as_safetensors(weights.entry) for weights in models])
-    team.together(lambda: safeguard.check(staging.displaced(destination, written)) if team.rank == 0 else None)
-    with ExitStack() as stack:
-        area = team.together(
-            lambda: stack.enter_context(staging.staged(destination, safeguard)) if team.rank == 0 else Path()
-        )[0]
-        shares = team.together(lambda: write_shards(models, area, target, advance, team))
+    ranks.on_first(lambda: safeguard.check(staging.displaced(destination, written)))
+    with contextlib.ExitStack() as stack:
+        area = ranks.on_first(lambda: stack.enter_context(staging.staged(destination, safeguard)))
+        shares = ranks.together(lambda: write_shards(models, area, target, advance, ranks))
 
         def complete() -> None:
-            if team.rank == 0:
-                checksums = {name: checksum for share in shares for name, checksum in share.items()}
-                if not all((area / converted[name]).exists() for name in checksums):
-                    raise PtwmError(f"{destination}: it is not on a file system that all ranks share")
-                for name in copied:
-                    disk.copy(source.path / name, area / name)
-                    if (source.path / name).is_symlink():  # as in a cache, which makes what it shares read-only
-                        disk.set_mode(area / name, _mode_from(source.path / name))
-                write_indexes(models, area, checksums if target.recipe else None)
-                _set_guards(source, models, area, destination, target.recipe is not None)
-                stack.close()
-                warn_of_old_adapter(destination, written)
+            checksums = {name: checksum for share in shares for name, checksum in share.items()}
+            if not all((area / converted[name]).exists() for name in checksums):
+                raise PtwmError(f"{destination}: it is not on a file system that all ranks share")
+            for name in copied:
+                disk.copy(source.path / name, area / name)
+                if (source.path / name).is_symlink():  # as in a cache, which makes what it shares read-only
+                    disk.set_mode(area / name, _mode_from(source.path / name))
+            write_indexes(models, area, checksums if target.recipe else None)
+            _set_guards(source, models, area, destination, target.recipe is not None)
+            stack.close()  # commits
+            warn_of_old_adapter(destination, written)
 
-        team.together(complete)
+        ranks.on_first(complete)
     return written
 
 
+def _files_to_copy(source: Folder, files: list[str], converted: dict[str, str], warn: bool) -> list[str]:
+    """List those of `files` that are copied as they are. `converted` has the new name of each weight file."""
+    copied, taken = [], set(converted.values())
+    for name in sorted(set(files).difference(converted)):
+        path = source.path / name
+        if name not in taken and os.path.isfile(path) and os.access(path, os.R_OK):
+            copied.append(name)
+        elif warn:
+            cause = "converted weights take its name" if name in taken else "it is not a file that can be read"
+            warnings.warn(printable(f"{path} is left out: {cause}"), stacklevel=3)
+    return copied
+
+
 def write_shards(
-    models: Sequence[WeightSet], area: Path, target: Target, advance: Advance, team: Ranks
+    models: Sequence[WeightSet], area: Path, target: Target, advance: Advance, ranks: Ranks
 ) -> dict[str, str | None]:
-    """Convert this member's share of the shards. Returns their checksums, by their old names."""
-    shards = {w.name_of(file): (shard, w) for w in models for file, shard in w.shards.items()}
+    """Convert this rank's share of the shards, largest first. Return their checksums, by their old names."""
+    shards = {weights.name_of(file): (shard, weights) for weights in models for file, shard in weights.shards.items()}
+    by_size = sorted(shards, key=lambda name: (-shards[name][0].plain_size, name))
     checksums = {}
-    for name in sorted(shards, key=lambda name: (-shards[name][0].plain_size, name))[team.rank :: team.size]:
-        path = disk.create(area / names.as_safetensors(name), _mode_from(shards[name][0].source.name))
-        checksums[name] = convert_shard(*shards[name], path, target, advance)
+    for name in by_size[ranks.rank :: ranks.size]:
+        shard, weights = shards[name]
+        path = disk.create(area / names.as_safetensors(name), _mode_from(shard.source.name))
+        checksums[name] = convert_shard(shard, weights, path, target, advance)
     return checksums
 
 
 def write_indexes(models: Sequence[WeightSet], area: Path, checksums: Mapping[str, str | None] | None) -> None:
+    """Write the index of each sharded model: a compressed checkpoint's with `checksums`, and otherwise a plain one."""
     for weights in models:
         if weights.index:
             renamed = {file: names.as_safetensors(file) for file in weights.shards}
@@ -158,8 +192,8 @@ def set_guard(new: Path, destination: Path, origin: Path, compressed: bool = Fal
 
     `compressed` says whether the new weights do. Errors name the config as one in the folder `origin`.
     """
-    config, families = new / names.CONFIG, set(map(names.family, os.listdir(new)))
-    guarded = compressed or any(names.family(name) not in families for name in compressed_files(destination))
+    config, new_families = new / names.CONFIG, set(map(names.family, os.listdir(new)))
+    guarded = compressed or any(names.family(name) not in new_families for name in compressed_files(destination))
     if not config.is_file() and (destination / names.CONFIG).is_file():
         disk.copy(destination / names.CONFIG, config)
     if config.is_file():
@@ -171,8 +205,10 @@ def set_guard(new: Path, destination: Path, origin: Path, compressed: bool = Fal
 
 
 def _set_guards(source: Folder, models: Sequence[WeightSet], area: Path, destination: Path, compressed: bool) -> None:
-    named = discovery.named_by_config(source)  # it may lie in a subfolder
-    for folder in {weights.folder for weights in models} | {"" for weights in models if weights.entry == named}:
+    folders = {weights.folder for weights in models}
+    if discovery.named_by_config(source) in {weights.entry for weights in models}:
+        folders.add("")  # the top config may name weights in a subfolder
+    for folder in folders:
         try:
             set_guard(area / folder, destination / folder, source.path / folder, compressed)
         except CorruptCheckpointError as error:
@@ -182,7 +218,7 @@ def _set_guards(source: Folder, models: Sequence[WeightSet], area: Path, destina
 
 
 def warn_of_old_adapter(destination: Path, written: list[str]) -> None:
-    """It is the user's file, so it stays."""
+    """Warn of an adapter that the new weights would be loaded with. We did not write it, so we keep it."""
     adapter = "adapter_config.json"
     if adapter not in written and (destination / adapter).exists() and any(map(names.is_main, written)):
         message = f"{destination} still holds an older adapter, which from_pretrained applies to the new weights"
@@ -190,21 +226,21 @@ def warn_of_old_adapter(destination: Path, written: list[str]) -> None:
 
 
 def compressed_files(folder: Path) -> list[str]:
-    """Those that a loader could take for the model in `folder`."""
+    """List the compressed files that a loader could take for the model in `folder`."""
     found = os.listdir(folder) if folder.is_dir() else []
     return [name for name in found if names.is_main(name) and not names.is_index(name) and is_marked(folder / name)]
 
 
-def _is_readable(path: Path) -> bool:
-    return os.path.isfile(path) and os.access(path, os.R_OK)
-
-
 def _mode_from(original: str | Path) -> int:
+    """Return the mode for a file made from `original`: the same, but writable by its owner."""
     return disk.mode_of(original) | 0o200
 
 
 def convert_shard(shard: Shard, weights: WeightSet | None, path: Path, target: Target, advance: Advance) -> str | None:
-    """Returns its checksum. Without `weights`, the file belongs to no save, so it can sit under any plain index."""
+    """Write `shard` to `path` in its new form. Return the checksum of a compressed file.
+
+    Without `weights`, the file belongs to no save, so it can sit under any plain index.
+    """
     if target.recipe is None:
         writer.write_plain(path, shard, advance)
         return None
@@ -221,27 +257,3 @@ def convert_shard(shard: Shard, weights: WeightSet | None, path: Path, target: T
     )
     items = {name: stored_item(shard, name, how.recipe) for name in shard.specs}
     return writer.write_compressed(path, items, shard.metadata, how, advance)
-
-
-class _Ranks(Ranks):
-    def __init__(self) -> None:
-        self.rank, self.size = torch.distributed.get_rank(), torch.distributed.get_world_size()
-
-    def exchange(self, value: Any) -> list[Any]:
-        values = [None] * self.size
-        torch.distributed.all_gather_object(values, value)
-        return values
-
-
-@contextlib.contextmanager
-def launched_ranks() -> Iterator[Ranks]:
-    """All ranks under torchrun, and otherwise this process alone."""
-    if not torch.distributed.is_available() or "TORCHELASTIC_RUN_ID" not in os.environ:
-        yield Ranks()
-        return
-    # A rank with a small share waits for the one with the largest.
-    torch.distributed.init_process_group("gloo", timeout=datetime.timedelta(hours=12))
-    try:
-        yield _Ranks()
-    finally:
-        torch.distributed.destroy_process_group()

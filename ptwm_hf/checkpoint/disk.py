@@ -1,6 +1,6 @@
-"""Whether two paths are one place. The file system decides: strings miss links, bind mounts and letter case.
+"""The file system: which paths are one file, and operations that also work on network mounts and on Windows.
 
-File operations that also work on network mounts and on Windows.
+Paths are compared by what they lead to, since their spelling misses links, bind mounts and letter case.
 """
 
 import contextlib
@@ -18,11 +18,11 @@ PathLike = str | os.PathLike[str]
 Identity = tuple[int, int]
 # A name in a folder. It is what a rename replaces and an unlink removes; the file may have other names.
 DirEntry = tuple[Identity | None, str]
-_MOST_LINKS = 40
+_MAX_LINKS = 40  # as Linux follows
 
 
 def identity(path: PathLike) -> Identity | None:
-    """The device and inode that `path` leads to. None if nothing is there."""
+    """Return the device and inode that `path` leads to, or None if nothing is there."""
     try:
         status = os.stat(path)
     except OSError:
@@ -31,24 +31,25 @@ def identity(path: PathLike) -> Identity | None:
 
 
 def dir_entry(path: Path) -> DirEntry:
-    """The slot that `path` names. Spellings that some file systems take for one name count as one."""
+    """Return the directory entry that `path` names. Spellings that some file systems take for one count as one."""
     return identity(path.parent), unicodedata.normalize("NFC", path.name).casefold()
 
 
 def link_chain(path: PathLike) -> list[Path]:
-    """`path`, and each name that its links pass through. The last is the file's own. Losing any of them loses it."""
+    """List `path`, and each name that its links pass through, up to the file's own. Losing any of them loses it."""
     steps = [Path(path)]
-    while os.path.islink(steps[-1]) and len(steps) < _MOST_LINKS:
+    while os.path.islink(steps[-1]) and len(steps) < _MAX_LINKS:
         steps.append(steps[-1].parent / os.readlink(steps[-1]))
     return steps
 
 
 def is_same(first: PathLike, second: PathLike) -> bool:
+    """Whether both paths exist, and lead to one file or folder."""
     return identity(first) is not None and identity(first) == identity(second)
 
 
 def enclosing(path: PathLike) -> set[Identity]:
-    """`path`, which need not exist, and every folder that it lies in, as it is spelled and as it really is."""
+    """Identify `path`, which need not exist, and every folder that it lies in, as spelled and with links resolved."""
     forms = Path(os.path.abspath(path)), Path(os.path.realpath(path))
     return set(filter(None, map(identity, {place for form in forms for place in (form, *form.parents)})))
 
@@ -59,7 +60,7 @@ def is_within(path: PathLike, folder: PathLike) -> bool:
 
 
 def bytes_on_disk(paths: Iterable[PathLike]) -> int:
-    """Each file counts once, however many links lead to it."""
+    """Return the total size of the files. Each counts once, however many links lead to it."""
     sizes = {}
     for path in paths:
         with contextlib.suppress(OSError):  # a broken link, or a file that another run has just removed
@@ -69,7 +70,7 @@ def bytes_on_disk(paths: Iterable[PathLike]) -> int:
 
 
 def flush(path: Path) -> None:
-    """A rename can reach the disk before the data does, unless the data is flushed first."""
+    """Write a file or a folder through to the disk. Otherwise a later rename could get there before the data."""
     try:
         descriptor = os.open(path, os.O_RDWR if os.name == "nt" else os.O_RDONLY)
         try:
@@ -82,6 +83,7 @@ def flush(path: Path) -> None:
 
 
 def replace(source: Path, target: Path) -> None:
+    """Rename `source` over `target`."""
     try:
         os.replace(source, target)
     except PermissionError:  # Windows moves no file that is open
@@ -89,7 +91,7 @@ def replace(source: Path, target: Path) -> None:
         os.replace(source, target)
 
 
-def mode_of(path: str | os.PathLike[str]) -> int:
+def mode_of(path: PathLike) -> int:
     return stat.S_IMODE(os.stat(path).st_mode) & 0o777
 
 
@@ -109,7 +111,7 @@ def copy_attributes(path: Path, original: Path) -> None:
 
 
 def create(path: Path, mode: int | None = None) -> Path:
-    """An empty file for its owner to write. With `mode`, it is never more open to others than that."""
+    """Create an empty file that its owner can write. With `mode`, it is never more open to others than that."""
     path.parent.mkdir(parents=True, exist_ok=True)
     os.close(os.open(path, os.O_CREAT | os.O_WRONLY, 0o666 if mode is None else mode | 0o600))
     if mode is not None:
@@ -118,6 +120,7 @@ def create(path: Path, mode: int | None = None) -> Path:
 
 
 def copy(source: Path, target: Path) -> None:
-    """With its mode."""
-    shutil.copyfile(source, create(target, mode := mode_of(source)))
+    """Copy a file, with its mode."""
+    mode = mode_of(source)
+    shutil.copyfile(source, create(target, mode))
     set_mode(target, mode)

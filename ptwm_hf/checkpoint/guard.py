@@ -25,6 +25,7 @@ INTERRUPTED = (
     "This checkpoint is half saved, because a ptwm save was interrupted. Run the save again, or install "
     "ptwm-hf and run `import ptwm_hf` before loading it, which completes the save."
 )
+# The lines that `add` inserts.
 _ADDED = re.compile(
     rb'\r?\n  "(%s": "This checkpoint [^"]*"|%s": \{"quant_method": "This checkpoint [^"]*"\}),(\r?\n  "%s": .*,)?'
     % (KEY.encode(), DIFFUSERS_KEY.encode(), DISPLACED.encode())
@@ -36,7 +37,7 @@ def is_guard(value: object) -> TypeGuard[str]:
 
 
 def add(config: bytes, sentence: str = COMPRESSED) -> bytes:
-    """`config` with the guard, its other text untouched. A config that is for neither library is left alone."""
+    """Return `config` with the guard, and its other text untouched. One for neither library is left alone."""
     config = remove(config)
     fields = _fields(config)
     added: dict[str, object]
@@ -54,12 +55,14 @@ def add(config: bytes, sentence: str = COMPRESSED) -> bytes:
         displaced["text"] = bounded_json.pack(config)
         config = _dump(fields)
     newline = "\r\n" if b"\r\n" in config else "\n"
-    added |= {DISPLACED: displaced} if displaced else {}
+    if displaced:
+        added[DISPLACED] = displaced
     lines = "".join(f'{newline}  "{name}": {json.dumps(value)},' for name, value in added.items())
     return config.replace(b"{", b"{" + lines.encode(), 1)
 
 
 def remove(config: bytes) -> bytes:
+    """Return `config` without the guard: byte for byte as it was, unless it was edited since."""
     fields = _fields(config)
     displaced = _displaced(fields)
     if not remove_from_fields(fields):
@@ -87,7 +90,8 @@ def remove_from_fields(fields: dict[str, Any]) -> str | None:
 
 
 def _displaced(fields: dict[str, Any]) -> dict[str, Any]:
-    return held if isinstance(held := fields.get(DISPLACED), dict) else {}
+    displaced = fields.get(DISPLACED)
+    return displaced if isinstance(displaced, dict) else {}
 
 
 def _fields(config: bytes) -> dict[str, Any]:

@@ -1,6 +1,6 @@
-"""Decides what `--in-place` converts in a folder, what it leaves, and why. `info` predicts with the same plans.
+"""`--in-place` for one folder: `Planner` decides what is converted, what is left and why, and `convert` does one step.
 
-Replaces weights in a folder by their other form, where they are.
+`info` predicts with the same plans. In a cache with links, `hub.cache` takes the steps instead.
 """
 
 import functools
@@ -45,6 +45,8 @@ class PlanStep(NamedTuple):
 
 @dataclass
 class Plan:
+    """What to do in one folder, and what to tell the user of the rest."""
+
     steps: list[PlanStep] = field(default_factory=list)
     skipped: list[str] = field(default_factory=list)  # why, for weights that are not for this kind of conversion
     failures: list[str] = field(default_factory=list)
@@ -59,7 +61,8 @@ class Planner:
         self, path: Path, models: Sequence[Model], recipe: Recipe | None, opener: Opener, to_differences: bool = False
     ) -> None:
         self._path, self._models, self._recipe, self._opener = path, models, recipe, opener
-        self._to_differences, self._file = to_differences, None if path.is_dir() else path.name
+        self._to_differences = to_differences
+        self._file = None if path.is_dir() else path.name  # the one file that the user named
         self._repos = {disk.identity(model.repo) for model in models if model.repo}
         caches = _caches_around(path, models)
         self._surveyed = set(map(disk.identity, [path, *caches]))
@@ -70,10 +73,11 @@ class Planner:
         else:
             self.dependents = Dependents([path, *repos], opener)
         self._is_one_model = bool(discovery.repo_around(path)) or discovery.is_pipeline(path)
-        is_naming = not self._file and (self._is_one_model or bool(discovery.weight_files(path)))
-        self._origins_at_start = set(self._all_origins()) if is_naming else set()
+        names_a_model = not self._file and (self._is_one_model or bool(discovery.weight_files(path)))
+        self._origins_at_start = set(self._all_origins()) if names_a_model else set()
 
     def plan(self, folder: Path, repo: Path | None) -> Plan:
+        """Plan the weights in `folder` itself. `repo` is the cached repo that it lies in, if any."""
         plan = Plan()
         if self._file and names.as_safetensors(self._file) != self._file:
             return Plan(skipped=[f"{folder / self._file}: it {_COPY_INSTEAD}"])
@@ -90,7 +94,7 @@ class Planner:
 
         described = discovery.described_by_config(folder)
         with_config: list[WeightSet] = []
-        for group in _sharing_files(found.models):
+        for group in _group_by_shared_files(found.models):
             if not self._is_due(folder, repo, group, len(found.models), plan):
                 continue
             if why := self._obstacle(folder, repo, group):
@@ -108,15 +112,14 @@ class Planner:
         return plan
 
     def knows_users_of_blobs(self, repo: Path) -> bool:
-        """False if the repo's `blobs` is a link to a place outside the survey, which other caches may use too."""
+        """Whether the repo's `blobs` lies within the survey. If it is a link out of it, other caches may use it too."""
         return bool(disk.enclosing((repo / "blobs").resolve()) & self._surveyed)
 
     def _open(self, folder: Path) -> discovery.Found:
         if self._file:
             weights = WeightSet(Folder(folder), self._file, self._opener.fresh())
-            for shard in () if weights.index else weights.shards.values():
-                if shard.manifest and shard.manifest.index:
-                    raise PtwmError(f"{shard.source.name}: it is one shard of several; give their folder")
+            if shard := weights.stray_shard():
+                raise PtwmError(f"{shard.source.name}: it is one shard of several; give their folder")
             return discovery.Found([weights], {})
         # An index in a folder above may list files here. They are converted with it.
         listed = [name for name in discovery.weight_files(folder) if self._is_listed_above(folder / name)]
@@ -129,7 +132,7 @@ class Planner:
         return any(names.is_index(index.name) and not disk.is_same(index.parent, path.parent) for index in indexes)
 
     def _is_due(self, folder: Path, repo: Path | None, group: list[WeightSet], count: int, plan: Plan) -> bool:
-        """Whether `group`, one of `count` sets in `folder`, is to change. If that needs a word, `plan` gets it."""
+        """Whether `group`, among `count` sets in `folder`, is to change. If not, `plan` may get the reason."""
         shards = [shard for weights in group for shard in weights.shards.values()]
         if foreign := next((shard for shard in shards if shard.format not in ("safetensors", "ptwm_hf")), None):
             plan.skipped.append(f"{foreign.source.name}: a {foreign.format} file {_COPY_INSTEAD}")
@@ -174,6 +177,7 @@ class Planner:
                         yield origins.origin_of(self._opener.fresh().shard(FileSource(folder / name)))
 
     def _obstacle(self, folder: Path, repo: Path | None, group: list[WeightSet]) -> str | None:
+        """Say why `group` has to stay as it is, if it has to."""
         paths = sorted(folder / name for weights in group for name in weights.files)
         is_linked = bool(repo) and has_links(folder, group)
         if repo and is_linked and self._recipe and not self.knows_users_of_blobs(repo):
@@ -184,11 +188,15 @@ class Planner:
                 return f"{path}: it is a link; convert the folder or cache that it leads to"
             if self._recipe and not is_linked and path.stat().st_nlink > 1:
                 return f"{path}: it has another hard link, so replacing it would free nothing"
-            for step in disk.link_chain(path)[1:] if self._recipe and not names.is_index(path.name) else ():
-                if user := self._users_outside.get(disk.dir_entry(step)):
-                    advice = "; convert the whole cache" if discovery.repo_around(user) else ""
-                    return f"{path}: {user} shares it, so it would stay on disk{advice}"
+            if self._recipe and not names.is_index(path.name) and (user := self._user_outside(path)):
+                advice = "; convert the whole cache" if discovery.repo_around(user) else ""
+                return f"{path}: {user} shares it, so it would stay on disk{advice}"
         return Safeguard(self._opener, self.dependents, originals=group).obstacle(paths)
+
+    def _user_outside(self, link: Path) -> Path | None:
+        """Find a file outside the converted repos that needs what `link` leads to."""
+        users = (self._users_outside.get(disk.dir_entry(step)) for step in disk.link_chain(link)[1:])
+        return next(filter(None, users), None)
 
     @forks.cached_property
     def _users_outside(self) -> dict[disk.DirEntry, Path]:
@@ -199,7 +207,7 @@ class Planner:
         return {disk.dir_entry(use.needed): use.user for use in uses}
 
     def _config_obstacle(self, folder: Path, repo: Path | None, sets: list[WeightSet]) -> str | None:
-        """Why the config may not change as converting `sets` would change it."""
+        """Say why the config may not change as converting `sets` would change it."""
         config, files = folder / names.CONFIG, {name for weights in sets for name in weights.files}
         if config_after(folder, files, compressed=bool(self._recipe)) is None:
             return None
@@ -211,7 +219,7 @@ class Planner:
         return Safeguard(self._opener, self.dependents, originals=sets).obstacle([config])
 
     def _plain_variant(self, folder: Path, families: set[str]) -> str | None:
-        """Weights of another family than `families` that the config describes, and that load without ptwm_hf."""
+        """Find weights of another family than `families` that the config describes, and that load without ptwm_hf."""
         for family, entry in sorted(names.chosen_entries(discovery.weight_files(folder)).items()):
             if family not in families and names.is_described(entry):
                 if not names.is_safetensors(entry):
@@ -237,15 +245,15 @@ class Planner:
 
 
 def _caches_around(path: Path, models: Sequence[Model]) -> set[Path]:
-    """Each cache that holds one of `models`, or their blobs."""
+    """Return each cache that holds one of `models`, or their blobs."""
     repos = [model.repo for model in models if model.repo]
     repos += [step.parent.resolve() for repo in repos for step in disk.link_chain(repo / "blobs")]
     repos += [path.absolute(), *path.absolute().parents]  # as the user spelled it, since a repo may be a link
     return {repo.parent for repo in repos if is_cached_repo(repo)}
 
 
-def _sharing_files(sets: list[WeightSet]) -> list[list[WeightSet]]:
-    """The sets, grouped so that two indexes of the same shards change together."""
+def _group_by_shared_files(sets: list[WeightSet]) -> list[list[WeightSet]]:
+    """Group the sets so that two indexes of the same shards change together."""
     groups: dict[str, list[WeightSet]] = {}  # by each of its files
     for weights in sets:
         joined = {id(groups[name]): groups[name] for name in weights.files if name in groups}
@@ -259,11 +267,14 @@ def needs_converting(shard: Shard, recipe: Recipe | None, to_difference: bool = 
 
     Lossy files and differences are as small as their owner wants them; other packages' could not be restored.
     """
-    if not (record := shard.manifest):
+    manifest = shard.manifest
+    if not manifest:
         return bool(recipe) and shard.format == "safetensors"
     if not recipe:
         return True
-    return (to_difference or record.recipe.method != recipe.method) and not record.recipe.lossy and not record.base
+    if manifest.recipe.lossy or manifest.base:
+        return False
+    return to_difference or manifest.recipe.method != recipe.method
 
 
 def has_links(folder: Path, sets: Sequence[WeightSet]) -> bool:
@@ -272,7 +283,7 @@ def has_links(folder: Path, sets: Sequence[WeightSet]) -> bool:
 
 
 def convert(folder: Path, target: Target, safeguard: Safeguard, with_config: bool, advance: Advance) -> bool:
-    """Replace the safeguard's originals, which lie in `folder`, all at once. False if there was nothing to do."""
+    """Replace the safeguard's originals, which lie in `folder`, all at once. Return whether anything changed."""
     sets = safeguard.originals
     files = {name for weights in sets for name in weights.files}
 
@@ -300,21 +311,22 @@ def convert(folder: Path, target: Target, safeguard: Safeguard, with_config: boo
 
 
 def config_after(folder: Path, converted: set[str], compressed: bool) -> bytes | None:
-    """The folder's config once the files `converted` are `compressed` or plain. None if it stays as it is."""
+    """Return the folder's config once the files `converted` are `compressed` or plain. None if it stays as it is."""
     if not (folder / names.CONFIG).is_file():
         return None
     staying = discovery.described_by_config(folder) - converted
-    is_needed = (compressed and bool(converted)) or any(is_marked(folder / name) for name in staying)
+    needs_guard = (compressed and bool(converted)) or any(is_marked(folder / name) for name in staying)
     if not converted:
         # On its own, a guard is only added for compressed weights, or taken from a folder that has none at all.
-        may_change = is_needed if compressed else not is_needed and not discovery.holds_compressed(folder)
+        may_change = needs_guard if compressed else not needs_guard and not discovery.holds_compressed(folder)
         if not may_change:
             return None
     with located(folder / names.CONFIG):
         old = (folder / names.CONFIG).read_bytes()
-        if is_needed == (guard.remove(old) != old):
+        has_guard = guard.remove(old) != old
+        if has_guard == needs_guard:
             return None
-        new = guard.add(old) if is_needed else guard.remove(old)
+        new = guard.add(old) if needs_guard else guard.remove(old)
         if guard.remove(new) != guard.remove(old):
             raise PtwmError("it could not be restored byte for byte")
     return new if new != old else None

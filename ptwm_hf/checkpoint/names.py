@@ -1,4 +1,8 @@
-"""What the files of a checkpoint are called. All names are relative, with forward slashes."""
+"""What the files of a checkpoint are called. All names are relative, with forward slashes. This imports no torch.
+
+A *family* is one set of weights, however it is sharded or stored: "model", "model.fp16", "vae/diffusion_pytorch_model".
+Its *entry* is the file that a loader opens first: the single weight file, or the index of the shards.
+"""
 
 import glob
 import os
@@ -9,7 +13,7 @@ from collections.abc import Iterable
 SUFFIX = ".safetensors"
 CONFIG = "config.json"
 ANCHORS = "_ptwm-anchors"  # in a run's folder; Trainer pushes nothing that begins with an underscore
-TWIN = ".ptwm-"  # in the name of a cached blob's compressed form
+TWIN = ".ptwm-"  # in the name of a cached file's compressed form, its *twin* (see `hub.cache`)
 _KINDS = (SUFFIX, ".bin", ".ptwm")  # in order of preference
 _SHARD_NUMBER = re.compile(r"-\d{5}-of-\d{5}")
 # A variant's index is model.safetensors.index.fp16.json.
@@ -22,7 +26,7 @@ def _match(name: str) -> re.Match[str] | None:
 
 
 def is_weights(name: str) -> bool:
-    """A weight file or an index. Other .bin files, such as training_args.bin, are not."""
+    """Whether `name` is a weight file or an index. Other .bin files, such as training_args.bin, are not."""
     match = _match(name)
     if not match or match["stem"].startswith("._"):  # macOS leaves those beside files on foreign disks
         return False
@@ -30,15 +34,18 @@ def is_weights(name: str) -> bool:
 
 
 def is_index(name: str) -> bool:
-    return bool((match := _match(name)) and match["index"])
+    match = _match(name)
+    return bool(match and match["index"])
 
 
 def is_safetensors(name: str) -> bool:
-    return bool((match := _match(name)) and match["kind"] == SUFFIX)
+    """Whether `name` is a safetensors file, or the index of such files."""
+    match = _match(name)
+    return bool(match and match["kind"] == SUFFIX)
 
 
 def is_main(name: str) -> bool:
-    """Whether a loader could take this safetensors file or index for the model that its folder's config describes."""
+    """Whether this safetensors file or index is named like a folder's main model. It is wider than `is_described`."""
     return is_safetensors(name) and posixpath.basename(name).startswith(("model", "diffusion_pytorch_model"))
 
 
@@ -48,7 +55,7 @@ def is_described(name: str) -> bool:
 
 
 def is_loaded_by_default(name: str) -> bool:
-    """Whether it is such a file, or an adapter's."""
+    """Whether a loader takes this file without being told its name: it `is_described`, or is an adapter's."""
     return is_described(name) or _stem(name) == "adapter_model"
 
 
@@ -58,7 +65,7 @@ def is_twin(path: str | os.PathLike[str]) -> bool:
 
 
 def as_safetensors(name: str) -> str:
-    """What a weight file or index is called once converted: pytorch_model.bin becomes model.safetensors."""
+    """Return the name of a weight file or index once converted: pytorch_model.bin becomes model.safetensors."""
     match = _match(name)
     if not match or match["kind"] == SUFFIX:
         return re.sub(r"\.pth?$", SUFFIX, name)
@@ -67,7 +74,7 @@ def as_safetensors(name: str) -> str:
 
 
 def family(name: str) -> str:
-    """What all files of one set of weights share: "vae/model.fp16" for its shards, index or single file."""
+    """Return the family of a shard, an index or a single weight file, such as "vae/model.fp16"."""
     match = _match(as_safetensors(name))
     if not match:
         return name
@@ -75,25 +82,30 @@ def family(name: str) -> str:
 
 
 def entries_of(family_name: str) -> list[str]:
-    """The files that a family may be entered by, most preferred first."""
+    """List the names that a family's entry may have, most preferred first."""
     folder, base = posixpath.split(family_name)
     entries = []
     for kind in _KINDS:
-        stem, dot, variant = (re.sub("^model", "pytorch_model", base) if kind == ".bin" else base).partition(".")
+        spelled = re.sub("^model", "pytorch_model", base) if kind == ".bin" else base
+        stem, dot, variant = spelled.partition(".")
         entries += [f"{stem}{dot}{variant}{kind}", f"{stem}{kind}.index{dot}{variant}.json"]
-        entries += [f"{stem}.{variant}{kind}.index.json"] if variant else []
+        if variant:
+            entries.append(f"{stem}.{variant}{kind}.index.json")
     return [posixpath.join(folder, entry) for entry in entries]
 
 
 def chosen_entries(files: Iterable[str]) -> dict[str, str]:
-    """For each family among `files`, the file that transformers enters it by."""
+    """Return the entry that transformers chooses for each family among `files`."""
     weights = set(filter(is_weights, files))
-    entries = ((name, [entry for entry in entries_of(name) if entry in weights]) for name in set(map(family, weights)))
-    return {name: present[0] for name, present in entries if present}
+    chosen = {}
+    for family_name in set(map(family, weights)):
+        if present := [entry for entry in entries_of(family_name) if entry in weights]:
+            chosen[family_name] = present[0]
+    return chosen
 
 
 def patterns_of(families: Iterable[str]) -> list[str]:
-    """Glob patterns for every safetensors file that these families may have, however they are sharded."""
+    """Return glob patterns for every safetensors file that these families may have, however they are sharded."""
     patterns = []
     for name in sorted(set(families)):
         stem, dot, variant = glob.escape(name).partition(".")
@@ -103,12 +115,12 @@ def patterns_of(families: Iterable[str]) -> list[str]:
     return patterns
 
 
-def _stem(name: str) -> str:
-    return posixpath.basename(family(name)).partition(".")[0]
-
-
 def superseded(existing: Iterable[str], new: Iterable[str]) -> list[str]:
-    """The safetensors files among `existing` that belong to a family of `new`, but not to `new`."""
+    """List the safetensors files among `existing` that belong to a family of `new`, but not to `new`."""
     new = set(new)
     families = {family(name) for name in new if is_safetensors(name)}
     return sorted(name for name in existing if is_safetensors(name) and name not in new and family(name) in families)
+
+
+def _stem(name: str) -> str:
+    return posixpath.basename(family(name)).partition(".")[0]

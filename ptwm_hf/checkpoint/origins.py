@@ -27,6 +27,7 @@ class Origin(enum.Enum):
 
 
 def origin_of(shard: Shard) -> Origin:
+    """Tell whether `shard` is plain, was compressed by `--in-place`, or was compressed from the start."""
     if shard.format == "safetensors":
         return Origin.PLAIN
     path = Path(shard.source.name)
@@ -39,13 +40,8 @@ def origin_of(shard: Shard) -> Origin:
 
 def has_in_place_form(shard: Shard) -> bool:
     """Whether `shard` stands for a plain file, exactly, and was not written as a copy of it."""
-    record_plain = shard.manifest
-    return bool(
-        record_plain
-        and record_plain.original_header
-        and not record_plain.recipe.lossy
-        and not writer.is_copy(record_plain)
-    )
+    manifest = shard.manifest
+    return bool(manifest and manifest.original_header and not manifest.recipe.lossy and not writer.is_copy(manifest))
 
 
 def was_cached_plain(shard: Shard) -> bool:
@@ -53,28 +49,31 @@ def was_cached_plain(shard: Shard) -> bool:
     path = Path(shard.source.name)
     if names.is_twin(path):
         return True
-    record_plain = _record_of(Path(os.path.realpath(path)))
-    return bool(record_plain and record_plain.exists() and has_in_place_form(shard))
+    record = _record_of(Path(os.path.realpath(path)))
+    return bool(record and record.exists() and has_in_place_form(shard))
 
 
 def record_plain(path: Path) -> None:
-    """Note that the plain file `path` is about to be compressed, if it lies in a cache."""
-    if note := _record_of(path):
-        disk.copy_attributes(disk.create(note), path)
-        disk.flush(note.parent)
+    """Record that the plain file `path` is about to be compressed, if it lies in a cache."""
+    if record := _record_of(path):
+        disk.copy_attributes(disk.create(record), path)
+        disk.flush(record.parent)
 
 
 def has_records(folder: Path) -> bool:
-    return bool((records := _records_of(folder)) and records.is_dir())
+    """Whether any file in a snapshot's `folder` is recorded as compressed in place."""
+    records = _records_of(folder)
+    return bool(records and records.is_dir())
 
 
 def drop_stale_records(folder: Path) -> None:
     """Remove the records of those files in a snapshot's `folder` that are not compressed."""
-    if not ((records := _records_of(folder)) and records.is_dir()):
+    records = _records_of(folder)
+    if not records or not records.is_dir():
         return
-    for note in records.glob(f"*{_WAS_PLAIN}"):
-        if not is_marked(folder / note.stem):
-            note.unlink(missing_ok=True)
+    for record in records.glob(f"*{_WAS_PLAIN}"):
+        if not is_marked(folder / record.stem):
+            record.unlink(missing_ok=True)
     with contextlib.suppress(OSError):
         os.removedirs(records)  # as far as they are empty
 
@@ -99,6 +98,7 @@ def _is_as_downloaded(path: Path) -> bool:
 
 
 def _download_note(path: Path) -> Path | None:
+    """Find the note that `hf download --local-dir` keeps of a file."""
     notes = (folder / ".cache/huggingface/download" / f"{path.relative_to(folder)}.metadata" for folder in path.parents)
     return next(filter(os.path.exists, notes), None)
 
@@ -109,7 +109,7 @@ def _record_of(file: Path) -> Path | None:
 
 
 def _records_of(folder: Path) -> Path | None:
-    """Where the records of a snapshot's `folder` are kept. None for any other folder."""
+    """Return where the records of a snapshot's `folder` are kept. None for any other folder."""
     place, repo = folder.resolve(), repo_around(folder)
     if repo and place.is_relative_to(repo / "snapshots"):
         return repo / RECORDS / place.relative_to(repo / "snapshots")

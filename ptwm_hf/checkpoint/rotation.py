@@ -1,4 +1,8 @@
-"""Trainer's `checkpoint-N` folders. It deletes the oldest of them, and tells their age by each folder's own time."""
+"""Keeps Trainer's rotation of `checkpoint-N` folders in order while we write in them.
+
+Trainer deletes the oldest checkpoints, and tells their age by each folder's own time, which any write there changes.
+So the time is put back afterwards, and is noted in a file beside the folder in case of a kill.
+"""
 
 import contextlib
 import os
@@ -17,11 +21,12 @@ def is_checkpoint(folder: Path) -> bool:
 
 
 def is_trainers(folder: Path) -> bool:
+    """Whether Trainer has written `folder`."""
     return any((folder / name).exists() for name in (_STATE, "training_args.bin"))
 
 
 def checkpoints_around(paths: Iterable[str]) -> list[Path]:
-    """The checkpoint folders on the way to `paths`, through links or not."""
+    """List the checkpoint folders on the way to `paths`, through links or not."""
     forms = {Path(form) for path in paths if os.path.isabs(path) for form in (path, os.path.realpath(path))}
     return sorted(filter(is_checkpoint, {folder for form in forms for folder in (form, *form.parents)}))
 
@@ -52,11 +57,13 @@ def is_disturbed(folder: Path) -> bool:
 
 def restore_time(folder: Path) -> None:
     """Give a checkpoint the time that it had before it was disturbed."""
-    if (time := _noted_time(folder := folder.resolve())) is not None:
+    folder = folder.resolve()
+    if (time := _noted_time(folder)) is not None:
         _set_time(folder, time)
 
 
 def _set_time(folder: Path, time: int) -> None:
+    """Set the folder's time, and remove the note of it."""
     with contextlib.suppress(OSError):  # only its owner may set it
         if (status := folder.stat()).st_mtime_ns != time:
             os.utime(folder, ns=(status.st_atime_ns, time))
@@ -66,11 +73,13 @@ def _set_time(folder: Path, time: int) -> None:
 
 
 def _noted_time(folder: Path) -> int | None:
-    """None if there is no whole note, or if Trainer has written the checkpoint again since."""
+    """Return the noted time. None if there is no whole note, or if Trainer has written the checkpoint since."""
     with contextlib.suppress(FileNotFoundError, PermissionError, ValueError):
         note, state = _note_of(folder), folder / _STATE
-        if is_checkpoint(folder) and not (state.exists() and state.stat().st_mtime_ns > note.stat().st_mtime_ns):
-            return int(note.read_text())
+        if not is_checkpoint(folder):
+            return None
+        is_outdated = state.exists() and state.stat().st_mtime_ns > note.stat().st_mtime_ns
+        return None if is_outdated else int(note.read_text())
     return None
 
 

@@ -1,18 +1,18 @@
-"""Finds the files that models need besides their own: through links, as base models, or by naming them.
-
-The one rule for replacing or removing a model's files. Every save and conversion puts its files to it.
+"""The one rule for replacing or removing a model's files. Every save and conversion puts its files to it.
 
 1. Nothing goes that the work itself needs: its source, or a base model, under any name.
 2. Nothing goes that another model under the given path needs. A base may only change its form.
 3. Before old weights go, the new ones are read back as they will stand, through the bases that a later load will find.
 4. Those bases are locked while the new files move in, and must not have changed since they were first read.
+
+`Dependents` finds what other models need, and `Safeguard` applies the rule.
 """
 
 import enum
 import filecmp
 import functools
 import os
-from collections import defaultdict
+from collections import defaultdict, deque
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -46,7 +46,7 @@ class UseKind(enum.Enum):
 
 
 class Use(NamedTuple):
-    """The file `user` opens the path `opened`, which is the name `needed`, or leads through it."""
+    """The file `user` needs the name `needed`: it opens the path `opened`, which is that name or links through it."""
 
     user: Path
     opened: Path
@@ -56,36 +56,41 @@ class Use(NamedTuple):
 
 
 class Dependents:
-    """A survey of some folders, down to `depth` levels below them. It follows links to folders, and reads headers."""
+    """Finds the files that models need besides their own: through links, as base models, or by naming them.
+
+    It surveys `roots`, down to `depth` levels below them. It follows links to folders, and reads only headers.
+    """
 
     def __init__(self, roots: Iterable[Path], opener: Opener, depth: int | None = None) -> None:
         self.unread: list[Path] = []  # what could not be looked into, and so may need anything
         self.recorded_bases: set[str] = set()  # the paths that differences record, whether or not anything is there
         self._uses: dict[DirEntry, list[Use]] = defaultdict(list)
-        seen: set[Identity | None] = {None}
-        level = list(roots)
-        while level:
-            below = []
-            for folder in level:
-                if (own := disk.identity(folder)) not in seen:
-                    seen.add(own)
-                    below += self._survey(folder, opener.fresh())
-            level = below if depth is None or depth > 0 else []
-            depth = depth and depth - 1
+        seen: set[Identity] = set()
+        queue = deque((root, 0) for root in roots)
+        while queue:
+            folder, level = queue.popleft()
+            identity = disk.identity(folder)
+            if identity is None or identity in seen:
+                continue
+            seen.add(identity)
+            subfolders = self._survey(folder, opener.fresh())
+            if depth is None or level < depth:
+                queue.extend((subfolder, level + 1) for subfolder in subfolders)
 
     def __iter__(self) -> Iterator[Use]:
         return (use for uses in self._uses.values() for use in uses)
 
     def of(self, path: Path) -> list[Use]:
-        """The uses of the name `path`."""
+        """List the uses of the name `path`."""
         return self._uses.get(disk.dir_entry(path), [])
 
     def of_folders(self, folders: Iterable[Path]) -> dict[Path, list[Use]]:
-        """For each folder, the uses from outside it of anything in it."""
-        surroundings, uses = functools.cache(disk.enclosing), defaultdict(list)
+        """List, for each folder, the uses from outside it of anything in it."""
+        enclosing = functools.cache(disk.enclosing)
+        uses = defaultdict(list)
         for use in self:
-            around = {*surroundings(use.needed.parent), disk.identity(use.needed)}
-            for place in around - surroundings(use.user.parent):
+            around = {*enclosing(use.needed.parent), disk.identity(use.needed)}
+            for place in around - enclosing(use.user.parent):
                 uses[place].append(use)
         return {folder: uses[disk.identity(folder)] for folder in folders}
 
@@ -100,15 +105,17 @@ class Dependents:
                 raise
             self.unread.append(folder)
             return []
-        has_weights, subfolders = any(names.is_weights(entry.name) for entry in entries), []
+        has_weights = any(names.is_weights(entry.name) for entry in entries)
+        subfolders = []
         for entry in entries:
             path, is_folder = Path(entry.path), os.path.isdir(entry)
-            is_models = not is_folder and (names.is_weights(entry.name) or (has_weights and entry.name == names.CONFIG))
             if entry.is_symlink():
-                self._note(path, [path], UseKind.LINK if is_models else UseKind.OTHER_LINK)
+                is_model_file = names.is_weights(entry.name) or (has_weights and entry.name == names.CONFIG)
+                self._note(path, [path], UseKind.LINK if is_model_file and not is_folder else UseKind.OTHER_LINK)
             if is_folder:
                 leads_up = entry.is_symlink() and disk.is_within(folder, path)
-                subfolders += [] if leads_up or is_bookkeeping(path) else [path]
+                if not leads_up and not is_bookkeeping(path):
+                    subfolders.append(path)
             elif entry.name == names.CONFIG:
                 if named := discovery.named_by_config(Folder(folder)):
                     self._note(path, [folder / named], UseKind.LISTING)
@@ -119,24 +126,29 @@ class Dependents:
         return subfolders
 
     def _note_bases(self, files: list[Path], opener: Opener) -> None:
+        """Note the local base models of the differences among `files`, and the bases of those."""
         noted = set()  # the shards of one model share their base
         for file in filter(os.path.isfile, files):
+            if not os.access(file, os.R_OK):
+                self.unread.append(file)
+                continue
             try:
-                if not os.access(file, os.R_OK):
-                    self.unread.append(file)
-                elif is_marked(file) and (shard := opener.shard(FileSource(file))).manifest:
-                    base = shard.manifest.base
-                    if base and base.path and (base, names.family(file.name)) not in noted:
-                        noted.add((base, names.family(file.name)))
-                        self.recorded_bases.add(base.path)
-                        for distance, weights in opener.lineage([shard], local_only=True):
-                            self._note(file, map(Path, weights.paths), UseKind.BASE, distance)
+                if not is_marked(file):
+                    continue
+                shard = opener.shard(FileSource(file))
+                base = shard.manifest.base if shard.manifest else None
+                if base and base.path and (base, names.family(file.name)) not in noted:
+                    noted.add((base, names.family(file.name)))
+                    self.recorded_bases.add(base.path)
+                    for distance, weights in opener.lineage([shard], local_only=True):
+                        self._note(file, map(Path, weights.paths), UseKind.BASE, distance)
             except (CorruptCheckpointError, FileNotFoundError):
                 pass  # such as a save that was cut off, which no base would make readable
             except (PtwmError, OSError) as error:
                 if is_shortage(error):
                     raise
-                if type(error) is not PtwmError:  # which only says that its base is gone
+                is_base_gone = type(error) is PtwmError  # its subclasses say that the file could not be understood
+                if not is_base_gone:
                     self.unread.append(file)
 
     def _note(self, user: Path, paths: Iterable[Path], kind: UseKind, distance: int = 0) -> None:
@@ -148,7 +160,7 @@ class Dependents:
 
 
 def _entries(folder: Path) -> list[os.DirEntry[str]]:
-    """What is in `folder`, once any save that is under way there has moved its files into place."""
+    """List what is in `folder`, once any save that is under way there has moved its files into place."""
     entries = list(os.scandir(folder))
     if any(entry.name.startswith(STAGING_PREFIX) for entry in entries):
         with skipping_unreadable():
@@ -173,26 +185,26 @@ class Safeguard:
     _found_bases: list[WeightSet] = field(default_factory=list, init=False)
 
     def obstacle(self, going: Iterable[Path], chain: int = 0) -> str | None:
-        """Why the names `going` may not be replaced or removed, if anything speaks against it.
+        """Say why the names `going` may not be replaced or removed, if anything speaks against it.
 
         `chain` is the number of base models that the new weights will have behind them.
         """
-        slots = {disk.dir_entry(path): path for path in going if os.path.lexists(path)}
-        if not slots:
+        going_paths = {disk.dir_entry(path): path for path in going if os.path.lexists(path)}
+        if not going_paths:
             return None
         base_files = [*self.base_files, *(path for base in (*self.bases, *self._found_bases) for path in base.paths)]
         base_configs = {Path(path).with_name(names.CONFIG) for path in base_files}
         for what, needed in (("the source", self.sources), ("the base model", [*base_files, *base_configs])):
             for step in (step for path in needed for step in disk.link_chain(path)):
-                if path := slots.get(disk.dir_entry(step)):
+                if path := going_paths.get(disk.dir_entry(step)):
                     return f"{path}: writing it would overwrite {what}"
-        at_stake = [path for path in slots.values() if names.is_weights(path.name) or path.name == names.CONFIG]
+        at_stake = [path for path in going_paths.values() if names.is_weights(path.name) or path.name == names.CONFIG]
         if self.others is None or not at_stake:
             return None
         others = Dependents([self.others], self.opener) if isinstance(self.others, Path) else self.others
         for path in at_stake:
             for use in others.of(path):
-                if disk.dir_entry(use.user) not in slots and (harm := self._harm(use, chain)):
+                if disk.dir_entry(use.user) not in going_paths and (harm := self._harm(use, chain)):
                     return f"{path}: {harm}"
         return None
 
@@ -202,7 +214,7 @@ class Safeguard:
             raise PtwmError(obstacle if self.originals else f"{obstacle}; choose another destination")
 
     def read_back(self, change: Change) -> list[Path]:
-        """Read the new weights as they will stand. Returns the folders of their bases, which are to be locked."""
+        """Read the new weights as they will stand. Return the folders of their bases, which are to be locked."""
         self.require_unchanged()
         new, originals = self._open_new(change), {weights.entry: weights for weights in self.originals}
         self._found_bases = [base for weights in new for base in weights.ancestors()]
@@ -219,7 +231,7 @@ class Safeguard:
         return [folder for folder in folders if not discovery.repo_around(folder)]
 
     def confirm(self, change: Change) -> None:
-        """The last check, which runs with the destination and the bases locked."""
+        """Make the last check, with the destination and the bases locked."""
         self.require_unchanged()
         self.check(path for path in change.going if not _is_same_config(path, change.staged))
 
@@ -234,6 +246,7 @@ class Safeguard:
             self.recheck()
 
     def _harm(self, use: Use, chain: int) -> str | None:
+        """Say how replacing a file would harm this use of it, if at all."""
         is_same_weights = bool(self.originals)
         if use.kind is UseKind.BASE and not is_same_weights:
             return f"it is the base model of {use.user}, which could not be read without it"
@@ -249,7 +262,8 @@ class Safeguard:
         return None
 
     def _open_new(self, change: Change) -> list[WeightSet]:
-        tree, opener, entries = _Afterwards(change), self.opener.fresh(), self.entries
+        """Open the staged weights that have to be read back."""
+        tree, opener, entries = _StagedTree(change), self.opener.fresh(), self.entries
         if self.originals:
             return [WeightSet(tree, weights.entry, opener) for weights in self.originals]
         if not any(map(is_marked, change.staged.values())):
@@ -260,7 +274,7 @@ class Safeguard:
         return [WeightSet(tree, entry, opener) for entry in entries]
 
 
-class _Afterwards(Tree):
+class _StagedTree(Tree):
     """The staged files, each under the path that it will have."""
 
     def __init__(self, change: Change) -> None:
@@ -306,6 +320,6 @@ def _compare_sets(old: WeightSet, new: WeightSet) -> None:
 
 
 def _is_same_config(path: Path, staged: Mapping[Path, Path]) -> bool:
-    """A config that is written again as it was changes nothing for those who share it."""
+    """Whether `path` is a config that is written again as it was. That changes nothing for those who share it."""
     is_config = path.name == names.CONFIG and path in staged and path.is_file()
     return is_config and filecmp.cmp(path, staged[path], shallow=False)

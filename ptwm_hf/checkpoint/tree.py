@@ -1,4 +1,4 @@
-"""The files of a checkpoint, wherever they are."""
+"""Lists and opens the files of a checkpoint by relative name. `hub.repos` does the same for a Hub repo."""
 
 import os
 from collections.abc import Iterable, Iterator
@@ -18,13 +18,15 @@ class Tree:
     label: str
 
     def names(self) -> list[str]:
+        """List every file, in subfolders too."""
         raise NotImplementedError
 
     def find(self, name: str) -> Source | None:
+        """Open a file, or return None if there is none of that name."""
         raise NotImplementedError
 
     def first(self, names: Iterable[str]) -> str | None:
-        """The first of `names` that is there."""
+        """Return the first of `names` that is there."""
         return next(filter(self.find, names), None)
 
 
@@ -36,12 +38,14 @@ class Folder(Tree):
         self._without = without
 
     def names(self) -> list[str]:
-        return sorted(self._walk(self.path, "", {identity(path) for path in (self.path, self._without) if path}))
+        skipped = {identity(path) for path in (self.path, self._without) if path}
+        return sorted(self._walk(self.path, "", skipped))
 
     def find(self, name: str) -> Source | None:
         return FileSource(self.path / name) if os.path.exists(self.path / name) else None
 
-    def _walk(self, folder: Path, prefix: str, ancestors: set[Identity | None]) -> Iterator[str]:
+    def _walk(self, folder: Path, prefix: str, skipped: set[Identity | None]) -> Iterator[str]:
+        """Yield the files below `folder`. The folders above it are `skipped`, so that a link up makes no loop."""
         try:
             entries = [entry for entry in os.scandir(folder) if not entry.name.startswith(STAGING_PREFIX)]
         except PermissionError:
@@ -52,8 +56,8 @@ class Folder(Tree):
         for entry in entries:
             if not os.path.isdir(entry.path):
                 yield prefix + entry.name
-            elif not is_bookkeeping(Path(entry.path)) and (own := identity(entry.path)) not in ancestors:
-                yield from self._walk(Path(entry.path), f"{prefix}{entry.name}/", ancestors | {own})
+            elif not is_bookkeeping(Path(entry.path)) and (own := identity(entry.path)) not in skipped:
+                yield from self._walk(Path(entry.path), f"{prefix}{entry.name}/", skipped | {own})
 
 
 def is_cached_repo(folder: Path) -> bool:
@@ -62,7 +66,7 @@ def is_cached_repo(folder: Path) -> bool:
 
 
 def is_bookkeeping(folder: Path) -> bool:
-    """A cache's blobs are the files that its snapshots link to, so they would count twice."""
-    if folder.name == "blobs":
+    """Whether `folder` belongs to git, to the Hub client or to us, and holds no model of its own."""
+    if folder.name == "blobs":  # the files that a cache's snapshots link to, which would count twice
         return is_cached_repo(folder.parent) or (folder / ".huggingface-shared-blobs").exists()
     return folder.name in _BOOKKEEPING

@@ -1,6 +1,6 @@
-"""The index of a sharded checkpoint. Ours records each shard's checksum, which ties a save's files together.
+"""Opens a model's weights: one file of any format, or an index with its shards, and the base models behind them.
 
-Opens weight files of any format, alone or as the set of shards under an index, with their base models.
+A compressed checkpoint's index records each shard's checksum, which ties the files of one save together.
 """
 
 import functools
@@ -27,10 +27,18 @@ from ptwm_hf.container.stored import StoredTensor
 from ptwm_hf.errors import CorruptCheckpointError, PtwmError, is_shortage, located
 
 _KEY = "ptwm_hf"
-_MIXED = "it is from another save than the index {}; save or download the checkpoint again"
+
+# locate(base, source, moved): each tree and entry file where the base model that `source` names may be.
+# `moved` is where the user says that it is now.
+Locate = Callable[[BaseReference, Source, str | None], list[tuple[Tree, str]]]
+
+# What `_original_base` chose, by the versions of the files. Disk offload opens a file again for every tensor.
+_ORIGINALS: dict[int, int] = {}
 
 
 class Index:
+    """The parsed index of a sharded checkpoint, plain or ours."""
+
     def __init__(self, source: Source) -> None:
         self.source, self.name = source, source.name
         with located(self.name):
@@ -42,17 +50,22 @@ class Index:
             if not isinstance(weight_map, dict) or not weight_map or not isinstance(self.metadata, dict):
                 raise CorruptCheckpointError("the index has no valid weight_map and metadata")
             self.weight_map: dict[str, str] = weight_map
-            self.shards = sorted(map(_shard_name, {f if isinstance(f, str) else None for f in weight_map.values()}))
+            files = {file if isinstance(file, str) else None for file in weight_map.values()}
+            self.shards = sorted(map(_shard_name, files))
             ours = self.metadata.get(_KEY, {"shards": {}})
             if not isinstance(ours, dict) or not isinstance(ours.get("shards"), dict):
                 raise CorruptCheckpointError("the index's ptwm record is invalid")
             self.checksums, self._original = ours["shards"], ours.get("original")
 
     def check_shard(self, file: str, shard: Shard) -> None:
+        """Refuse a shard that is from another save than this index."""
         # A shard that was compressed on its own belongs to no save, and may sit under a plain index.
-        belongs = shard.checksum if shard.manifest and shard.manifest.index else None
-        if self.checksums.get(file) != belongs:
-            raise CorruptCheckpointError(f"{shard.source.name}: {_MIXED.format(self.name)}")
+        checksum = shard.checksum if shard.manifest and shard.manifest.index else None
+        if self.checksums.get(file) != checksum:
+            raise CorruptCheckpointError(
+                f"{shard.source.name}: it is from another save than the index {self.name}; "
+                "save or download the checkpoint again"
+            )
 
     def check(self, shards: Mapping[str, Shard]) -> None:
         """Refuse shards that are not exactly those which the index was written with."""
@@ -62,33 +75,36 @@ class Index:
             raise CorruptCheckpointError(f"{self.name}: its weight_map leaves out a shard of this checkpoint")
         # Loaders go by what the shards hold, so an index may list more: ours only if the one that it stands for did.
         if self.checksums and any(name not in shards[file].specs for name, file in self.weight_map.items()):
-            self.plain({})
+            self.plain({})  # raises if the weight_map was changed
 
     def plain(self, renamed: Mapping[str, str]) -> bytes:
-        """The index of the plain checkpoint: the original's very bytes, unless the shards get other names."""
+        """Return the index of the plain checkpoint: the original's very bytes, unless the shards are `renamed`."""
         if any(old != new for old, new in renamed.items()):
             metadata = {key: value for key, value in self.metadata.items() if key in ("total_size", PARAMETERS)}
-            return _dump({"metadata": metadata, "weight_map": {n: renamed[f] for n, f in self.weight_map.items()}})
+            weight_map = {name: renamed[file] for name, file in self.weight_map.items()}
+            return _dump({"metadata": metadata, "weight_map": weight_map})
         if not self.checksums:
             return self.raw
         with located(self.name):
             original = bounded_json.unpack(str(self._original), "the original index")
-            if bounded_json.parse_object(original, "the original index", unique_keys=False).get("weight_map") != (
-                self.weight_map
-            ):
+            fields = bounded_json.parse_object(original, "the original index", unique_keys=False)
+            if fields.get("weight_map") != self.weight_map:
                 raise CorruptCheckpointError("its weight_map was changed after it was saved")
         return original
 
 
 def compressed_index(plain: bytes, checksums: Mapping[str, str], parameters: int) -> bytes:
-    """The index for the compressed shards of a checkpoint whose index is `plain`."""
+    """Return the index for the compressed shards of a checkpoint whose index is `plain`."""
     fields = bounded_json.parse_object(plain, "the index", unique_keys=False)
     ours = {"shards": dict(checksums), "original": bounded_json.pack(plain)}
     return _dump(fields | {"metadata": {PARAMETERS: parameters, **(fields.get("metadata") or {}), _KEY: ours}})
 
 
 def _shard_name(name: str | None) -> str:
-    """`name`, if it cannot leave its folder on any system."""
+    """Return `name`, if it cannot leave its folder on any system.
+
+    Other tools write indexes, so this takes "./a" and "12:30", which `manifest.inside_name` refuses in our own fields.
+    """
     if not name or re.search(r"^/|^.:|[\\\0\ud800-\udfff]", name) or ".." in name.split("/"):
         raise CorruptCheckpointError(f"the file name {str(name)[:200]!r} leads outside the checkpoint's folder")
     return name
@@ -96,13 +112,6 @@ def _shard_name(name: str | None) -> str:
 
 def _dump(fields: dict[str, Any]) -> bytes:
     return (json.dumps(fields, indent=2, sort_keys=True) + "\n").encode()
-
-
-# locate(base, source, moved): each tree and entry file where the base model that `source` names may be.
-# `moved` is where the user says that it is now.
-Locate = Callable[[BaseReference, Source, str | None], list[tuple[Tree, str]]]
-
-_ORIGINALS: dict[int, int] = {}  # disk offload opens a file again for every tensor
 
 
 @dataclass(frozen=True)
@@ -118,10 +127,11 @@ class Opener:
     _lock: threading.Lock = field(default_factory=threading.Lock, init=False, compare=False)
 
     def fresh(self) -> "Opener":
-        """An opener as a later load will have it: it knows no base yet, and is told of none that has moved."""
+        """Return an opener as a later load will have it: it knows no base yet, and is told of none that has moved."""
         return Opener(self.engine, self.locate)
 
     def shard(self, source: Source) -> Shard:
+        """Open one weight file, of any format."""
         with located(source.name):
             if self.allow_pickles and source.name.endswith((".bin", ".pt", ".pth")):
                 return PickledShard(source, self.engine)
@@ -147,16 +157,16 @@ class Opener:
         return opened
 
     def base(self, reference: BaseReference, source: Source) -> "WeightSet":
-        """The base model that the file `source` names. The shards of a checkpoint share it."""
+        """Open the base model that the file `source` names. The shards of a checkpoint share it."""
         with self._lock:
             key = reference, os.path.dirname(source.path or source.name)
             if key not in self._bases:
                 self._bases[key] = self._candidates(reference, source)
             candidates = self._bases[key]
-        return candidates[0] if len(candidates) == 1 else _original(candidates, source, self.engine)
+        return candidates[0] if len(candidates) == 1 else _original_base(candidates, source, self.engine)
 
     def lineage(self, shards: Iterable[Shard], local_only: bool = False) -> Iterator[tuple[int, "WeightSet"]]:
-        """The base models of these shards, their bases, and so on, each with its distance from the shards.
+        """Yield the base models of these shards, their bases, and so on, each with its distance from the shards.
 
         Shards that were converted one by one may have different bases. `local_only` stops at a base on the Hub.
         """
@@ -175,7 +185,8 @@ class Opener:
         return [base for _, base in self.lineage(shards)]
 
     def _candidates(self, reference: BaseReference, source: Source) -> list["WeightSet"]:
-        chain = (*self.chain, _identity(source))
+        """Open the weights at each place where the base may be. Raise if none of them opens."""
+        chain = (*self.chain, _file_identity(source))
         limits.check("the length of the chain of base models", len(chain), limits.BASE_CHAIN)
         found, errors = [], []
         for tree, entry in self.locate(reference, source, self.moved_base):
@@ -184,7 +195,7 @@ class Opener:
             except PtwmError as error:
                 errors.append(error)
                 continue
-            if not any(_identity(opened.source) in chain for opened in weights.shards.values()):
+            if not any(_file_identity(opened.source) in chain for opened in weights.shards.values()):
                 found.append(weights)
             elif self.moved_base:  # the checkpoint itself, named as the base of later saves
                 return replace(self, moved_base=None)._candidates(reference, source)
@@ -209,10 +220,18 @@ class WeightSet:
         self.shards = {file: opener.shard(_require(tree, self.name_of(file))) for file in files}
         if self.index:
             self.index.check(self.shards)
+        # For each tensor, the shard that holds it.
         self.homes = {name: opened for opened in self.shards.values() for name in opened.specs}
 
+    def stray_shard(self) -> Shard | None:
+        """Return the single file, if it was saved as one shard of several."""
+        if self.index:
+            return None
+        [only] = self.shards.values()
+        return only if only.manifest and only.manifest.index else None
+
     def name_of(self, file: str) -> str:
-        """A shard's name in the tree."""
+        """Return the name in the tree of the shard that the index calls `file`."""
         return posixpath.normpath(posixpath.join(self.folder, file))
 
     @property
@@ -226,14 +245,15 @@ class WeightSet:
     @property
     def sources(self) -> list[Source]:
         """Its shards, and its index."""
-        return [*(opened.source for opened in self.shards.values()), *([self.index.source] if self.index else ())]
+        sources = [opened.source for opened in self.shards.values()]
+        return [*sources, self.index.source] if self.index else sources
 
     @property
     def paths(self) -> list[str]:
         return [str(source.path) for source in self.sources]
 
     def counterpart(self, name: str) -> StoredTensor | None:
-        """The tensor called `name`, give or take the prefix that a task head puts before its base model."""
+        """Open the tensor called `name`, give or take the prefix that a task head puts before its base model."""
         for candidate in (name, name.partition(".")[2], self._by_suffix.get(name)):
             if candidate in self.homes:
                 return self.homes[candidate].open(candidate)
@@ -243,7 +263,7 @@ class WeightSet:
         return self.opener.ancestors(self.shards.values())
 
     def chain_length(self) -> int:
-        """How many base models lie behind it, along the longest way."""
+        """Count the base models that lie behind it, along the longest way."""
         return max((distance for distance, _ in self.opener.lineage(self.shards.values())), default=0)
 
     @forks.cached_property
@@ -263,12 +283,12 @@ def _require(tree: Tree, name: str) -> Source:
     return source
 
 
-def _identity(source: Source) -> object:
+def _file_identity(source: Source) -> object:
     return source.identity or source.name
 
 
-def _original(candidates: list[WeightSet], source: Source, engine: Engine) -> WeightSet:
-    """The first candidate that has the tensors which `source` was saved against, going by their hashes."""
+def _original_base(candidates: list[WeightSet], source: Source, engine: Engine) -> WeightSet:
+    """Choose the first candidate that has the tensors which `source` was saved against, going by their hashes."""
     files = [source, *(opened.source for weights in candidates for opened in weights.shards.values())]
     key = hash(tuple((file.path, file.size, file.modified) for file in files))
     if key not in _ORIGINALS:
@@ -279,12 +299,12 @@ def _original(candidates: list[WeightSet], source: Source, engine: Engine) -> We
         }
         for name in sorted(parsed.specs, key=lambda name: parsed.specs[name].size):
             if len(left) > 1:
-                left = {number: trial for number, trial in left.items() if _reads(trial.open(name))} or left
+                left = {number: trial for number, trial in left.items() if _is_readable(trial.open(name))} or left
         _ORIGINALS[key] = min(left)
     return candidates[_ORIGINALS[key]]
 
 
-def _reads(tensor: StoredTensor) -> bool:
+def _is_readable(tensor: StoredTensor) -> bool:
     try:
         tensor.read_bytes(0, min(tensor.size, tensor.spec.element.size))
     except PtwmError:
@@ -294,4 +314,5 @@ def _reads(tensor: StoredTensor) -> bool:
 
 @functools.lru_cache(2)
 def _cached_index(path: str, *version: int) -> Index:
+    """Parse an index once for all its shards. `version` is only part of the cache's key."""
     return Index(FileSource(path))

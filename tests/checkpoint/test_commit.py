@@ -17,7 +17,7 @@ import ptwm_hf
 from ptwm_hf import PtwmConfig, PtwmError
 from ptwm_hf.checkpoint import commit, conversion, locks, staging
 from tests.support.files import contents
-from tests.support.kills import killed_at
+from tests.support.kills import before_renaming_to, killed_at
 from tests.support.models import HALF_ON_DISK, build, run, same_weights
 
 SHARDS = {"max_shard_size": "60KB"}
@@ -145,7 +145,7 @@ def test_a_killed_saver_blocks_nobody(saved, tmp_path, any_locks):
 def test_a_reader_is_told_of_a_saver_that_has_stalled(saved, tmp_path, monkeypatch, any_locks):
     folder, new = shutil.copytree(saved(), tmp_path / "model"), saved(seed=1)
     if not (saver := os.fork()):
-        commit._move_out = lambda *_: os.kill(os.getpid(), signal.SIGSTOP)
+        before_renaming_to("config.json", lambda: os.kill(os.getpid(), signal.SIGSTOP))
         try:
             ptwm_hf.compress_checkpoint(new, folder)
         finally:

@@ -14,10 +14,10 @@ from ptwm_hf import PtwmCallback, PtwmConfig
 from ptwm_hf.api import packed_state
 from ptwm_hf.api.checkpoints import Location
 from ptwm_hf.api.in_place import Conversion
-from ptwm_hf.checkpoint import commit, guard, rotation
+from ptwm_hf.checkpoint import guard, rotation
 from ptwm_hf.codec.recipe import Recipe
 from ptwm_hf.integrations.transformers.anchors import FOLDER, Anchors
-from tests.support.kills import killed_at
+from tests.support.kills import before_renaming_to, killed_at
 from tests.support.models import build, same_weights
 from tests.support.stores import holds, linked, plant, tiny
 from tests.support.training import QUIET, train
@@ -34,8 +34,7 @@ def compress(path):
 
 def killed_with_the_files_aside(path):
     def work():
-        clear = commit._clear
-        commit._clear = lambda parts: (clear(parts), os._exit(9))
+        before_renaming_to("cleared", lambda: os._exit(9))
         compress(path)
 
     assert killed_at(-1, work)

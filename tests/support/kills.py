@@ -17,6 +17,11 @@ def killed_at(step, work):
     return _wait_for(_start(work, step)) == KILLED
 
 
+def before_renaming_to(name, action):
+    """Have this process, a child, call `action` before each rename to `name`, such as a state of the journal."""
+    sys.addaudithook(lambda event, paths: event == "os.rename" and os.path.basename(paths[1]) == name and action())
+
+
 def interleaved(works, kills, random, refusals=()):
     """Run each of `works` in a child, killed at its step in `kills`, if any. Returns their exit codes.
 
