@@ -18,9 +18,10 @@ class PtwmConfig(QuantizationConfigMixin):
     Args:
         method: "huffman" is the fastest, and "rans" gives the smallest files. Any letter case.
         keep_compressed: Hold the weights compressed in memory, and decode each when it is used.
-        fused: With `keep_compressed`, compute small products straight from the compressed weights.
-            Faster; the weights are still exact, but float rounding may differ.
-        modules_to_not_convert: Names of modules whose weights stay plain in memory.
+        fused: With `keep_compressed`, multiply a few tokens at a time straight from the compressed weights.
+            The weights are the same, but sums may round differently.
+        modules_to_not_convert: Names of modules whose weights stay plain in memory. An entry matches whole dotted
+            parts of a name, such as "lm_head" or "layers.0".
         base_model: A Hub id (with an optional `@revision`) or a folder. Saves store only the difference
             from it. When loading such a checkpoint, it says where the base is now.
         lossy: Off unless asked for. "calibrated" runs the model on text of its own while it loads, and rounds it.
@@ -28,10 +29,11 @@ class PtwmConfig(QuantizationConfigMixin):
         lossy_bits: Bits a parameter in the file for "calibrated" (2 to 8, default 4.0). Bits a value for "rowwise"
             (2 to 8), and bits after the point for "fixed_point" (1 to 30); both default to 8.
         mmap: With `keep_compressed`, run straight from the mapped file, whose pages all processes share.
-            A file that is changed in place after it was verified is then not caught.
+            If another program overwrites the file in place while the model runs, the model may compute with wrong
+            weights.
     """
 
-    mmap = False  # for pickles of release 0.1.0
+    mmap = False  # for pickles of the first release
 
     def __init__(
         self,

@@ -12,6 +12,10 @@ class ElementType(NamedTuple):
     mantissa: int = 0  # 0 for all but sign-exponent-mantissa floats
     signed: bool = False  # for integers
 
+    @property
+    def exponent_bits(self) -> int:
+        return 8 * self.word - 1 - self.mantissa
+
 
 _TYPES = [
     ElementType(1, "bfloat16", "BF16", 2, 2, 7),

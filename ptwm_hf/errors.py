@@ -31,12 +31,19 @@ class BackendUnavailableError(PtwmError):
 
 
 def also(error: Exception, kind: type[Exception] = SafetensorError) -> Exception:
-    """`error`, but of the type `kind` too."""
-    return error if isinstance(error, kind) else _both(type(error), kind)(*error.__reduce__()[1])  # type: ignore[arg-type]
+    """Return `error`, but of the type `kind` too.
+
+    Our stand-ins for safetensors' functions raise one error that programs written for either library catch. Pickled
+    errors name this function.
+    """
+    if isinstance(error, kind):
+        return error
+    arguments = error.__reduce__()[1]  # unlike `args`, these include an OSError's file name
+    return _subclass_of_both(type(error), kind)(*arguments)  # type: ignore[arg-type]
 
 
 @functools.cache
-def _both(first: type[Exception], second: type[Exception]) -> type[Exception]:
+def _subclass_of_both(first: type[Exception], second: type[Exception]) -> type[Exception]:
     def reduce(error: Exception) -> tuple[object, ...]:  # pickle could not find this class by its name
         kinds = [] if second is SafetensorError else [second]  # nor that one, in older releases
         return also, (first(*first.__reduce__(error)[1]), *kinds)
@@ -68,7 +75,7 @@ def printable(text: object) -> str:
 
 
 def describe(error: Exception) -> str:
-    """One line for a terminal."""
+    """Describe an error in one line, for a terminal."""
     if isinstance(error, OSError) and error.filename:
         return printable(f"{error.filename}: {error.strerror}")
     return printable(str(error).strip() or type(error).__name__)

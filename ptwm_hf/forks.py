@@ -18,7 +18,7 @@ if hasattr(os, "register_at_fork"):
 
 
 class cached_property(Generic[Owner, Value]):
-    """As functools' from Python 3.12 on. That of 3.11 holds one lock for all instances while it computes."""
+    """`functools.cached_property` without the lock that it has in Python 3.11, which a forked child could inherit."""
 
     def __init__(self, compute: Callable[[Owner], Value]) -> None:
         self._compute, self.__doc__ = compute, compute.__doc__

@@ -19,12 +19,13 @@ BAND_ELEMENTS = 1 << 24
 
 
 def check(what: str, value: int, limit: int) -> None:
+    """Refuse a file whose `value` is above the limit."""
     if value > limit:
         raise CorruptCheckpointError(f"{what} is {value:,}, above the limit of {limit:,}")
 
 
 def element_count(shape: Sequence[int], element_bytes: int) -> int:
-    """The number of elements in `shape`, once it is known to be within the limits."""
+    """Return the number of elements in `shape`, once it is known to be within the limits."""
     check("the rank", len(shape), RANK)
     count = math.prod(shape)
     # An empty tensor's other dimensions still have to fit torch's 64-bit strides.

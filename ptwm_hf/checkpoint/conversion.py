@@ -98,6 +98,7 @@ def convert_file(
     folder = destination.parent
     safeguard = replace(safeguard, entries=[destination.name])
     safeguard.check([destination])
+    _refuse_to_hide_a_model(destination)
 
     def work() -> None:
         staging.tidy(folder)
@@ -109,6 +110,22 @@ def convert_file(
                 set_guard(area, folder, folder)
 
     ranks.on_first(work)
+
+
+def _refuse_to_hide_a_model(destination: Path) -> None:
+    """Refuse a name under which one weight file would keep the model in its folder from loading."""
+    if destination.name == names.CONFIG or names.is_index(destination.name):
+        raise PtwmError(f"{destination}: it is the name of a config or an index; choose another destination")
+    staging.recover(destination.parent)
+    single, *others = names.entries_of(names.family(destination.name))
+    if destination.name != single or destination.exists():
+        return
+    for index in map(destination.with_name, filter(names.is_safetensors, others)):
+        if index.exists():
+            raise PtwmError(
+                f"{destination}: loaders would take it instead of the sharded model there ({index.name}); "
+                "choose another destination, or convert the source's whole folder to replace that model"
+            )
 
 
 def convert_folder(

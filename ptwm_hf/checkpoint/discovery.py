@@ -184,7 +184,7 @@ def _weight_folders(folder: Path) -> Iterator[Path]:
 def _has_weights(folder: Path) -> bool:
     """Whether it has weights, or the area of a killed save, which may have moved them aside."""
     return any(
-        names.is_weights(entry.name) or (entry.name.startswith(STAGING_PREFIX) and entry.is_dir())
+        entry.name.startswith(STAGING_PREFIX) if entry.is_dir() else names.is_weights(entry.name)
         for entry in _entries(folder)
     )
 

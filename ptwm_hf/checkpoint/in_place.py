@@ -63,7 +63,7 @@ class Planner:
         self._path, self._models, self._recipe, self._opener = path, models, recipe, opener
         self._to_differences = to_differences
         self._file = None if path.is_dir() else path.name  # the one file that the user named
-        self._repos = {disk.identity(model.repo) for model in models if model.repo}
+        self._snapshots = {disk.identity(model.repo / "snapshots") for model in models if model.repo}
         caches = _caches_around(path, models)
         self._surveyed = set(map(disk.identity, [path, *caches]))
         # Any repo of a cache may share the files of another.
@@ -189,19 +189,20 @@ class Planner:
             if self._recipe and not is_linked and path.stat().st_nlink > 1:
                 return f"{path}: it has another hard link, so replacing it would free nothing"
             if self._recipe and not names.is_index(path.name) and (user := self._user_outside(path)):
-                advice = "; convert the whole cache" if discovery.repo_around(user) else ""
+                is_other_repo = discovery.repo_around(user) not in (None, repo)
+                advice = "; convert the whole cache" if is_other_repo else ""
                 return f"{path}: {user} shares it, so it would stay on disk{advice}"
         return Safeguard(self._opener, self.dependents, originals=group).obstacle(paths)
 
     def _user_outside(self, link: Path) -> Path | None:
-        """Find a file outside the converted repos that needs what `link` leads to."""
+        """Find a file outside the converted snapshots that needs what `link` leads to."""
         users = (self._users_outside.get(disk.dir_entry(step)) for step in disk.link_chain(link)[1:])
         return next(filter(None, users), None)
 
     @forks.cached_property
     def _users_outside(self) -> dict[disk.DirEntry, Path]:
-        """For each name, a file outside the cached repos that are converted which would still need it."""
-        is_outside = functools.cache(lambda folder: not disk.enclosing(folder) & self._repos)
+        """For each name, a file outside the snapshots that are converted which would still need it."""
+        is_outside = functools.cache(lambda folder: not disk.enclosing(folder) & self._snapshots)
         # What opens a snapshot's file follows its link when that is turned.
         uses = (use for use in self.dependents if use.opened.parent.name == "blobs" or is_outside(use.opened.parent))
         return {disk.dir_entry(use.needed): use.user for use in uses}

@@ -192,9 +192,7 @@ class Safeguard:
         going_paths = {disk.dir_entry(path): path for path in going if os.path.lexists(path)}
         if not going_paths:
             return None
-        base_files = [*self.base_files, *(path for base in (*self.bases, *self._found_bases) for path in base.paths)]
-        base_configs = {Path(path).with_name(names.CONFIG) for path in base_files}
-        for what, needed in (("the source", self.sources), ("the base model", [*base_files, *base_configs])):
+        for what, needed in self._needed_by_the_work():
             for step in (step for path in needed for step in disk.link_chain(path)):
                 if path := going_paths.get(disk.dir_entry(step)):
                     return f"{path}: writing it would overwrite {what}"
@@ -244,6 +242,14 @@ class Safeguard:
                     raise PtwmError(f"{source.name}: {what} was changed or removed meanwhile; try again")
         if self.recheck:
             self.recheck()
+
+    def _needed_by_the_work(self) -> Iterator[tuple[str, Sequence[PathLike]]]:
+        """Yield the files that the save or conversion itself reads, each kind with its name for a message."""
+        yield "the source", self.sources
+        for base in self.bases:
+            yield f"the base model of {base.paths[0]}", [path for older in base.ancestors() for path in older.paths]
+        files = [*self.base_files, *(path for base in (*self.bases, *self._found_bases) for path in base.paths)]
+        yield "the base model", [*files, *{Path(path).with_name(names.CONFIG) for path in files}]
 
     def _harm(self, use: Use, chain: int) -> str | None:
         """Say how replacing a file would harm this use of it, if at all."""

@@ -14,12 +14,14 @@ from ptwm_hf.errors import CorruptCheckpointError
 
 BYTE_ORDER_MARK = b"\xef\xbb\xbf"
 _NOT_STRUCTURE = bytes(set(range(256)) - set(b'"[]{},'))
-_NESTING = np.zeros(256, np.int8)
-_NESTING[list(b"[{")], _NESTING[list(b"]}")] = 1, -1
-_STEP = 1 << 20
+_NESTING = np.zeros(256, np.int8)  # what each byte adds to the depth
+_NESTING[list(b"[{")] = 1
+_NESTING[list(b"]}")] = -1
+_PIECE = 1 << 20  # bytes that are scanned at a time
 
 
 def read(source: Source, what: str) -> bytes:
+    """Read a whole JSON file. `what` names it in errors, here and below."""
     limits.check(f"the size of {what}", source.size, limits.HEADER_BYTES)
     return source.read(0, source.size).tobytes()
 
@@ -41,11 +43,12 @@ def compact(value: object) -> str:
 
 
 def pack(data: bytes, level: int = zlib.Z_DEFAULT_COMPRESSION) -> str:
-    """Bytes as a short JSON string."""
+    """Turn bytes into a short JSON string: base64 of zlib."""
     return base64.b64encode(zlib.compress(data, level)).decode()
 
 
 def unpack(text: str, what: str) -> bytes:
+    """Undo `pack`."""
     inflater = zlib.decompressobj()
     try:
         data = inflater.decompress(base64.b64decode(text, validate=True), limits.HEADER_BYTES)
@@ -60,19 +63,22 @@ def _check_structure(text: bytes, what: str) -> None:
     """Bound the nesting and the number of values, and so the parser's stack and memory."""
     depth = values = quotes = start = 0
     while start < len(text):
-        piece = text[start : start + _STEP]
+        piece = text[start : start + _PIECE]
         start += len(piece)
         if b"\\" in piece:
             piece = piece.replace(b"\\\\", b"").replace(b'\\"', b"")
-            start += piece.endswith(b"\\")  # the character that it escapes
+            if piece.endswith(b"\\"):
+                start += 1  # skip the character that it escapes
         marks = np.frombuffer(piece.translate(None, _NOT_STRUCTURE), np.uint8)
         is_quote = marks == ord('"')
-        outside = marks[((np.cumsum(is_quote, dtype=np.uint8) + quotes % 2) & 1 == 0) & ~is_quote]
+        is_in_string = (np.cumsum(is_quote, dtype=np.uint8) + quotes % 2) % 2 == 1
+        outside = marks[~is_in_string & ~is_quote]
         quotes += int(np.count_nonzero(is_quote))
         if len(outside):
             steps = _NESTING[outside]
             depths = depth + np.cumsum(steps, dtype=np.int32)
-            depth, values = int(depths[-1]), values + int(np.count_nonzero(steps >= 0))
+            depth = int(depths[-1])
+            values += int(np.count_nonzero(steps >= 0))  # a value follows each comma and each opening bracket
             limits.check(f"the JSON depth of {what}", int(depths.max()), limits.JSON_DEPTH)
             limits.check(f"the number of JSON values in {what}", values, limits.JSON_VALUES)
 

@@ -1,6 +1,7 @@
-"""Files written by the ptwm and ZipNN packages. We recognise them; only those packages decode them.
+"""Weight files that are neither ours nor plain safetensors.
 
-`pytorch_model.bin` files, as input to a conversion. They are read with `weights_only=True`.
+We recognise those of the ptwm and ZipNN packages, but only those packages decode them. `pytorch_model.bin` is input to
+a conversion only, and is read with `weights_only=True`.
 """
 
 import importlib
@@ -29,18 +30,19 @@ _PAYLOAD = "__ptwm_payload__"
 
 
 def open_native(source: Source, engine: Engine) -> Shard | None:
-    """A `.ptwm` file, which is not safetensors."""
+    """Open a `.ptwm` file, which is not safetensors. Return None for any other file."""
     head = source.read(0, min(source.size, 9)).tobytes()
     if head.startswith(FOREIGN_MAGIC) and head[8:] != b"{":
-        _package("ptwm")
+        _import_package("ptwm")
         return _PtwmArchive(source, engine, source.read(0, source.size).tobytes())
     return None
 
 
 def open_safetensors(source: Source, engine: Engine, parsed: Parsed) -> Shard | None:
+    """Open a safetensors file that holds another package's blobs. Return None if it holds none."""
     metadata, plain = parsed.header.metadata or {}, PlainShard(source, engine, parsed)
     if _PAYLOAD in parsed.specs or metadata.get("weights_format") == "ptwm-shell":
-        _package("ptwm")
+        _import_package("ptwm")
         if list(parsed.specs) != [_PAYLOAD]:
             raise CorruptCheckpointError("a ptwm shell must hold its payload and nothing else")
         payload = source.read(*plain.span(_PAYLOAD)).tobytes()
@@ -54,6 +56,8 @@ def open_safetensors(source: Source, engine: Engine, parsed: Parsed) -> Shard | 
 
 
 class _BlobPerTensor(PlainShard):
+    """A safetensors file in which some tensors are that package's blobs."""
+
     def __init__(self, source: Source, engine: Engine, parsed: Parsed, key: str, package: str) -> None:
         super().__init__(source, engine, parsed)
         assert self.metadata
@@ -64,7 +68,7 @@ class _BlobPerTensor(PlainShard):
             start, stop = self.span(name)
             if not source.read(start, min(stop, start + 4)).tobytes().startswith(magic):
                 raise CorruptCheckpointError(f"tensor {name!r} is not the {package} blob that the metadata says it is")
-        self.format, self.specs, self._package = package, self.specs | self._blobs, _package(package)
+        self.format, self.specs, self._package = package, self.specs | self._blobs, _import_package(package)
         self.metadata = {"format": "pt"} | self.metadata
 
     def open(self, name: str) -> StoredTensor:
@@ -75,19 +79,21 @@ class _BlobPerTensor(PlainShard):
     def _decode(self, name: str) -> torch.Tensor:
         blob = self.source.read(*self.span(name))
         if self.format == "ptwm":
-            return _guarded(lambda: self._package.Decompressor().decompress(blob.tobytes()))
-        return _guarded(lambda: self._package.ZipNN(input_format="torch", threads=1).decompress(blob))
+            return _call_package(lambda: self._package.Decompressor().decompress(blob.tobytes()))
+        return _call_package(lambda: self._package.ZipNN(input_format="torch", threads=1).decompress(blob))
 
 
 class _PtwmArchive(Shard):
+    """All tensors in one archive of the ptwm package."""
+
     format = "ptwm"
 
     def __init__(self, source: Source, engine: Engine, payload: bytes) -> None:
         super().__init__(source, engine)
         self._payload, self.metadata, self.specs = payload, {"format": "pt"}, {}
         core = importlib.import_module("ptwm._rust")  # its public index opens paths only
-        for name in _guarded(lambda: core.list_tensor_names(payload)):
-            shape, dtype = _guarded(partial(core.decode_tensor_shape, payload, name)) or ((), None)
+        for name in _call_package(lambda: core.list_tensor_names(payload)):
+            shape, dtype = _call_package(partial(core.decode_tensor_shape, payload, name)) or ((), None)
             if dtype not in BY_NAME:
                 raise UnsupportedFormatError(f"tensor {name!r}: the ptwm archive records no known dtype and shape")
             limits.element_count(shape, BY_NAME[dtype].size)
@@ -95,12 +101,12 @@ class _PtwmArchive(Shard):
 
     def open(self, name: str) -> StoredTensor:
         def decode() -> torch.Tensor:
-            return _guarded(lambda: importlib.import_module("ptwm.utils").decode_ptwm_tensor(self._payload, name))
+            return _call_package(lambda: importlib.import_module("ptwm.utils").decode_ptwm_tensor(self._payload, name))
 
         return ProducedTensor(self.source.name, name, self.specs[name], self.engine, decode)
 
 
-def _package(name: str) -> Any:
+def _import_package(name: str) -> Any:
     try:
         return importlib.import_module(name)
     except ImportError as error:
@@ -110,7 +116,8 @@ def _package(name: str) -> Any:
         ) from error
 
 
-def _guarded(decode: Callable[[], Any]) -> Any:
+def _call_package(decode: Callable[[], Any]) -> Any:
+    """Call another package's decoder, and report whatever goes wrong in it as a damaged file."""
     try:
         return decode()
     except KeyboardInterrupt:
@@ -120,6 +127,8 @@ def _guarded(decode: Callable[[], Any]) -> Any:
 
 
 class PickledShard(Shard):
+    """A state dict that `torch.save` wrote."""
+
     format = "pytorch"
 
     def __init__(self, source: Source, engine: Engine) -> None:

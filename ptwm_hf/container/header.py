@@ -25,7 +25,13 @@ class Spec(NamedTuple):
     def of(cls, element: ElementType, shape: tuple[int, ...]) -> "Spec":
         if element.tag != "F4":
             return cls(element, shape, element.tag, shape)
-        return cls(element, shape, "F4", (*shape[:-1], 2 * shape[-1])) if shape else cls(element, (), None, ())
+        if not shape:  # safetensors counts 4-bit values singly, so it has no shape for one pair of them
+            return cls(element, (), None, ())
+        return cls(element, shape, "F4", (*shape[:-1], 2 * shape[-1]))
+
+    def is_like(self, other: "Spec") -> bool:
+        """Whether torch sees the same type and shape in both."""
+        return (self.element, self.shape) == (other.element, other.shape)
 
     @property
     def size(self) -> int:
@@ -33,7 +39,7 @@ class Spec(NamedTuple):
 
     @property
     def is_opaque(self) -> bool:
-        """torch has no such tensor, so it is carried as bytes."""
+        """Whether torch has no such tensor, so that it is carried as bytes."""
         return self.tag not in (None, self.element.tag)
 
 
@@ -51,7 +57,7 @@ class Header(NamedTuple):
 
 
 def read_raw(source: Source) -> bytes:
-    """The header's bytes, or an error that says what the file is instead."""
+    """Read the header's bytes, or raise an error that says what the file is instead."""
     head = source.read(0, min(source.size, 256)).tobytes()
     length = int.from_bytes(head[:8], "little")
     if source.size < 8 + length or length > limits.HEADER_BYTES or length < 2:
@@ -66,13 +72,15 @@ def read_raw(source: Source) -> bytes:
 
 
 def parse(raw: bytes) -> Header:
+    """Parse and validate a header's bytes."""
     limits.check("the number of tensors", raw.count(b'"data_offsets"'), limits.TENSORS)
     fields = bounded_json.parse_object(raw, "the header")
     metadata = fields.pop(METADATA, None)
     if not (metadata is None or (isinstance(metadata, dict) and all(type(v) is str for v in metadata.values()))):
         raise CorruptCheckpointError(f"{METADATA} must map strings to strings")
     limits.check("the number of tensors", len(fields), limits.TENSORS)
-    entries = sorted(((name, _entry(name, value)) for name, value in fields.items()), key=lambda pair: pair[1][1:])
+    entries = [(name, _entry(name, value)) for name, value in fields.items()]
+    entries.sort(key=lambda pair: (pair[1].start, pair[1].stop))
     end = 0
     for name, entry in entries:
         if entry.start != end:
@@ -82,7 +90,7 @@ def parse(raw: bytes) -> Header:
 
 
 def serialise(tensors: Iterable[tuple[str, Spec, int]], metadata: dict[str, str] | None) -> bytes:
-    """A header for tensors, each with its stored size, that follow one another. Padded to 8 bytes."""
+    """Make the header for tensors that follow one another, each with its stored size. It is padded to 8 bytes."""
     fields: dict[str, Any] = {} if metadata is None else {METADATA: metadata}
     end = 0
     for name, spec, size in tensors:

@@ -29,6 +29,7 @@ RESERVED = (FORMAT, CHECKSUM, MANIFEST, VECTORS)
 UNSEALED = "0" * 32
 PLAIN_CHUNK = 1 << 20  # bytes of a plain tensor under one checksum
 DIGITS = 16  # of one checksum
+_REPO_AT_COMMIT = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*@[0-9a-f]{40}", re.ASCII)
 
 
 class BaseReference(NamedTuple):
@@ -54,7 +55,7 @@ class Manifest:
     checksums: dict[str, str] = field(default_factory=dict)
 
     def metadata(self) -> dict[str, str]:
-        """Our keys, with the header's checksum left for `seal` to fill in."""
+        """Return our keys, with the header's checksum left for `seal` to fill in."""
         recipe = self.recipe
         fields = {
             "method": recipe.method,
@@ -66,7 +67,9 @@ class Manifest:
             "original_header": self.original_header,
             "checksums": " ".join(self.checksums[name] for name in sorted(self.checksums)),
         }
-        vectors = {n: {"dtype": s.element.name, "shape": json.dumps(s.shape)} for n, s in self.blobs.items()}
+        vectors = {
+            name: {"dtype": spec.element.name, "shape": json.dumps(spec.shape)} for name, spec in self.blobs.items()
+        }
         return {
             FORMAT: version(recipe),
             CHECKSUM: UNSEALED,
@@ -76,8 +79,8 @@ class Manifest:
 
 
 def version(recipe: Recipe) -> str:
-    """The lowest that holds what the recipe makes."""
-    return FORMAT_VERSIONS[recipe.lossy == CALIBRATED]
+    """Return the lowest format version that holds what the recipe makes."""
+    return "2" if recipe.lossy == CALIBRATED else "1"
 
 
 def is_ours(metadata: dict[str, str] | None) -> bool:
@@ -85,10 +88,12 @@ def is_ours(metadata: dict[str, str] | None) -> bool:
 
 
 def seal(raw_header: bytes) -> bytes:
+    """Fill in the header's own checksum."""
     return raw_header.replace(UNSEALED.encode(), xxhash.xxh3_128_hexdigest(raw_header).encode(), 1)
 
 
 def blob_checksum(blob: np.ndarray) -> str:
+    """Return the checksum of a blob's page checksums, which cover the rest of it."""
     return checksum(blob[body_size(len(blob)) :])
 
 
@@ -101,6 +106,7 @@ def checksum(data: np.ndarray) -> str:
 
 
 def parse(header: Header, raw: bytes) -> Manifest:
+    """Parse and validate our keys in `header`, whose bytes are `raw`."""
     metadata = header.metadata or {}
     if FORMAT in metadata and metadata[FORMAT] not in FORMAT_VERSIONS:
         raise UnsupportedFormatError(f"the file has format version {metadata[FORMAT][:20]!r}: {UPGRADE}")
@@ -131,7 +137,7 @@ def parse(header: Header, raw: bytes) -> Manifest:
 
 
 def parse_vectors(text: str) -> dict[str, Spec]:
-    """The types and shapes in a `*_compressed_vectors` value, which ptwm and ZipNN write too."""
+    """Parse the types and shapes in a `*_compressed_vectors` value, which ptwm and ZipNN write too."""
     specs, shapes = {}, {}
     for name, value in bounded_json.parse_object(_utf8(text), "the list of compressed tensors").items():
         dtype, shape = (value.get("dtype"), value.get("shape")) if isinstance(value, dict) else (None, None)
@@ -157,7 +163,7 @@ def check_vectors(blobs: dict[str, Spec], header: Header) -> None:
 
 
 def inside_name(name: object) -> str:
-    """`name`, if it is a relative path that cannot leave its folder on any system."""
+    """Return `name`, if it is a relative path that cannot leave its folder on any system."""
     parts = name.split("/") if isinstance(name, str) else [""]
     if any(part in ("", ".", "..") or re.search(r"[\\:\0\ud800-\udfff]", part) for part in parts):
         raise CorruptCheckpointError(f"the file name {str(name)[:200]!r} leads outside the checkpoint's folder")
@@ -196,8 +202,9 @@ def _base(fields: dict[str, Any] | None) -> BaseReference | None:
     if fields is None:
         return None
     repo, revision, path = (_optional(fields, key, str) for key in ("repo", "revision", "path"))
-    on_hub = re.fullmatch(r"(\w[\w.-]*/)?\w[\w.-]*@[0-9a-f]{40}", f"{repo}@{revision}", re.ASCII)
-    if not (on_hub and repo and not path) and not (path and not repo and not re.search("[\0\ud800-\udfff]", path)):
+    is_on_hub = repo and not path and _REPO_AT_COMMIT.fullmatch(f"{repo}@{revision}")
+    is_local = path and not repo and not re.search("[\0\ud800-\udfff]", path)
+    if not is_on_hub and not is_local:
         raise CorruptCheckpointError("the base model is neither a Hub repo at a commit nor a path")
     return BaseReference(inside_name(fields.get("weights")), repo, revision, path)
 

@@ -12,6 +12,7 @@ _PEEK = 512  # our keys come first, so they are found even if the header's lengt
 
 
 def is_marked(path: str | os.PathLike[str]) -> bool:
+    """Whether a file may be compressed, by us or by another package. One that cannot be read is not."""
     try:
         with open(os.fspath(path), "rb") as file:
             head = file.read(_PEEK)
@@ -24,9 +25,12 @@ def is_marked(path: str | os.PathLike[str]) -> bool:
 
 
 def has_mark(data: bytes) -> bool:
-    """`data` is a file, or its start."""
+    """As `is_marked`, for a file's bytes or their start."""
     head = data[: _header_end(data)]
-    return head.startswith(b"\x89PTWM") or ((b"ptwm" in head or b"znn_" in head) and bool(_MARK.search(head)))
+    if head.startswith(b"\x89PTWM"):
+        return True
+    may_have_mark = b"ptwm" in head or b"znn_" in head  # far quicker than the pattern
+    return may_have_mark and bool(_MARK.search(head))
 
 
 def _header_end(head: bytes) -> int:

@@ -1,4 +1,4 @@
-"""Weight files: what they all offer, and the plain and the compressed safetensors file."""
+"""An open weight file, plain or compressed, and the real bits a parameter of rounded ones."""
 
 import functools
 import math
@@ -22,9 +22,13 @@ BaseLookup = Callable[[str], StoredTensor | None]
 
 _REMEMBERED_FILES, _REMEMBERED_BYTES = 16, 8 << 20  # of headers; parsed, they take several times that
 _remembered: dict[bytes, "Parsed"] = {}  # the last used comes last
+_SLACK = 0.02  # bits a parameter, by which the same levels may grow when they are saved under other names
+_SHARD_BYTES = 1024  # that each further shard may add
 
 
 class Parsed(NamedTuple):
+    """A safetensors header. `specs` describes each blob as the tensor that it holds."""
+
     header: Header
     manifest: Manifest | None
     specs: dict[str, Spec]
@@ -46,12 +50,14 @@ class Shard:
         raise NotImplementedError
 
     def stored_size(self, name: str) -> int:
-        """The bytes that a tensor takes in the file; its share of them where the format does not say."""
+        """Return the bytes that a tensor takes in the file, or its share of them where the format does not say."""
         return self.specs[name].size * self.source.size // max(self.plain_size, 1)
 
     def refuse_unlisted_blobs(self) -> None:
-        """In a checkpoint known to be compressed, blobs in a plain file mean that a tool dropped its metadata."""
-        for name, spec in self.specs.items() if self.format == "safetensors" else ():
+        """Refuse a plain file that holds blobs. In a compressed checkpoint, it means that a tool dropped our keys."""
+        if self.format != "safetensors":
+            return
+        for name, spec in self.specs.items():
             is_candidate = spec.tag == "U8" and len(spec.shape) == 1 and spec.size > len(MAGIC)
             if is_candidate and self.open(name).read_bytes(0, len(MAGIC)).tobytes() == MAGIC:
                 raise CorruptCheckpointError(
@@ -76,6 +82,7 @@ class PlainShard(Shard):
         return self.header.entries[name].stop - self.header.entries[name].start
 
     def span(self, name: str) -> tuple[int, int]:
+        """Return where a tensor's bytes start and stop in the file."""
         entry = self.header.entries[name]
         return self.header.data_start + entry.start, self.header.data_start + entry.stop
 
@@ -84,7 +91,7 @@ class PlainShard(Shard):
 
 
 class CompressedShard(PlainShard):
-    """`find_base` is called when a tensor first needs the base model."""
+    """A file of ours. `find_base` is called when a tensor first needs the base model."""
 
     format = "ptwm_hf"
     manifest: Manifest
@@ -108,7 +115,7 @@ class CompressedShard(PlainShard):
         if self.manifest.base is None:
             raise CorruptCheckpointError("it is stored as a difference, but the file names no base model")
         tensor = self._find_base()(name)
-        if tensor is None or tensor.spec[:2] != self.specs[name][:2]:
+        if tensor is None or not tensor.spec.is_like(self.specs[name]):
             raise CorruptCheckpointError(
                 f"it needs the base model {self.manifest.base}, and the one found has no such tensor; "
                 "pass the original as base_model= (--base-model)"
@@ -118,8 +125,9 @@ class CompressedShard(PlainShard):
 
 
 def parse(source: Source) -> Parsed:
+    """Parse a safetensors file's header, and check the file's size against it."""
     raw = header.read_raw(source)
-    parsed = _parse_again(raw)
+    parsed = _parse_cached(raw)
     expected = parsed.header.data_start + parsed.header.data_size
     if source.size != expected:
         cause = "truncated; download or copy it again" if source.size < expected else "longer than its header says"
@@ -136,8 +144,8 @@ def _parse(raw: bytes) -> Parsed:
     return Parsed(plain, ours, specs | ours.blobs)
 
 
-def _parse_again(raw: bytes) -> Parsed:
-    """Disk offload opens a file again for every tensor. The key is the content, so nothing goes stale."""
+def _parse_cached(raw: bytes) -> Parsed:
+    """`_parse`, remembered by content, since disk offload opens a file again for every tensor."""
     parsed = _remembered.pop(raw, None) or _parse(raw)
     _remembered[raw] = parsed
     held = 0
@@ -148,27 +156,24 @@ def _parse_again(raw: bytes) -> Parsed:
     return parsed
 
 
-_SLACK = 0.02  # bits a parameter, by which the same levels may grow when they are saved under other names
-_SHARD_BYTES = 1024  # that each further shard may add
-
-
 def fits_in_bits(bits: float, sizes: Collection[int], parameters: int) -> bool:
     """Whether weight files of these sizes have that many bits a parameter, or fewer."""
     return sum(sizes) <= (bits + _SLACK) * parameters / 8 + _SHARD_BYTES * (len(sizes) - 1)
 
 
 def real_bits(shards: Iterable[Shard]) -> float | None:
-    """The bits a parameter that the lossy ones among these files take, if there are any."""
+    """Return the bits a parameter that the lossy ones among these files take, if there are any."""
     lossy = lossy_recipes(shards)
     return 8 * sum(shard.source.size for shard in lossy) / max(count_parameters(lossy), 1) if lossy else None
 
 
 def lossy_recipes(shards: Iterable[Shard]) -> dict[Shard, Recipe]:
+    """Return the recipe of each file that is lossy."""
     return {shard: shard.manifest.recipe for shard in shards if shard.manifest and shard.manifest.recipe.lossy}
 
 
 def count_parameters(shards: Iterable[Shard]) -> int:
-    """A file that holds more than its model's parameters says how many those are."""
+    """Count the files' elements, unless a file says that fewer of them are its model's parameters."""
     total = 0
     for shard in shards:
         stated = (shard.metadata or {}).get(manifest.PARAMETERS, "")

@@ -22,7 +22,8 @@ from ptwm_hf.codec.native.engine import Engine, address
 from ptwm_hf.errors import CorruptCheckpointError, PtwmError
 
 _PREAD = ctypes.cast(ctypes.CDLL(None).pread, ctypes.c_void_p).value if os.name == "posix" else None
-_WORTH_THREADS = 128 << 10
+_WORTH_THREADS = 128 << 10  # bytes
+_LARGEST_READ = 1 << 30  # in one system call
 
 
 class Source:
@@ -42,10 +43,11 @@ class Source:
         """Close the file for now. It is opened again if it is read."""
 
     def read_into(self, start: int, out: np.ndarray, engine: Engine | None = None) -> None:
+        """Fill `out` with the bytes from `start` on. With an `engine`, its threads may share the copying."""
         raise NotImplementedError
 
     def read(self, start: int, stop: int, engine: Engine | None = None) -> np.ndarray:
-        """With an `engine`, its threads may share the copying."""
+        """Read bytes `start` to `stop` into a new array."""
         heap.before_allocating(stop - start)
         try:
             out = np.empty(stop - start, np.uint8)
@@ -80,13 +82,13 @@ class Descriptor:
 
 
 class FileSource(Source):
-    """Keeps the file open while anything refers to it, so replacing the file does not disturb a reader.
+    """A local file. It stays open while anything refers to it, so replacing it does not disturb a reader.
 
-    Past half of the process's limit on open files, the oldest let go. They open their file again when they are
-    read, and refuse it if it is another by then.
+    A checkpoint may have more shards than the process may open files: macOS allows 256. So past half of that limit,
+    the oldest sources close. They open their file again when they are read, and refuse it if it is another by then.
     """
 
-    _holders: ClassVar[dict[int, "weakref.ref[FileSource]"]] = {}
+    _open: ClassVar["weakref.WeakValueDictionary[int, FileSource]"] = weakref.WeakValueDictionary()  # oldest first
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
         self.name = os.path.expanduser(os.fsdecode(path))
@@ -95,30 +97,29 @@ class FileSource(Source):
             raise IsADirectoryError(errno.EISDIR, "Is a folder, not a weight file", self.name)
         if not stat.S_ISREG(mode):  # opening a pipe would wait for ever
             raise CorruptCheckpointError(f"{self.name}: it is not a regular file")
-        self.path, self._place = os.path.abspath(self.name), str(Path(self.name).absolute())  # keeps "link/.."
+        self.path = os.path.abspath(self.name)
+        self._opened_as = str(Path(self.name).absolute())  # unlike `path`, it keeps "link/.."
         self._descriptor: Descriptor | None = None
-        self._status = (descriptor := Descriptor(self.name)).status
+        descriptor = Descriptor(self.name)
+        self._status = descriptor.status
         self._hold(descriptor)
         self.size, self.modified = self._status.st_size, self._status.st_mtime_ns
         self.identity = self._status.st_dev, self._status.st_ino
-
-    def __del__(self) -> None:
-        self._holders.pop(id(self), None)
 
     @classmethod
     def let_go(cls, *paths: str | os.PathLike[str]) -> None:
         """Have this process's readers of these files close them."""
         files = [os.stat(path) for path in paths if os.path.exists(path)]
-        for key, holder in cls._holders.copy().items():
-            if (source := holder()) and any(os.path.samestat(source._status, file) for file in files):
-                cls._release(key)
+        for source in cls._open_sources():
+            if any(os.path.samestat(source._status, file) for file in files):
+                source.release()
 
     def descriptor(self) -> Descriptor:
-        """Hold on to the result for as long as its `fileno` is in use."""
+        """Return the open file. Hold on to it for as long as its `fileno` is in use."""
         if descriptor := self._descriptor:
             return descriptor
         try:
-            descriptor = Descriptor(self._place)
+            descriptor = Descriptor(self._opened_as)
         except FileNotFoundError:
             raise PtwmError("the file was moved or deleted while it was read") from None
         if not self._is_unchanged(descriptor.status):
@@ -126,24 +127,25 @@ class FileSource(Source):
         return self._hold(descriptor)
 
     def release(self) -> None:
-        self._release(id(self))
+        self._open.pop(id(self), None)
+        self._descriptor = None
 
     def is_current(self) -> bool:
         try:
-            return self._is_unchanged(os.stat(self._place))
+            return self._is_unchanged(os.stat(self._opened_as))
         except FileNotFoundError:
             return False
 
     def read_into(self, start: int, out: np.ndarray, engine: Engine | None = None) -> None:
         descriptor = self.descriptor()
         if engine and engine.threads > 1 and _PREAD and len(out) >= _WORTH_THREADS:
-            per_item = min(-(-len(out) // engine.threads), 1 << 30)
+            per_item = min(-(-len(out) // engine.threads), _LARGEST_READ)
             job = Read(_PREAD, descriptor.fileno(), start, len(out), per_item, address(out))
             if not engine.run(jobs.READ, 0, job, -(-len(out) // per_item)):
                 return
         done = 0
         while done < len(out):
-            piece = out[done : done + (1 << 30)].data
+            piece = out[done : done + _LARGEST_READ].data
             if hasattr(os, "preadv"):
                 count = os.preadv(descriptor.fileno(), [piece], start + done)
             else:
@@ -159,13 +161,14 @@ class FileSource(Source):
 
     def _hold(self, descriptor: Descriptor) -> Descriptor:
         most = (os.sysconf("SC_OPEN_MAX") if os.name == "posix" else 8192) // 2
-        if 0 < most <= len(self._holders):
-            for key in list(self._holders)[: -most // 2]:
-                self._release(key)
-        self._descriptor, self._holders[id(self)] = descriptor, weakref.ref(self)
+        if 0 < most <= len(self._open):
+            for source in self._open_sources()[: -most // 2]:  # all but the newest half
+                source.release()
+        self._descriptor = descriptor
+        self._open[id(self)] = self
         return descriptor
 
     @classmethod
-    def _release(cls, key: int) -> None:
-        if (holder := cls._holders.pop(key, None)) and (source := holder()):
-            source._descriptor = None
+    def _open_sources(cls) -> list["FileSource"]:
+        references = cls._open.valuerefs()  # a copy, since other threads open files too
+        return [source for reference in references if (source := reference())]

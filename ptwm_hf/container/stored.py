@@ -1,7 +1,4 @@
-"""Blobs used where they lie, in a read-only mapping of their file. Every process that maps it shares the pages.
-
-One tensor in a file, read lazily: plain, or as a blob.
-"""
+"""One tensor in a file, read lazily: plain, as a blob, or from another package. A blob can also be mapped."""
 
 import mmap
 import os
@@ -28,62 +25,15 @@ from ptwm_hf.errors import CorruptCheckpointError, UnsupportedFormatError, locat
 _mapped: "weakref.WeakKeyDictionary[FileSource, MappedFile]" = weakref.WeakKeyDictionary()
 
 
-class _Sent(Protocol):
-    def detach(self) -> int: ...
-
-
-class MappedFile:
-    """It holds the file itself, not its name, so replacing or deleting the file changes nothing here."""
-
-    def __init__(self, descriptor: int, size: int) -> None:
-        """Takes over `descriptor`."""
-        self._descriptor = descriptor
-        weakref.finalize(self, os.close, descriptor)
-        pages = np.frombuffer(mmap.mmap(descriptor, size, access=mmap.ACCESS_READ), np.uint8)
-        self.data = memory_at(address(pages), size, owner=pages)  # torch takes no read-only array
-
-    @staticmethod
-    def of(source: FileSource) -> "MappedFile":
-        if source not in _mapped:
-            descriptor = source.descriptor()
-            _mapped[source] = MappedFile(os.dup(descriptor.fileno()), source.size)
-        return _mapped[source]
-
-    def __reduce__(self) -> tuple[object, ...]:
-        """For multiprocessing, which passes the open file on."""
-        return _received, (DupFd(self._descriptor), len(self.data))
-
-
-def _received(descriptor: _Sent, size: int) -> MappedFile:
-    return MappedFile(descriptor.detach(), size)
-
-
-@dataclass(frozen=True)
-class MappedBlob:
-    """Where a blob lies, and the checksum that the header gives it. None of it is read before `parse`."""
-
-    file: MappedFile
-    start: int
-    size: int
-    checksum: str
-
-    def parse(self) -> Blob:
-        data = self.file.data[self.start : self.start + self.size]
-        check_magic(data[:5].tobytes())
-        pages = MappedPages(data, Engine.default())
-        if manifest.checksum(pages.sums) != self.checksum:
-            raise CorruptCheckpointError("checksum mismatch: this is not the data that was saved under this name")
-        return Blob(pages)
-
-
 class StoredTensor:
-    """Every error names the file and the tensor."""
+    """A tensor in a file. Every error names the file and the tensor."""
 
     def __init__(self, file: str, name: str, spec: Spec, engine: Engine) -> None:
         self.name, self.spec, self.size, self.engine = name, spec, spec.size, engine
         self.description, self.located = file, located(file, name)
 
     def _read(self, start: int, stop: int, out: int) -> None:
+        """Write bytes `start` to `stop` of the plain tensor to the address `out`."""
         raise NotImplementedError
 
     def read_bytes(self, start: int, stop: int) -> np.ndarray:
@@ -93,7 +43,7 @@ class StoredTensor:
             return out
 
     def read_into(self, start: int, stop: int, out: torch.Tensor) -> None:
-        """Elements `start` to `stop`, to the start of the contiguous CPU tensor `out`."""
+        """Write elements `start` to `stop` to the start of the contiguous CPU tensor `out`."""
         with self.located:
             self._read(start * self.spec.element.size, stop * self.spec.element.size, out.data_ptr())
 
@@ -104,7 +54,7 @@ class StoredTensor:
             return out
 
     def levels(self) -> Levels | None:
-        """The integers and steps, if the values were rounded to such."""
+        """Return the levels and their scales, if the values were rounded to such."""
         return None
 
     def __getitem__(self, index: Any) -> torch.Tensor:
@@ -129,7 +79,7 @@ class StoredTensor:
 
 
 class PlainTensor(StoredTensor):
-    """`checksums` is None in a file that has none."""
+    """A tensor that is stored as it is. `checksums` is None in a file that has none."""
 
     def __init__(
         self, source: Source, name: str, spec: Spec, engine: Engine, offset: int, checksums: str | None
@@ -154,6 +104,8 @@ class PlainTensor(StoredTensor):
 
 
 class CodedTensor(StoredTensor):
+    """A tensor that is stored as one of our blobs, at `span` in its file."""
+
     def __init__(
         self,
         source: Source,
@@ -167,10 +119,10 @@ class CodedTensor(StoredTensor):
         super().__init__(source.name, name, spec, engine)
         self._source, self._offset, self.stored_size = source, span[0], span[1] - span[0]
         self._checksum, self._find_base = checksum, find_base
-        self._remote: Blob | None = None
+        self._lazy_blob: Blob | None = None
 
     def load_blob(self) -> Blob:
-        """The whole blob, in memory and verified."""
+        """Read the whole blob into memory, and verify it."""
         with self.located:
             return self._load()
 
@@ -186,7 +138,8 @@ class CodedTensor(StoredTensor):
 
         return found._replace(band=band)
 
-    def mapped(self) -> MappedBlob:
+    def mapped(self) -> "MappedBlob":
+        """Return the blob where it lies in a mapping of its file. None of it is read yet."""
         assert isinstance(self._source, FileSource)
         return MappedBlob(MappedFile.of(self._source), self._offset, self.stored_size, self._checksum)
 
@@ -218,25 +171,21 @@ class CodedTensor(StoredTensor):
         return self._parse(pages)
 
     def _lazy(self) -> Blob:
-        if self._remote is None:
-            source, offset, engine = (
-                self._source,
-                self._offset,
-                self.engine,
-            )  # not `self`: a cycle would keep the file open
-            check_magic(source.read(offset, offset + min(self.stored_size, 5)).tobytes())
-            self._remote = self._parse(
-                RemotePages(
-                    lambda start, stop: source.read(offset + start, offset + stop, engine), self.stored_size, engine
-                )
-            )
-        return self._remote
+        """Return the blob, whose pages are read from the file as they are needed."""
+        if self._lazy_blob is None:
+            source, offset, engine = self._source, self._offset, self.engine
+
+            def read(start: int, stop: int) -> np.ndarray:  # without `self`, as a cycle would keep the file open
+                return source.read(offset + start, offset + stop, engine)
+
+            check_magic(read(0, min(self.stored_size, 5)).tobytes())
+            self._lazy_blob = self._parse(RemotePages(read, self.stored_size, engine))
+        return self._lazy_blob
 
     def _parse(self, pages: Pages) -> Blob:
-        if manifest.checksum(pages.sums) != self._checksum:
-            raise CorruptCheckpointError("checksum mismatch: this is not the data that was saved under this name")
+        _check_pages(pages, self._checksum)
         blob = Blob(pages, self._find_base)
-        if (blob.element, blob.shape) != self.spec[:2]:
+        if (blob.element, blob.shape) != (self.spec.element, self.spec.shape):
             raise CorruptCheckpointError("its blob and the header disagree about its dtype or shape")
         return blob
 
@@ -259,3 +208,59 @@ class ProducedTensor(StoredTensor):
         if stop > start:
             memory_at(out, stop - start)[:] = data[start:stop]
         self._held = data if stop < self.size else None  # a reader in windows will be back
+
+
+class _SentDescriptor(Protocol):
+    def detach(self) -> int: ...
+
+
+class MappedFile:
+    """A read-only mapping of a file, whose pages all processes share.
+
+    It holds the file itself, not its name, so replacing or deleting the file changes nothing here.
+    """
+
+    def __init__(self, descriptor: int, size: int) -> None:
+        """Map the open file `descriptor`, and take it over."""
+        self._descriptor = descriptor
+        weakref.finalize(self, os.close, descriptor)
+        pages = np.frombuffer(mmap.mmap(descriptor, size, access=mmap.ACCESS_READ), np.uint8)
+        self.data = memory_at(address(pages), size, owner=pages)  # torch takes no read-only array
+
+    @staticmethod
+    def of(source: FileSource) -> "MappedFile":
+        if source not in _mapped:
+            descriptor = source.descriptor()
+            _mapped[source] = MappedFile(os.dup(descriptor.fileno()), source.size)
+        return _mapped[source]
+
+    def __reduce__(self) -> tuple[object, ...]:
+        """Pass the open file on to another process. Only multiprocessing can pickle this."""
+        return _received, (DupFd(self._descriptor), len(self.data))
+
+
+def _received(descriptor: _SentDescriptor, size: int) -> MappedFile:
+    return MappedFile(descriptor.detach(), size)
+
+
+@dataclass(frozen=True)
+class MappedBlob:
+    """Where a blob lies, and the checksum that the header gives it. None of it is read before `parse`."""
+
+    file: MappedFile
+    start: int
+    size: int
+    checksum: str
+
+    def parse(self) -> Blob:
+        data = self.file.data[self.start : self.start + self.size]
+        check_magic(data[:5].tobytes())
+        pages = MappedPages(data, Engine.default())
+        _check_pages(pages, self.checksum)
+        return Blob(pages)
+
+
+def _check_pages(pages: Pages, checksum: str) -> None:
+    """Refuse a blob whose page checksums are not those that the file's header vouches for."""
+    if manifest.checksum(pages.sums) != checksum:
+        raise CorruptCheckpointError("checksum mismatch: this is not the data that was saved under this name")

@@ -1,10 +1,4 @@
-"""Shapes as bytes: the rank, then for each dimension its width in bytes and its little-endian value.
-
-Features in [-(N-1)/(2N), 1/2] as N = 2**quantize_bits levels, packed into unsigned words.
-
-With 4 bits in words of 8, the levels 1, 2, 3 become the bytes 0x12, 0x30: first in the highest bits,
-and padded with zeros. A level never spans two words, so 3 bits leave the lowest 2 of each byte zero.
-"""
+"""Packs shapes into bytes, and features into words."""
 
 import operator
 from typing import Any
@@ -16,19 +10,22 @@ _WIDTHS = (1, 2, 4, 8)
 
 
 def pack_shape(shape: torch.Size | list[int] | tuple[int, ...]) -> bytes:
-    """(3, 300, 70000) becomes 03 | 01 03 | 02 2c01 | 04 70110100."""
+    """Pack a shape as its rank, and then for each dimension its width in bytes and its little-endian value.
+
+    (3, 300, 70000) becomes 03 | 01 03 | 02 2c01 | 04 70110100.
+    """
     sizes = [operator.index(size) for size in shape]
     if len(sizes) > 255 or not all(0 <= size < 1 << 64 for size in sizes):
         raise ValueError("a shape has at most 255 dimensions, each from 0 to 2**64 - 1")
     packed = bytearray([len(sizes)])
     for size in sizes:
-        width = next(width for width in _WIDTHS if size < 1 << 8 * width)
+        width = next(width for width in _WIDTHS if size < 256**width)
         packed += bytes([width]) + size.to_bytes(width, "little")
     return bytes(packed)
 
 
 def unpack_shape(packed_data: bytes) -> tuple[tuple[int, ...], int]:
-    """The shape at the start of `packed_data`, and the number of bytes that it takes."""
+    """Return the shape at the start of `packed_data`, and the number of bytes that it takes."""
     if not len(packed_data):
         raise ValueError("a packed shape cannot be empty")
     sizes, at = [], 1
@@ -42,7 +39,12 @@ def unpack_shape(packed_data: bytes) -> tuple[tuple[int, ...], int]:
 
 
 def pack_features(features: Any, quantize_bits: int = 4, save_bits: int = 8) -> Any:
-    """Quantise and pack the last axis of a tensor or array. The result is of the same kind."""
+    """Round features in [-(N-1)/(2N), 1/2] to N = 2**quantize_bits levels, and pack the last axis into words.
+
+    It takes a tensor or an array, and returns the same kind. With 4 bits in words of 8, the levels 1, 2, 3 become the
+    bytes 0x12, 0x30: first in the highest bits, and padded with zeros. A level never spans two words, so 3 bits leave
+    the lowest 2 of each byte zero.
+    """
     shifts, count = _shifts(quantize_bits, save_bits), 2.0**quantize_bits
     values = (
         features.detach().cpu().double().numpy() if isinstance(features, torch.Tensor) else np.asarray(features, float)
@@ -53,7 +55,7 @@ def pack_features(features: Any, quantize_bits: int = 4, save_bits: int = 8) -> 
     is_top = values == 0.5  # set apart, as it would overflow 64 bits
     scaled = np.where(is_top, 0, values) * count
     offsets = np.floor(scaled).astype(np.int64) - (scaled - np.floor(scaled) < 0.5)
-    levels = offsets.astype(np.uint64) + (1 << quantize_bits - 1)
+    levels = offsets.astype(np.uint64) + (1 << (quantize_bits - 1))
     levels[is_top] = (1 << quantize_bits) - 1
     padded = np.pad(levels, [(0, 0)] * (levels.ndim - 1) + [(0, -levels.shape[-1] % len(shifts))])
     grouped = padded.reshape(*padded.shape[:-1], padded.shape[-1] // len(shifts), len(shifts))
@@ -61,7 +63,7 @@ def pack_features(features: Any, quantize_bits: int = 4, save_bits: int = 8) -> 
 
 
 def unpack_features(features: Any, quantize_bits: int = 4, save_bits: int = 8) -> Any:
-    """The lowest value of each packed level, padding included: in float32, or float64 above 23 bits."""
+    """Return the lowest value of each packed level, padding included: in float32, or float64 above 23 bits."""
     shifts = _shifts(quantize_bits, save_bits)
     words = features.cpu().numpy() if isinstance(features, torch.Tensor) else np.asarray(features)
     if (
@@ -70,9 +72,9 @@ def unpack_features(features: Any, quantize_bits: int = 4, save_bits: int = 8) -
         or (words.size and not 0 <= int(words.min()) <= int(words.max()) < 1 << save_bits)
     ):
         raise ValueError(f"packed features must have an axis, and be unsigned words of {save_bits} bits")
-    levels = words.astype(np.uint64)[..., None] >> shifts & (1 << quantize_bits) - 1
+    levels = (words.astype(np.uint64)[..., None] >> shifts) & ((1 << quantize_bits) - 1)
     centred = (
-        (levels - (1 << quantize_bits - 1)).view(np.int64).reshape(*words.shape[:-1], words.shape[-1] * len(shifts))
+        (levels - (1 << (quantize_bits - 1))).view(np.int64).reshape(*words.shape[:-1], words.shape[-1] * len(shifts))
     )
     values = (centred + 0.5) / 2.0**quantize_bits
     return _like(values.astype(np.float32 if quantize_bits <= 23 else np.float64), features)

@@ -1,7 +1,4 @@
-"""The ptwm package's table of dtypes. Its codes are not those of our blobs, which need more types.
-
-Tensors and their descriptions, from bytes.
-"""
+"""The ptwm package's table of dtypes, and tensors from bytes."""
 
 import math
 from enum import Enum
@@ -16,11 +13,13 @@ from ptwm_hf.codec.blob import MAGIC
 from ptwm_hf.codec.tensors import SAME_SIZE_INTEGER
 from ptwm_hf.container import bounded_json, manifest
 
-_BYTES, _TORCH, _NUMPY = 1, 2, 3
+COMPRESSED_DTYPE = torch.uint8
+COMPRESSION_METHOD = "HUFFMAN"
+_BYTES, _TORCH, _NUMPY = 1, 2, 3  # the ptwm package's formats of data
 
 
 class DType(Enum):
-    """A dtype in torch, in NumPy and in Python, with its name and its code."""
+    """A dtype in torch, in NumPy and in Python, with its name and the ptwm package's code. Our blobs have others."""
 
     NONE = (None, None, None, "none", 0)
     FLOAT32 = (torch.float32, np.float32, float, "float32", 1)
@@ -68,7 +67,7 @@ class DType(Enum):
 
     @classmethod
     def from_dtype(cls, dtype: Any) -> "DType":
-        """The match with the lowest code for a torch, NumPy or Python type or a name; else NONE."""
+        """Return the match with the lowest code for a torch, NumPy or Python type or a name; else NONE."""
         if isinstance(dtype, str):
             name = dtype.lower().removeprefix("torch.")
             return next((member for member in cls if member.dtype_str == name), cls.NONE)
@@ -77,12 +76,12 @@ class DType(Enum):
 
     @classmethod
     def from_code(cls, code: int) -> str:
-        """The name of the member with this code, or "NONE"."""
+        """Return the name of the member with this code, or "NONE"."""
         return next((member for member in cls if member.code == code), cls.NONE).name
 
 
 def get_dtype_bits(dtype: torch.dtype) -> tuple[int, torch.dtype]:
-    """A float dtype's width in bits, and the signed integer dtype of that width."""
+    """Return a float dtype's width in bits, and the signed integer dtype of that width."""
     if not isinstance(dtype, torch.dtype) or not dtype.is_floating_point:
         raise ValueError(f"{dtype!r} is not a floating-point torch dtype")
     return 8 * dtype.itemsize, SAME_SIZE_INTEGER[dtype.itemsize] if dtype.itemsize > 1 else torch.int8
@@ -100,17 +99,13 @@ def is_floating_point(data_format_value: int, data: Any, bytearray_dtype: str | 
     return None
 
 
-COMPRESSED_DTYPE = torch.uint8
-COMPRESSION_METHOD = "HUFFMAN"
-
-
 class CompressedTensorInfo(TypedDict):
     dtype: str
     shape: str  # as JSON, such as "[576, 1536]"
 
 
 def get_compressed_tensors_metadata(metadata: dict[str, str]) -> dict[str, CompressedTensorInfo]:
-    """The compressed tensors that a file's raw `__metadata__` lists; `{}` for a plain file."""
+    """Return the compressed tensors that a file's raw `__metadata__` lists; `{}` for a plain file."""
     if not metadata or manifest.VECTORS not in metadata:
         return {}
     manifest.parse_vectors(metadata[manifest.VECTORS])
@@ -118,7 +113,7 @@ def get_compressed_tensors_metadata(metadata: dict[str, str]) -> dict[str, Compr
 
 
 def decode_ptwm_tensor(blob: bytes, name: str) -> torch.Tensor:
-    """The tensor `name`, from the bytes of a compressed file. A lone blob holds one tensor, of any name."""
+    """Decode the tensor `name` from the bytes of a compressed file. A lone blob holds one tensor, of any name."""
     data = bytes(memoryview(blob))
     if data.startswith(MAGIC):
         return decode(raw_to_tensor(data, None, "uint8"))
@@ -126,7 +121,7 @@ def decode_ptwm_tensor(blob: bytes, name: str) -> torch.Tensor:
 
 
 def raw_to_tensor(raw: bytes, shape: list[int] | tuple[int, ...] | None, dtype_name: str) -> torch.Tensor:
-    """A new tensor with a copy of the bytes `raw`. With no shape it is flat."""
+    """Make a tensor with a copy of the bytes `raw`. With no shape it is flat."""
     dtype = getattr(torch, dtype_name.removeprefix("torch."), None)
     if not isinstance(dtype, torch.dtype):
         raise ValueError(f"{dtype_name!r} is not the name of a torch dtype")

@@ -232,6 +232,32 @@ def test_a_file_that_is_converted_into_a_folder_spares_a_base_there(tmp_path):
     assert holds(below, 1)
 
 
+@pytest.mark.parametrize("name", ["", "config.json", "model.safetensors.index.json"])
+def test_a_converted_file_never_hides_the_model_in_its_folder(tmp_path, name):
+    model, source = plant(tmp_path / "model", sharded=True), plant(tmp_path / "source", 5)
+    before = state(model)
+    with pytest.raises(PtwmError, match="choose another destination"):
+        ptwm_hf.compress_checkpoint(source / "model.safetensors", model / name)
+    assert state(model) == before
+
+
+def test_a_refusal_names_the_difference_that_needs_the_model(tmp_path):
+    tuned = difference(tmp_path / "tuned", plant(tmp_path / "model"))
+    assert f"the base model of {tuned}" in in_place(tmp_path / "model", tuned)[0].skipped[0]
+
+
+def test_a_folder_that_is_named_like_weights_is_no_model(tmp_path):
+    plant(tmp_path / "model.safetensors")
+    assert [outcome.name for outcome in in_place(tmp_path)] == ["model.safetensors"]
+
+
+def test_links_beside_a_repos_snapshots_keep_it_plain(tmp_path):
+    snapshot = cached(tmp_path, "model")
+    shutil.copytree(snapshot, snapshot.parents[1] / "old/copy", symlinks=True)
+    before = state(tmp_path)
+    assert "would stay on disk" in in_place(tmp_path)[0].skipped[0] and state(tmp_path) == before
+
+
 def test_shards_may_be_converted_into_a_folder_one_by_one(tmp_path):
     model, source = plant(tmp_path / "model", sharded=True), plant(tmp_path / "source", 5, sharded=True)
     for shard in source.glob("*.safetensors"):
