@@ -42,7 +42,7 @@ def check_magic(head: bytes) -> None:
 
 
 def parse_header(head: bytes) -> tuple[str, ElementType, tuple[int, ...], int]:
-    """The method, the element type, the shape, and the decoded size in bytes."""
+    """Return the method, the element type, the shape, and the decoded size in bytes."""
     check_magic(head)
     _, _, method, code, rank = _HEADER.unpack_from(head.ljust(_HEADER.size))
     limits.check("the rank", rank, limits.RANK)
@@ -82,7 +82,7 @@ class Blob:
         return isinstance(self.root, lossy.Lossy | Calibrated)
 
     def levels(self, engine: Engine) -> Levels | None:
-        """The integers and steps of a calibrated or fixed-point tensor."""
+        """Return the levels and scales of a calibrated or fixed-point tensor."""
         return self.root.levels(engine) if isinstance(self.root, Calibrated | lossy.FixedPoint) else None
 
     def remember_steps(self, steps: StepBook, engine: Engine) -> None:
@@ -98,13 +98,13 @@ class Blob:
 
 
 def parse_bytes(data: np.ndarray, engine: Engine) -> Blob:
-    """A blob of unknown origin, where it lies."""
+    """Parse a blob of unknown origin, without copying it."""
     check_magic(data[:5].tobytes())
     return Blob(pages.MemoryPages(data, engine))
 
 
 def largest_size(size: int, rank: int) -> int:
-    """The most that the blob of a tensor of `size` bytes takes."""
+    """Return the most that the blob of a tensor of `size` bytes takes."""
     return pages.sealed_size(_HEADER.size + 8 * rank + NODE_HEADER.size + size + MAX_PADDING)
 
 
@@ -116,42 +116,44 @@ def encode_bytes(
     engine: Engine,
     base: BaseWeight | None = None,
 ) -> np.ndarray:
-    """The blob of a tensor whose bytes are `data`."""
+    """Make the blob of a tensor whose bytes are `data`."""
     try:
         limits.element_count(shape, element.size)
     except CorruptCheckpointError as error:
         raise ValueError(f"cannot encode this tensor: {error}") from None
     if recipe.steps and lossy.applies(element, shape):
-        values = torch.frombuffer(data.data, dtype=getattr(torch, element.name)).view(shape)
+        values = torch.frombuffer(data.data, dtype=lossy.FLOATS[element.name]).view(shape)
         if levels := recipe.steps.find(values):
             return encode_levels(levels, engine)
-    sink = _begun(1, recipe.method, element, shape, len(data))
+    sink = _start_blob(1, recipe.method, element, shape, len(data))
     Encoder(recipe, engine).write_root(sink, data.view(UNSIGNED[element.word]), element, shape, base)
-    return _sealed(sink, engine)
+    return _finish_blob(sink, engine)
 
 
 def encode_levels(levels: Levels, engine: Engine) -> np.ndarray:
-    """The blob that holds exactly these levels. The same levels give the same bytes."""
+    """Make the blob that holds exactly these levels. The same levels give the same bytes."""
     element = BY_NAME[str(levels.dtype).removeprefix("torch.")]
     if levels.fixed_point:
         data = torch.cat([band.values(levels.dtype) for band in levels.bands()]).view(-1).view(torch.uint8).numpy()
         recipe = Recipe("huffman", "fixed_point", levels.fixed_point, already_rounded=True)
         return encode_bytes(data, element, levels.shape, recipe, engine)
+    # Stored as they are: 4 bytes a level, a scale and a shift for each row and each band's columns, and node headers.
     verbatim = 4 * (levels.rows * (levels.columns + 1) + len(levels.heights) * (levels.columns + 16))
-    sink = _begun(Calibrated.VERSION, "rans", element, levels.shape, verbatim)
+    sink = _start_blob(Calibrated.VERSION, "rans", element, levels.shape, verbatim)
     Encoder(Recipe(), engine).write_levels(sink, levels)
-    return _sealed(sink, engine)
+    return _finish_blob(sink, engine)
 
 
-def _begun(version: int, method: str, element: ElementType, shape: tuple[int, ...], most: int) -> Sink:
-    """A sink that holds the header, with room for a root of `most` bytes."""
+def _start_blob(version: int, method: str, element: ElementType, shape: tuple[int, ...], most: int) -> Sink:
+    """Make a sink that holds the header, with room for a root of `most` bytes."""
     sink = Sink(largest_size(most, len(shape)))
     sink.write(_HEADER.pack(MAGIC, version, METHODS.index(method), element.code, len(shape)))
     sink.write(struct.pack(f"<{len(shape)}Q", *shape))
     return sink
 
 
-def _sealed(sink: Sink, engine: Engine) -> np.ndarray:
+def _finish_blob(sink: Sink, engine: Engine) -> np.ndarray:
+    """Pad the body, and add its checksums."""
     body = sink.size
     while pages.sealed_size(body) % _ALIGNMENT:
         body += 1

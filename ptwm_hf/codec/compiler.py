@@ -14,7 +14,7 @@ from numba import cfunc, types
 
 from ptwm_hf.codec.jobs import Control
 from ptwm_hf.codec.language import primitives
-from ptwm_hf.codec.language.memory import ask, fetch_add, put64, record_reader
+from ptwm_hf.codec.language.memory import call_c, fetch_add, put64, record_reader
 from ptwm_hf.codec.native.isa import ISAS
 
 _NEXT_SHARE, _NEXT_WORKER, _STATUS = map(Control._fields.index, ("next_share", "next_worker", "status"))
@@ -23,13 +23,13 @@ _FROM_LIBC = {"memcpy", "memmove", "memset"}
 
 
 def _worker(job_type: Any, body: Any) -> Any:
-    """The function that each thread runs. In an OpenMP team it takes its fixed share; else what is left."""
+    """Make the function that each thread runs. In an OpenMP team it takes its fixed share; otherwise, what is left."""
     read_control, read_job = record_reader(Control), record_reader(job_type)
 
     def worker(address: int) -> None:
         control, job = read_control(address), read_job(address + _JOB)
         if control.team_rank:
-            rank, shares = ask(control.team_rank), ask(control.team_size)
+            rank, shares = call_c(control.team_rank), call_c(control.team_size)
         else:
             rank, shares = fetch_add(address + 8 * _NEXT_WORKER, 1), control.shares
         scratch = control.scratch + rank * control.scratch_size
@@ -46,7 +46,7 @@ def _worker(job_type: Any, body: Any) -> Any:
 
 
 def compile_library(library: str, variant: str, isa: str, triple: str | None = None) -> bytes:
-    """An object file that exports `ptwm_kernel_NAME` for each kernel of the module `library`."""
+    """Compile an object file that exports `ptwm_kernel_NAME` for each kernel of the module `library`."""
     llvm.initialize_all_targets()
     llvm.initialize_all_asmprinters()
     target_triple = triple or llvm.get_process_triple()

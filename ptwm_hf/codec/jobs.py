@@ -17,9 +17,38 @@ RANS_LANES = 64
 SPARSE_SEGMENT = 65536  # words
 
 FITTED_TIERS = 4  # the most that the encoder uses
+RANKED_SYMBOLS = FITTED_TIERS * ((1 << MAX_WIDTH) - 1)  # the most that its palettes hold
 TIER_ENTRY = 32  # bytes per tier in a `code` array: 16 of palette, then the width
-TIER_SCRATCH = 3 * TIER_BLOCK
-RANS_SCRATCH = 16 * RANS_BLOCK
+STRIP = 2048  # words that the tiered decoder joins at a time, few enough to stay in the first-level cache
+
+# Each thread's scratch memory. Python allocates it, so its layout is here: each offset follows from the one before.
+# For the tiered kernels:
+SYMBOL_ROOM = TIER_BLOCK + 192  # a block's symbols, and room for vector moves past the last
+TIER_STARTS = 0  # int64 [tier, and then the literals]: where it starts in the blob
+TIER_COUNTS = TIER_STARTS + 64  # the same for its number of codes
+STRIP_SYMBOLS = TIER_COUNTS + 64  # uint8 [STRIP]
+STRIP_WORDS = STRIP_SYMBOLS + STRIP  # [STRIP] words of up to 8 bytes
+TIER_SYMBOLS = STRIP_WORDS + 8 * STRIP  # two buffers of SYMBOL_ROOM, which successive tiers swap
+_TIER_END = TIER_SYMBOLS + 2 * SYMBOL_ROOM + 256  # the last 256 bytes are left to the decoder's callers
+TIER_SCRATCH = -(-_TIER_END // 4096) * 4096  # whole pages, so that what callers put after it stays aligned
+
+# For the survey:
+SURVEY_COUNTS = 0  # uint32 [symbol]
+SURVEY_KEYS = SURVEY_COUNTS + 4 * 256  # uint32 [symbol], to rank them by
+SURVEY_REMAINING = SURVEY_KEYS + 4 * 256  # int64 [rank + 1]: how much of the sample the commoner symbols leave
+SURVEY_SCRATCH = SURVEY_REMAINING + 8 * (RANKED_SYMBOLS + 1)
+
+# For the rANS kernels:
+RANS_STATES = 0  # uint32 [lane]
+RANS_INDICES = RANS_STATES + 4 * RANS_LANES  # uint32 [lane]: the table entry that it needs next
+RANS_SPARE = RANS_INDICES + 4 * RANS_LANES  # 64 words of up to 8 bytes
+RANS_PATCHED = RANS_SPARE + 8 * 64  # a bit for each word
+RANS_CONTEXTS = RANS_PATCHED + RANS_BLOCK // 8  # uint8 [word]
+RANS_SYMBOLS = RANS_CONTEXTS + RANS_BLOCK  # uint8 [word]
+RANS_STREAM = RANS_SYMBOLS + RANS_BLOCK + 64  # at most a uint16 for each word
+RANS_STREAM_END = RANS_STREAM + 2 * RANS_BLOCK
+RANS_WORDS = RANS_STREAM_END + 128  # a block's raw bits or its words, of up to 8 bytes
+RANS_SCRATCH = RANS_WORDS + 8 * RANS_BLOCK
 
 Job = TypeVar("Job", bound=tuple[int, ...])
 
@@ -48,6 +77,8 @@ class Control(NamedTuple):
 
 
 class FieldMasks(NamedTuple):
+    """`nodes.blocks.Fields`, in the form that kernels read."""
+
     low_shift: int
     low_bits: int
     low_mask: int
@@ -85,6 +116,8 @@ class Read(NamedTuple):
 
 
 class Survey(NamedTuple):
+    """A sample of `runs` runs of words, `step` words apart, and where to put what is found in it."""
+
     words: int
     runs: int
     step: int
@@ -127,7 +160,7 @@ class TierStream(NamedTuple):
 
 class Decode(NamedTuple):
     stream: int  # a TierStream or RansStream
-    origin: int
+    origin: int  # the address that the blob would start at
     start: int
     stop: int
     out: int
@@ -135,6 +168,8 @@ class Decode(NamedTuple):
 
 
 class WholeBlob(NamedTuple):
+    """A blob whose root is a tiered node, to be verified and decoded in one call."""
+
     masks: int
     widths: int  # a byte each
     length: int
@@ -184,6 +219,8 @@ class RansTable(NamedTuple):
 
 
 class Scales(NamedTuple):
+    """A matrix whose symbols are summed along its rows and columns, to choose its contexts."""
+
     masks: int
     words: int
     rows: int
@@ -215,4 +252,4 @@ RANS_ENCODE = Kernel(f"{_KERNELS}.rans", "encode", RansEncode)
 RANS_DECODE = Kernel(f"{_KERNELS}.rans", "decode", Decode)
 RANS_TABLE = Kernel(f"{_KERNELS}.rans", "table", RansTable)
 SCALES = Kernel(f"{_KERNELS}.rans", "scales", Scales)
-SCATTER = Kernel(f"{_KERNELS}.sparse", "scatter", Scatter)
+SCATTER = Kernel(f"{_KERNELS}.common", "scatter", Scatter)

@@ -1,6 +1,8 @@
-"""A rounded tensor as integers and steps: what files, payloads and devices hand one another.
+"""A rounded tensor as integer levels and their scales: what files, layouts and devices hand one another.
 
-The tensor's elements are rows of `columns`, cut into bands. A band has steps of its own, so a stack of
+    value = (level + row shift * column shift) * (row scale * column scale)
+
+The tensor's elements are rows of `columns`, cut into bands. A band has scales of its own, so a stack of
 experts is a run of bands, and nothing ever needs a whole large tensor's integers at once.
 """
 
@@ -16,13 +18,15 @@ import torch
 from ptwm_hf.limits import BAND_ELEMENTS, BANDS
 
 DTYPES = (torch.bfloat16, torch.float16, torch.float32)
-# Steps and centres are bfloat16 numbers within these, so the product of two is exact in float32 and no
+# Scales and shifts are bfloat16 numbers within these, so the product of two is exact in float32 and no
 # value is subnormal. Neither fused multiply-adds nor flushing to zero can then change a bit.
-STEP_LIMIT, CENTRE_LIMIT = 2.0**40, 2.0**16  # and their reciprocals; a centre may also be zero
+SCALE_LIMIT, SHIFT_LIMIT = 2.0**40, 2.0**16  # and their reciprocals; a shift may also be zero
 LARGEST_LEVEL = 1 << 24  # that writers use: float32 holds every integer up to it
 
 
 class Band(NamedTuple):
+    """Some rows of a rounded tensor."""
+
     integers: torch.Tensor  # int32 [rows, columns]
     row_steps: torch.Tensor  # float32, as the rest
     column_steps: torch.Tensor
@@ -30,7 +34,7 @@ class Band(NamedTuple):
     column_centres: torch.Tensor | None = None
 
     def values(self, dtype: torch.dtype) -> torch.Tensor:
-        """The definition of the values. Every back end gives these bits."""
+        """Compute the values. This is their definition: every back end gives these bits."""
         levels = self.integers.float()
         if self.row_centres is not None and self.column_centres is not None:
             levels.addcmul_(self.row_centres[:, None], self.column_centres)
@@ -47,12 +51,14 @@ class Band(NamedTuple):
 
 
 class Levels(NamedTuple):
+    """A whole rounded tensor, whose bands are read when they are asked for."""
+
     dtype: torch.dtype
     shape: tuple[int, ...]
     columns: int
     heights: tuple[int, ...]  # the rows of each band
     band: Callable[[int], Band]  # by its number
-    fixed_point: int = 0  # the bits of a "fixed_point" tensor, whose steps are all alike; 0 if calibrated
+    fixed_point: int = 0  # the bits of a "fixed_point" tensor, whose scales are all alike; 0 if calibrated
 
     @property
     def rows(self) -> int:
@@ -62,7 +68,7 @@ class Levels(NamedTuple):
         return map(self.band, range(len(self.heights)))
 
     def between(self, first: int, last: int) -> "Levels":
-        """Some of the rows."""
+        """Return the levels of rows `first` to `last`."""
         parts = list(Cuts(self.heights).spans(first, last))
 
         def band(number: int) -> Band:
@@ -80,7 +86,7 @@ class Cuts:
         self._starts = list(itertools.accumulate(sizes, initial=0))
 
     def spans(self, first: int, last: int) -> Iterator[tuple[int, int, int, int]]:
-        """For each band with some of this range: its number, that range in it, and how much of the range precedes."""
+        """Yield each band that the range meets: its number, its own range, and how much of the whole one precedes."""
         number, at = bisect.bisect_right(self._starts, first) - 1, first
         while at < last:
             start, end = self._starts[number], min(self._starts[number + 1], last)
@@ -89,7 +95,7 @@ class Cuts:
 
 
 def reopening(open_levels: Callable[[], Levels | None]) -> Levels | None:
-    """The levels that `open_levels` gives, opened again for each band: an open blob holds some of its pages."""
+    """Return levels that call `open_levels` again for each band, since an open blob holds some of its pages."""
 
     def band(number: int) -> Band:
         levels = open_levels()
@@ -104,10 +110,10 @@ def even_heights(rows: int, height: int) -> tuple[int, ...]:
 
 
 def joined(parts: Sequence[Levels | None], shape: tuple[int, ...]) -> Levels | None:
-    """The levels of a tensor whose elements are those of `parts` in turn, if their rows are alike."""
+    """Join the levels of a tensor whose elements are those of `parts` in turn, if their rows are alike."""
     found = [part for part in parts if part]
     heights = tuple(height for part in found for height in part.heights)
-    if len(found) < len(parts) or len({(p.dtype, p.columns, p.fixed_point) for p in found}) != 1:
+    if len(found) < len(parts) or len({(part.dtype, part.columns, part.fixed_point) for part in found}) != 1:
         return None
 
     places = [(part, number) for part in found for number in range(len(part.heights))]
@@ -119,22 +125,24 @@ def joined(parts: Sequence[Levels | None], shape: tuple[int, ...]) -> Levels | N
     return found[0]._replace(shape=shape, heights=heights, band=band) if len(heights) <= BANDS else None
 
 
-def to_words(vector: torch.Tensor) -> np.ndarray:
-    """Steps or centres as the bits of bfloat16."""
-    return (vector.contiguous().numpy().view(np.uint32) >> 16).astype(np.uint16)
+def to_words(values: torch.Tensor, dtype: torch.dtype = torch.bfloat16) -> np.ndarray:
+    """Round values to one of `DTYPES`, and return their bits. The default is that of scales and shifts."""
+    integers = values.to(dtype).contiguous().view(torch.int16 if dtype.itemsize == 2 else torch.int32)
+    return integers.numpy().view(f"u{dtype.itemsize}")
 
 
-def from_words(words: np.ndarray) -> torch.Tensor:
-    return torch.from_numpy((words.astype(np.uint32) << 16).view(np.float32))
+def from_words(words: np.ndarray, dtype: torch.dtype = torch.bfloat16) -> torch.Tensor:
+    """Undo `to_words`, in float32."""
+    return torch.from_numpy(words.copy()).view(dtype).float()
 
 
 def matrix_columns(shape: Sequence[int]) -> int:
-    """The row length for a tensor of unknown use: the last axis, unless that is as short as a convolution's kernel."""
+    """Choose the row length for a tensor of unknown use: the last axis, unless it is short like a convolution's."""
     return shape[-1] if shape[-1] >= 32 else math.prod(shape[1:])
 
 
 def band_rows(rows: int, columns: int, must_divide: bool = False) -> int:
-    """The height of the fewest equal bands that hold a matrix. In a stack they `must_divide` each matrix."""
+    """Return the height of the fewest equal bands that hold a matrix. In a stack they `must_divide` each matrix."""
     count = -(-rows // max(BAND_ELEMENTS // columns, 1))
     while must_divide and rows % count:
         count += 1
@@ -142,7 +150,7 @@ def band_rows(rows: int, columns: int, must_divide: bool = False) -> int:
 
 
 def spreads(integers: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """A factor for each row and for each column, whose product is about the mean magnitude of the levels there."""
+    """Return a factor for each row and each column, whose product is about the mean magnitude of the levels there."""
     sizes = np.abs(integers, dtype=np.float32)
     sizes += 0.1  # keeps lines of zeros finite, and near lines of a few ones
     # Not through BLAS, whose sums would depend on the number of threads.

@@ -18,6 +18,7 @@ WINDOW = 4 << 20
 
 
 def body_size(blob_size: int) -> int:
+    """Return the size of a blob without its checksums."""
     pages = -(-blob_size // (PAGE + 4))
     body = blob_size - 4 * pages
     if body <= (pages - 1) * PAGE or not pages:
@@ -26,6 +27,7 @@ def body_size(blob_size: int) -> int:
 
 
 def sealed_size(body: int) -> int:
+    """Return the size of a blob with its checksums."""
     return body + 4 * -(-body // PAGE)
 
 
@@ -42,14 +44,14 @@ class Pages:
         self.size, self.sums, self.engine = size, sums, engine
 
     def fetch(self, start: int, stop: int) -> np.ndarray:
-        """Bytes `start` to `stop` of the body, verified."""
+        """Return bytes `start` to `stop` of the body, verified."""
         raise NotImplementedError
 
     def verify_all(self) -> None:
         for start in range(0, self.size, WINDOW):
             self.fetch(start, min(start + WINDOW, self.size))
 
-    def _around(self, start: int, stop: int) -> tuple[int, int]:
+    def _whole_pages(self, start: int, stop: int) -> tuple[int, int]:
         return start - start % PAGE, min(stop + -stop % PAGE, self.size)
 
     def _verify(self, data: np.ndarray, start: int) -> None:
@@ -74,7 +76,7 @@ class MemoryPages(Pages):
 
     def fetch(self, start: int, stop: int) -> np.ndarray:
         if not self.is_verified:
-            first, last = self._around(start, stop)
+            first, last = self._whole_pages(start, stop)
             self._verify(self.blob[first:last], first)
         return self.blob[start:stop]
 
@@ -96,7 +98,8 @@ class MappedPages(MemoryPages):
     def fetch(self, start: int, stop: int) -> np.ndarray:
         done, end = self._is_done, -(-stop // PAGE)
         while (first := done.find(0, start // PAGE, end)) >= 0:
-            last = end if (following := done.find(1, first, end)) < 0 else following
+            next_done = done.find(1, first, end)
+            last = end if next_done < 0 else next_done
             self._verify(self.blob[first * PAGE : min(last * PAGE, self.size)], first * PAGE)
             done[first:last] = b"\1" * (last - first)
             self.is_verified = 0 not in done
@@ -115,7 +118,7 @@ class RemotePages(Pages):
     def fetch(self, start: int, stop: int) -> np.ndarray:
         first, data = self._recent
         if start < first or stop > first + len(data):
-            first, last = self._around(start, stop)
+            first, last = self._whole_pages(start, stop)
             data = self._read(first, last)
             self._verify(data, first)
             if len(data) <= 4 * PAGE:  # headers are parsed in many small steps

@@ -18,6 +18,8 @@ CALIBRATION_SOURCES = {
 
 @dataclass(frozen=True)
 class Recipe:
+    """A method, and any lossy mode. Pickled models hold its fields by name."""
+
     method: str = "huffman"
     lossy: str | None = None
     lossy_bits: float = None  # type: ignore[assignment]  # None becomes the mode's default
@@ -42,13 +44,13 @@ class Recipe:
             )
 
     def after(self, earlier: "Recipe | None") -> "Recipe":
-        """This recipe, for values that `earlier` stored. Rounded values stay rounded, so they stay marked so."""
+        """Adapt this recipe to values that `earlier` stored. Rounded values stay rounded, so they stay marked so."""
         if not (earlier and earlier.lossy):
             return self
         is_met = self.lossy == earlier.lossy == CALIBRATED and self.lossy_bits >= earlier.lossy_bits
         if is_met or not self.lossy:
             return replace(earlier, method=self.method, already_rounded=True)
-        if earlier.lossy == CALIBRATED != self.lossy:
+        if earlier.lossy == CALIBRATED and self.lossy != CALIBRATED:
             message = f"These weights were rounded before ({earlier.rounding}), so lossy={self.lossy!r} adds its errors"
             warnings.warn(
                 f"{message} to theirs, and may make them larger; the plain ones would do better", stacklevel=1

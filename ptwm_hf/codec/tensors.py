@@ -1,13 +1,4 @@
-"""Between torch tensors and the bytes that the codec works on.
-
-Decodes part of a tensor, touching only the blocks that the part lies in.
-
-A shortcut for the commonest case: all of a blob whose root is a tiered node, in one kernel call.
-
-A typical weight decodes in 150 microseconds, and the general parser takes as long again. Here Python
-validates only the headers, whose few distinct values it remembers; the kernel checks the checksums
-and the sizes as it goes. On any doubt the shortcut declines, and the general path says what is wrong.
-"""
+"""Between torch tensors and the codec: a tensor's bytes, and decoding all or part of a blob into a tensor."""
 
 import ctypes
 import functools
@@ -36,6 +27,13 @@ _DTYPES = {element: dtype for dtype, element in _ELEMENTS.items()}
 SAME_SIZE_INTEGER = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 CPU = torch.device("cpu")
 
+# read(start, stop, out): bytes `start` to `stop` of the whole tensor, to the address `out`.
+ReadBytes = Callable[[int, int, int], None]
+
+_CHUNK = 1 << 21  # elements decoded at a time when only some of them are wanted
+_HEAD = 96  # bytes; enough for the headers up to rank 7
+_CODE = FIELDS.size + MAX_TIERS  # bytes of a tiered node's fields and widths
+
 if sys.byteorder != "little":
     raise ImportError("ptwm_hf needs a little-endian machine")
 
@@ -60,7 +58,7 @@ def check_dense(tensor: object) -> None:
 
 
 def bytes_of(tensor: torch.Tensor) -> np.ndarray:
-    """The tensor's bytes in row-major order: a view of it where they already lie so on the CPU.
+    """Return the tensor's bytes in row-major order: a view of it where they already lie so on the CPU.
 
     Not through `numpy()`, after which torch refuses ever to resize the caller's storage.
     """
@@ -84,13 +82,14 @@ def bytes_of(tensor: torch.Tensor) -> np.ndarray:
 
 
 def is_row_major(tensor: torch.Tensor) -> bool:
+    """Whether the tensor has values, which lie one after another in CPU memory."""
     if not tensor.is_cpu or not tensor.is_contiguous() or tensor.is_conj() or tensor.is_neg():
         return False
     return tensor.untyped_storage().nbytes() >= tensor.storage_offset() * tensor.itemsize + tensor.nbytes > 0
 
 
 def allocate(shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
-    """An uninitialised CPU tensor in torch's own memory."""
+    """Make an uninitialised CPU tensor in torch's own memory."""
     size = math.prod(shape) * dtype.itemsize
     heap.before_allocating(size)
     try:
@@ -109,19 +108,13 @@ def read_tensor(blob: Blob, engine: Engine) -> torch.Tensor:
     return tensor
 
 
-# read(start, stop, out): bytes `start` to `stop` of the whole tensor, to the address `out`.
-ReadBytes = Callable[[int, int, int], None]
-
-_CHUNK = 1 << 21  # elements decoded at a time when only some of them are wanted
-
-
 def extent(size: Sequence[int], stride: Sequence[int]) -> int:
-    """How many elements lie from a view's first to its last."""
+    """Count the elements that lie from a view's first to its last."""
     return 0 if 0 in size else 1 + sum((n - 1) * step for n, step in zip(size, stride, strict=True))
 
 
 def read_view(read: ReadBytes, geometry: torch.Tensor) -> torch.Tensor:
-    """The contiguous values of a view. `geometry` gives its dtype, shape, strides and offset."""
+    """Decode a view, touching only the blocks that it lies in. `geometry` has its dtype, shape, strides and offset."""
     out = allocate(geometry.shape, geometry.dtype)
     if out.numel():
         bits = out.view(SAME_SIZE_INTEGER.get(out.element_size(), out.dtype))
@@ -130,6 +123,7 @@ def read_view(read: ReadBytes, geometry: torch.Tensor) -> torch.Tensor:
 
 
 def _fill(read: ReadBytes, out: torch.Tensor, stride: tuple[int, ...], offset: int) -> None:
+    """Decode a view into `out`. One that is not contiguous is cut along its widest stride, into small pieces."""
     span, unit = extent(out.shape, stride), out.element_size()
     axes = [axis for axis, size in enumerate(out.shape) if size > 1]
     if out.is_contiguous() and all(out.stride(axis) == stride[axis] for axis in axes):
@@ -148,11 +142,9 @@ def _fill(read: ReadBytes, out: torch.Tensor, stride: tuple[int, ...], offset: i
         out.copy_(whole.as_strided(out.shape, stride))
 
 
-_HEAD = 96  # bytes; enough for the headers up to rank 7
-_CODE = FIELDS.size + MAX_TIERS
+class _Headers(NamedTuple):
+    """What the headers of a blob and of its tiered root say."""
 
-
-class _Plan(NamedTuple):
     shape: tuple[int, ...]
     dtype: torch.dtype
     word: int
@@ -162,34 +154,42 @@ class _Plan(NamedTuple):
 
 
 def decode_in_one_call(start: int, size: int, engine: Engine, expected: object = None) -> torch.Tensor | None:
-    """The tensor of the `size`-byte blob at the address `start`, or None. `expected` is a (dtype, shape)."""
+    """Decode the `size`-byte blob at the address `start`, if its root is a tiered node. `expected` is a (dtype, shape).
+
+    This is a shortcut for the commonest case. A typical weight decodes in 150 microseconds, and the general parser
+    takes as long again. Here Python validates only the headers, whose few distinct values it remembers; the kernel
+    checks the checksums and the sizes as it goes. On any doubt it returns None, and `Blob` says what is wrong.
+    """
     if size < _HEAD:
         return None
     head = ctypes.string_at(start, _HEAD)
-    node = 8 + 8 * head[7]
+    version, rank = head[4], head[7]
+    node = 8 + 8 * rank
     code = node + NODE_HEADER.size
-    if code + _CODE > _HEAD or head[node] != Tiered.KIND or head[4] != Tiered.VERSION:
+    if code + _CODE > _HEAD or head[node] != Tiered.KIND or version != Tiered.VERSION:
         return None
-    plan = _plan(head[:node], head[code : code + _CODE])
+    headers = _parse_headers(head[:node], head[code : code + _CODE])
     pages = -(-size // (PAGE + 4))
     body, end = size - 4 * pages, code + int.from_bytes(head[node + 1 : code], "little")
-    # Blocks of constant bits are empty, so a damaged shape could otherwise ask for any amount of memory.
-    if plan is None or not 0 <= body - end < blobs.MAX_PADDING or body <= (pages - 1) * PAGE or 4 * plan.blocks > size:
+    if headers is None or not 0 <= body - end < blobs.MAX_PADDING or body <= (pages - 1) * PAGE:
         return None
-    if expected and expected != (plan.dtype, plan.shape):
+    if 4 * headers.blocks > size:  # blocks can be empty, so a damaged shape could otherwise ask for any memory
+        return None
+    if expected and expected != (headers.dtype, headers.shape):
         return None
     try:
-        tensor = allocate(plan.shape, plan.dtype)
+        tensor = allocate(headers.shape, headers.dtype)
     except PtwmError:
         return None
-    per_item = max(-(-plan.blocks // engine.threads), 2)
-    job = WholeBlob._make((*plan.fixed, start, body, end, per_item, tensor.data_ptr()))
-    scratch = TIER_SCRATCH + 8 * per_item + 8
-    return None if engine.run(jobs.DECODE_WHOLE, plan.word, job, -(-plan.blocks // per_item), scratch) else tensor
+    per_item = max(-(-headers.blocks // engine.threads), 2)
+    job = WholeBlob._make((*headers.fixed, start, body, end, per_item, tensor.data_ptr()))
+    scratch = TIER_SCRATCH + 8 * (per_item + 1)  # and the bounds of an item's blocks
+    has_failed = engine.run(jobs.DECODE_WHOLE, headers.word, job, -(-headers.blocks // per_item), scratch)
+    return None if has_failed else tensor
 
 
 @functools.lru_cache(1024)
-def _plan(header: bytes, code: bytes) -> _Plan | None:
+def _parse_headers(header: bytes, code: bytes) -> _Headers | None:
     try:
         _, element, shape, size = blobs.parse_header(header)
         fields, masks, widths = check_code(code, element.size)
@@ -199,4 +199,4 @@ def _plan(header: bytes, code: bytes) -> _Plan | None:
     length, widths_at = size // fields.word, len(header) + NODE_HEADER.size + FIELDS.size
     packed, sizes_at = int.from_bytes(widths, "little"), widths_at + MAX_TIERS + palette_size(widths)
     fixed = masks.buffer_info()[0], packed, length, widths_at + MAX_TIERS, sizes_at
-    return _Plan(shape, dtype, fields.word, -(-length // TIER_BLOCK), fixed, masks) if length else None
+    return _Headers(shape, dtype, fields.word, -(-length // TIER_BLOCK), fixed, masks) if length else None

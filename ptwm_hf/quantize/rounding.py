@@ -14,7 +14,7 @@ from typing import NamedTuple
 import torch
 
 from ptwm_hf.codec.blob import encode_levels
-from ptwm_hf.codec.levels import CENTRE_LIMIT, LARGEST_LEVEL, STEP_LIMIT, Band, Levels, band_rows
+from ptwm_hf.codec.levels import LARGEST_LEVEL, SCALE_LIMIT, SHIFT_LIMIT, Band, Levels, band_rows
 from ptwm_hf.codec.native.engine import Engine
 from ptwm_hf.codec.nodes.node import windows
 from ptwm_hf.quantize.scratch import Scratch, ScratchBlob
@@ -65,7 +65,7 @@ def rounded(values: torch.Tensor, rows: torch.Tensor, feedback: Feedback, base_s
     wanted = (base_step * feedback.unit * rows.rsqrt()).maximum(exact.abs().amax(1) * (16 / LARGEST_LEVEL))
     # Rows move to the next step one after another as the base step grows, so that the size has no jumps.
     thresholds = (torch.arange(len(rows), device=rows.device) + 0.5) / len(rows)
-    row_steps = _shortened(wanted, thresholds).clamp(1 / STEP_LIMIT, STEP_LIMIT)
+    row_steps = _shortened(wanted, thresholds).clamp(1 / SCALE_LIMIT, SCALE_LIMIT)
     exact /= row_steps[:, None]
     if centres := _centres(exact):
         exact.addcmul_(centres[0][:, None], centres[1], value=-1)
@@ -75,7 +75,7 @@ def rounded(values: torch.Tensor, rows: torch.Tensor, feedback: Feedback, base_s
     # A row that would vanish keeps its largest weight: DoRA and weight norm divide by a row's length.
     lost = (~levels.any(1) & (peaks > 0) & (centres[0] == 0 if centres else True)).nonzero()[:, 0]
     levels[lost, places[lost]] = signs[lost]
-    row_steps[lost] = _shortened(row_steps[lost] * peaks[lost]).clamp(1 / STEP_LIMIT, STEP_LIMIT)
+    row_steps[lost] = _shortened(row_steps[lost] * peaks[lost]).clamp(1 / SCALE_LIMIT, SCALE_LIMIT)
     integers = levels.clamp_(-LARGEST_LEVEL, LARGEST_LEVEL).int()
     return Band(integers, row_steps, feedback.column_steps, *centres)
 
@@ -118,13 +118,13 @@ def _centres(exact: torch.Tensor) -> tuple[torch.Tensor, ...]:
         return ()
     rows = exact @ (direction / widths)
     balance = (columns.square().mean() / rows.square().mean()) ** 0.25
-    centres = (_shortened(part).clamp(-CENTRE_LIMIT, CENTRE_LIMIT) for part in (rows * balance, columns / balance))
+    centres = (_shortened(part).clamp(-SHIFT_LIMIT, SHIFT_LIMIT) for part in (rows * balance, columns / balance))
     return tuple(part.where(part.abs() >= 1 / 64, 0) for part in centres)
 
 
 def _column_steps(wanted: torch.Tensor) -> tuple[torch.Tensor, float]:
     unit = float(wanted.median())
-    return _shortened(wanted / unit).clamp(1 / STEP_LIMIT, STEP_LIMIT), unit
+    return _shortened(wanted / unit).clamp(1 / SCALE_LIMIT, SCALE_LIMIT), unit
 
 
 def _shortened(factors: torch.Tensor, thresholds: torch.Tensor | float = 0.5) -> torch.Tensor:

@@ -69,7 +69,7 @@ def unpack_features(features: Any, quantize_bits: int = 4, save_bits: int = 8) -
     if (
         not words.ndim
         or words.dtype.kind not in "iu"
-        or (words.size and not 0 <= int(words.min()) <= int(words.max()) < 1 << save_bits)
+        or (words.size and not 0 <= int(words.min()) <= int(words.max()) < (1 << save_bits))
     ):
         raise ValueError(f"packed features must have an axis, and be unsigned words of {save_bits} bits")
     levels = (words.astype(np.uint64)[..., None] >> shifts) & ((1 << quantize_bits) - 1)

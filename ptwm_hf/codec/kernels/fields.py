@@ -29,7 +29,7 @@ from ptwm_hf.codec.language.memory import (
 from ptwm_hf.codec.language.vector import bits, differs, load_bytes, load_flags, repeat_byte, store, to_bytes, where
 
 # Bytes prefetched in each round of a decoder's loops. A block takes about 2.3 rounds for each group of 85 bytes,
-# and memory is fastest when it is asked at an even pace.
+# and memory is fastest when it is asked at an even pace. Without that, a product from memory takes twice as long.
 PACE = 37
 _AHEAD = 4096  # how far ahead the input is prefetched, in bytes
 read_masks = record_reader(FieldMasks)
@@ -37,7 +37,7 @@ interleave = v.shuffler([i // 2 + 64 * (i % 2) for i in range(128)])
 
 
 def splitter(size: int, vectorised: bool) -> Any:
-    """`split(masks, words, count, symbols, raw, lost, spare)`.
+    """Make `split(masks, words, count, symbols, raw, lost, spare)`.
 
     Sets a bit in `lost` for each word that the fields cannot hold, and returns non-zero if there was
     one. `spare` has room for one group of words.
@@ -48,7 +48,7 @@ def splitter(size: int, vectorised: bool) -> Any:
     @routine
     def split(f: FieldMasks, words: int, count: int, symbols: int, raw: int, lost: int, spare: int) -> int:
         whole, any_lost = count >> 6, 0
-        for part in range(1 + groups_of(count) - whole):
+        for part in range(1 + groups_of(count) - whole):  # the whole groups, and then any rest, padded in `spare`
             first = part * whole
             if part:
                 for i in range(64):
@@ -63,13 +63,13 @@ def splitter(size: int, vectorised: bool) -> Any:
     return split
 
 
-def joiner(size: int, vectorised: bool, turned: bool = False) -> Any:
-    """`join(masks, symbols, raw, groups, words, ahead, streaming)`.
+def joiner(size: int, vectorised: bool, rotated: bool = False) -> Any:
+    """Make `join(masks, symbols, raw, groups, words, ahead, streaming)`.
 
     Memory from `ahead` on will be wanted next. With `streaming`, the words may bypass the cache, and the caller
-    ends with a `fence`. With `turned`, bfloat16's symbols come from `turn`.
+    ends with a `fence`. With `rotated`, bfloat16's symbols come from `rotate_right`.
     """
-    return _vector_join(size, turned) if vectorised else _scalar_join(size)
+    return _vector_join(size, rotated) if vectorised else _scalar_join(size)
 
 
 def _vector_split(size: int) -> Any:
@@ -84,7 +84,7 @@ def _vector_split(size: int) -> Any:
                 prefetch(words + 128 * g + _AHEAD + 64)
                 word = load_words(words + 128 * g)
                 store(symbols + 64 * g, to_bytes(word >> 7))
-                store(raw + 64 * g, to_bytes(word & 0x7F | word >> 8 & 0x80))
+                store(raw + 64 * g, to_bytes((word & 0x7F) | ((word >> 8) & 0x80)))
             return 0
         any_lost, byte_planes = 0, f.raw_bits >> 3
         for g in range(groups):
@@ -93,14 +93,14 @@ def _vector_split(size: int) -> Any:
             put64(lost, g, lost_here)
             any_lost |= lost_here
             store(symbols + 64 * g, to_bytes(word >> f.symbol_shift) & f.symbol_mask)
-            value = word >> f.low_shift & f.low_mask | (word >> f.high_shift & f.high_mask) << f.low_bits
+            value = ((word >> f.low_shift) & f.low_mask) | (((word >> f.high_shift) & f.high_mask) << f.low_bits)
             for plane in range(byte_planes):
-                store(raw, to_bytes(value >> 8 * plane))
+                store(raw, to_bytes(value >> (8 * plane)))
                 raw += 64
             if f.raw_bits & 7:
-                rest = to_bytes(value >> 8 * byte_planes)
+                rest = to_bytes(value >> (8 * byte_planes))
                 for plane in range(f.raw_bits & 7):
-                    put64(raw, 0, bits(differs(rest & 1 << plane, 0)))
+                    put64(raw, 0, bits(differs(rest & (1 << plane), 0)))
                     raw += 8
         return any_lost
 
@@ -120,13 +120,13 @@ def _scalar_split(size: int) -> Any:
                 word = get_word(words, 64 * g + lane) - f.constant
                 if word & f.lost_mask:
                     lost_here |= 1 << lane
-                put8(symbols, 64 * g + lane, word >> f.symbol_shift & f.symbol_mask)
-                value = word >> f.low_shift & f.low_mask | (word >> f.high_shift & f.high_mask) << f.low_bits
+                put8(symbols, 64 * g + lane, (word >> f.symbol_shift) & f.symbol_mask)
+                value = ((word >> f.low_shift) & f.low_mask) | (((word >> f.high_shift) & f.high_mask) << f.low_bits)
                 for plane in range(byte_planes):
-                    put8(raw, 64 * plane + lane, value >> 8 * plane)
+                    put8(raw, 64 * plane + lane, value >> (8 * plane))
                 for plane in range(f.raw_bits & 7):
-                    bit = value >> (8 * byte_planes + plane) & 1
-                    put64(bit_planes, plane, get64(bit_planes, plane) | bit << lane)
+                    bit = (value >> (8 * byte_planes + plane)) & 1
+                    put64(bit_planes, plane, get64(bit_planes, plane) | (bit << lane))
             put64(lost, g, lost_here)
             any_lost |= lost_here
             raw += 8 * f.raw_bits
@@ -136,24 +136,25 @@ def _scalar_split(size: int) -> Any:
 
 
 @routine
-def turn(exponents: Any) -> Any:
-    """Each byte rotated right by one bit. Done to a palette, it spares every weight two shifts."""
-    return exponents >> 1 | exponents << 7
+def rotate_right(exponents: Any) -> Any:
+    """Rotate each byte right by one bit. Done to a palette, it spares every weight two shifts."""
+    return (exponents >> 1) | (exponents << 7)
 
 
 @routine
 def top_bits() -> Any:
+    """Return 0x80 in every lane, for `bfloat16_bytes`. Call it before a loop."""
     return repeat_byte(opaque(0x80))
 
 
 @routine
-def bfloat16_bytes(turned: Any, raw: Any, top: Any) -> Any:
-    """The low and the high bytes of 64 bfloat16 values: the sign and the exponent's last bit change places."""
-    unlike = (turned ^ raw) & top
-    return raw ^ unlike, turned ^ unlike
+def bfloat16_bytes(rotated: Any, raw: Any, top: Any) -> Any:
+    """Return the low and high bytes of 64 bfloat16 values. The sign and the exponent's last bit change places."""
+    unlike = (rotated ^ raw) & top
+    return raw ^ unlike, rotated ^ unlike
 
 
-def _vector_join(size: int, turned: bool) -> Any:
+def _vector_join(size: int, rotated: bool) -> Any:
     widen, repeat_word = v.resizer(v.UNSIGNED[size]), v.repeater(v.UNSIGNED[size], 64)
 
     @routine
@@ -165,28 +166,30 @@ def _vector_join(size: int, turned: bool) -> Any:
 
     @routine
     def join(f: FieldMasks, symbols: int, raw: int, groups: int, words: int, ahead: int, streaming: int) -> None:
-        top, past_cache = top_bits(), streaming != 0 and words & 63 == 0
+        top, past_cache = top_bits(), streaming != 0 and (words & 63) == 0
         if size == 2 and f.is_bfloat16:
             for g in range(groups):
                 prefetch(ahead + PACE * g)
                 exponents = load_bytes(symbols + 64 * g)
-                low, high = bfloat16_bytes(exponents if turned else turn(exponents), load_bytes(raw + 64 * g), top)
+                low, high = bfloat16_bytes(
+                    exponents if rotated else rotate_right(exponents), load_bytes(raw + 64 * g), top
+                )
                 put(words + 128 * g, interleave(low, high), past_cache)
             return
         byte_planes = f.raw_bits >> 3
         for g in range(groups):
             value = repeat_word(0)
             for plane in range(byte_planes):
-                value = value | widen(load_bytes(raw)) << 8 * plane
+                value = value | (widen(load_bytes(raw)) << (8 * plane))
                 raw += 64
             if f.raw_bits & 7:
                 rest = repeat_byte(0)
                 for plane in range((f.raw_bits & 7) - 1, -1, -1):
                     rest = rest + rest - where(load_flags(raw + 8 * plane), 255, repeat_byte(0))
                 raw += 8 * (f.raw_bits & 7)
-                value = value | widen(rest) << 8 * byte_planes
+                value = value | (widen(rest) << (8 * byte_planes))
             symbol = widen(load_bytes(symbols + 64 * g) & f.symbol_mask) << f.symbol_shift
-            outer = (value & f.low_mask) << f.low_shift | (value >> f.low_bits) << f.high_shift
+            outer = ((value & f.low_mask) << f.low_shift) | ((value >> f.low_bits) << f.high_shift)
             put(words + g * 64 * size, (symbol | outer) + f.constant, past_cache)
 
     return join
@@ -202,11 +205,11 @@ def _scalar_join(size: int) -> Any:
             group, lane = raw + (i >> 6) * 8 * f.raw_bits, i & 63
             value = 0
             for plane in range(byte_planes):
-                value |= get8(group, 64 * plane + lane) << 8 * plane
+                value |= get8(group, 64 * plane + lane) << (8 * plane)
             for plane in range(f.raw_bits & 7):
-                value |= (get64(group + 64 * byte_planes, plane) >> lane & 1) << (8 * byte_planes + plane)
+                value |= ((get64(group + 64 * byte_planes, plane) >> lane) & 1) << (8 * byte_planes + plane)
             symbol = (get8(symbols, i) & f.symbol_mask) << f.symbol_shift
-            outer = (value & f.low_mask) << f.low_shift | (value >> f.low_bits & f.high_mask) << f.high_shift
+            outer = ((value & f.low_mask) << f.low_shift) | (((value >> f.low_bits) & f.high_mask) << f.high_shift)
             put_word(words, i, (symbol | outer) + f.constant)
 
     return join

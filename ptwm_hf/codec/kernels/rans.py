@@ -6,7 +6,12 @@ Each word has a context byte. Its low bits choose the frequency table, and the c
 word's symbol minus the context, so one table serves rows and columns of any scale. A word that the
 fields cannot hold, or whose symbol has no frequency, is coded as anything and patched afterwards.
 
-The decoder works on a copy of the 16-bit words, in room for the most that any stream can consume.
+Word i belongs to state i % 64. The encoder goes from the last word to the first, and its stream grows downwards.
+Tables are read by single loads: gather instructions were slower on AMD's Zen 3 to 5, and NEON has none.
+
+Invariants. Every state is at least 2**16 between words, and exactly that before the encoder's first and after the
+decoder's last. The decoder works on a copy of the 16-bit words, in room for the most that any stream can consume, and
+refuses a block unless it consumed exactly its own. `jobs` has the layout of the scratch memory.
 """
 
 from typing import Any
@@ -17,7 +22,16 @@ from ptwm_hf.codec import jobs
 from ptwm_hf.codec.jobs import (
     RANS_BITS,
     RANS_BLOCK,
+    RANS_CONTEXTS,
+    RANS_INDICES,
     RANS_LANES,
+    RANS_PATCHED,
+    RANS_SPARE,
+    RANS_STATES,
+    RANS_STREAM,
+    RANS_STREAM_END,
+    RANS_SYMBOLS,
+    RANS_WORDS,
     Decode,
     RansCount,
     RansEncode,
@@ -58,17 +72,10 @@ _SLOT_MASK = (1 << RANS_BITS) - 1
 _LOWEST_STATE = 1 << 16
 _STATE_BYTES = 4 * RANS_LANES
 
-# Scratch memory.
-_STATES, _INDICES, _SPARE, _LOST = 0, 256, 512, 1024
-_CONTEXTS = _LOST + RANS_BLOCK // 8
-_SYMBOLS = _CONTEXTS + RANS_BLOCK
-_STREAM = _SYMBOLS + RANS_BLOCK + 64
-_STREAM_END = _STREAM + 2 * RANS_BLOCK
-_WORDS = _STREAM_END + 128
-
 
 @routine
 def _fill_contexts(s: RansStream, first: int, count: int, out: int) -> None:
+    """Write the context bytes of `count` words from `first` on, padded with zeros to whole groups."""
     filled = 0
     if s.contexts:
         move(out, s.contexts + first, count)
@@ -84,68 +91,75 @@ def _fill_contexts(s: RansStream, first: int, count: int, out: int) -> None:
 
 
 @routine
-def _lanes(i: int) -> int:
-    """Where the lanes of word `i` on lie among the states, and among their indices."""
-    return 4 * (i & RANS_LANES - 1)
+def _lane_offset(i: int) -> int:
+    """Return where the lanes of the words from `i` on lie among the states, and their indices."""
+    return 4 * (i & (RANS_LANES - 1))
 
 
 @routine
-def _look_ahead(s: RansStream, x: Any, i: int, scratch: int) -> None:
+def _prepare_decoding(s: RansStream, x: Any, i: int, scratch: int) -> None:
     """Note which table entries the words from `i` on will need."""
-    context = _to_states(_load_lane_bytes(scratch + _CONTEXTS + i))
-    store(scratch + _INDICES + _lanes(i), (context & s.table_mask) << RANS_BITS | x & _SLOT_MASK)
+    context = _to_states(_load_lane_bytes(scratch + RANS_CONTEXTS + i))
+    store(scratch + RANS_INDICES + _lane_offset(i), ((context & s.table_mask) << RANS_BITS) | (x & _SLOT_MASK))
 
 
 # A decoding entry is (frequency - 1) << 20 | (slot - start) << 8 | symbol.
 @routine
-def _vector_pull(s: RansStream, count: int, scratch: int) -> int:
-    """Decode `count` symbols, updating the states. Returns how far the stream was read."""
-    at = scratch + _STREAM
+def _vector_decode(s: RansStream, count: int, scratch: int) -> int:
+    """Decode `count` symbols, updating the states. Return how far the stream was read."""
+    at = scratch + RANS_STREAM
     for i in range(0, RANS_LANES, _STEP):
-        _look_ahead(s, _load_states(scratch + _STATES + 4 * i), i, scratch)
+        _prepare_decoding(s, _load_states(scratch + RANS_STATES + 4 * i), i, scratch)
     for i in range(0, count, _STEP):
-        x, entry = _load_states(scratch + _STATES + _lanes(i)), gather(s.table, scratch + _INDICES + _lanes(i))
-        store(scratch + _SYMBOLS + i, to_bytes(entry) + _load_lane_bytes(scratch + _CONTEXTS + i))
-        x = ((entry >> 20) + 1) * (x >> RANS_BITS) + (entry >> 8 & _SLOT_MASK)
-        at = v.refill(x, at, scratch + _STATES + _lanes(i))
-        _look_ahead(s, _load_states(scratch + _STATES + _lanes(i)), i + RANS_LANES, scratch)
+        x, entry = (
+            _load_states(scratch + RANS_STATES + _lane_offset(i)),
+            gather(s.table, scratch + RANS_INDICES + _lane_offset(i)),
+        )
+        store(scratch + RANS_SYMBOLS + i, to_bytes(entry) + _load_lane_bytes(scratch + RANS_CONTEXTS + i))
+        x = ((entry >> 20) + 1) * (x >> RANS_BITS) + ((entry >> 8) & _SLOT_MASK)
+        at = v.refill(x, at, scratch + RANS_STATES + _lane_offset(i))
+        _prepare_decoding(s, _load_states(scratch + RANS_STATES + _lane_offset(i)), i + RANS_LANES, scratch)
     return at
 
 
 @routine
-def _scalar_pull(s: RansStream, count: int, scratch: int) -> int:
-    at = scratch + _STREAM
+def _scalar_decode(s: RansStream, count: int, scratch: int) -> int:
+    at = scratch + RANS_STREAM
     for i in range(count):
-        x, context = get32(scratch + _STATES, i % RANS_LANES), get8(scratch + _CONTEXTS, i)
-        entry = get32(s.table, (context & s.table_mask) << RANS_BITS | x & _SLOT_MASK)
-        put8(scratch + _SYMBOLS, i, entry + context)
-        x = ((entry >> 20) + 1) * (x >> RANS_BITS) + (entry >> 8 & _SLOT_MASK)
+        x, context = get32(scratch + RANS_STATES, i % RANS_LANES), get8(scratch + RANS_CONTEXTS, i)
+        entry = get32(s.table, ((context & s.table_mask) << RANS_BITS) | (x & _SLOT_MASK))
+        put8(scratch + RANS_SYMBOLS, i, entry + context)
+        x = ((entry >> 20) + 1) * (x >> RANS_BITS) + ((entry >> 8) & _SLOT_MASK)
         if x < _LOWEST_STATE:
-            x = x << 16 | get16(at, 0)
+            x = (x << 16) | get16(at, 0)
             at += 2
-        put32(scratch + _STATES, i % RANS_LANES, x)
+        put32(scratch + RANS_STATES, i % RANS_LANES, x)
     return at
 
 
 @routine
-def _look_back(s: RansStream, i: int, scratch: int) -> None:
-    context = _load_lane_bytes(scratch + _CONTEXTS + i)
-    symbol = _to_states(_load_lane_bytes(scratch + _SYMBOLS + i) - context)
-    store(scratch + _INDICES + _lanes(i), (_to_states(context) & s.table_mask) << 8 | symbol)
+def _prepare_encoding(s: RansStream, i: int, scratch: int) -> None:
+    """Note which table entries the words from `i` on will need."""
+    context = _load_lane_bytes(scratch + RANS_CONTEXTS + i)
+    symbol = _to_states(_load_lane_bytes(scratch + RANS_SYMBOLS + i) - context)
+    store(scratch + RANS_INDICES + _lane_offset(i), ((_to_states(context) & s.table_mask) << 8) | symbol)
 
 
 # An encoding entry is needs_patch << 31 | frequency << 16 | start.
 @routine
-def _vector_push(s: RansStream, count: int, scratch: int) -> int:
-    """Encode `count` symbols, last first, and mark those to patch. Returns where the stream starts."""
-    at = scratch + _STREAM_END
+def _vector_encode(s: RansStream, count: int, scratch: int) -> int:
+    """Encode `count` symbols, last first, and mark those to patch. Return where the stream starts."""
+    at = scratch + RANS_STREAM_END
     for i in range(count - RANS_LANES, count, _STEP):
-        _look_back(s, i, scratch)
+        _prepare_encoding(s, i, scratch)
     for i in range(count - _STEP, -1, -_STEP):
-        x, entry = _load_states(scratch + _STATES + _lanes(i)), gather(s.table, scratch + _INDICES + _lanes(i))
-        _look_back(s, i - RANS_LANES, scratch)
-        put16(scratch + _LOST, i >> 4, get16(scratch + _LOST, i >> 4) | bits(v.differs(entry >> 31, 0)))
-        frequency = entry >> 16 & 0x1FFF
+        x, entry = (
+            _load_states(scratch + RANS_STATES + _lane_offset(i)),
+            gather(s.table, scratch + RANS_INDICES + _lane_offset(i)),
+        )
+        _prepare_encoding(s, i - RANS_LANES, scratch)
+        put16(scratch + RANS_PATCHED, i >> 4, get16(scratch + RANS_PATCHED, i >> 4) | bits(v.differs(entry >> 31, 0)))
+        frequency = (entry >> 16) & 0x1FFF
         fits = below(x >> 20, frequency)
         mask = bits(fits) ^ 0xFFFF
         # The stream grows downwards, so what the store spills past the new words has to be put back.
@@ -156,39 +170,39 @@ def _vector_push(s: RansStream, count: int, scratch: int) -> int:
         x = where(fits, x, x >> 16)
         quotient = v.rough_quotient(x, frequency)
         remainder = x - quotient * frequency  # its sign, and that of its excess, say which way the quotient is off
-        quotient = quotient + 1 - (remainder >> 31) - (remainder - frequency >> 31)
+        quotient = quotient + 1 - (remainder >> 31) - ((remainder - frequency) >> 31)
         x = x + (quotient << RANS_BITS) - quotient * frequency + (entry & _SLOT_MASK)
-        store(scratch + _STATES + _lanes(i), x)
+        store(scratch + RANS_STATES + _lane_offset(i), x)
     return at
 
 
 @routine
-def _scalar_push(s: RansStream, count: int, scratch: int) -> int:
-    at = scratch + _STREAM_END
+def _scalar_encode(s: RansStream, count: int, scratch: int) -> int:
+    at = scratch + RANS_STREAM_END
     for i in range(count - 1, -1, -1):
-        x, context = get32(scratch + _STATES, i % RANS_LANES), get8(scratch + _CONTEXTS, i)
-        entry = get32(s.table, (context & s.table_mask) << 8 | (get8(scratch + _SYMBOLS, i) - context) & 255)
-        put32(scratch + _LOST, i >> 5, get32(scratch + _LOST, i >> 5) | (entry >> 31) << (i & 31))
-        frequency = entry >> 16 & 0x1FFF
-        if x >> 20 >= frequency:
+        x, context = get32(scratch + RANS_STATES, i % RANS_LANES), get8(scratch + RANS_CONTEXTS, i)
+        entry = get32(s.table, ((context & s.table_mask) << 8) | ((get8(scratch + RANS_SYMBOLS, i) - context) & 255))
+        put32(scratch + RANS_PATCHED, i >> 5, get32(scratch + RANS_PATCHED, i >> 5) | ((entry >> 31) << (i & 31)))
+        frequency = (entry >> 16) & 0x1FFF
+        if (x >> 20) >= frequency:
             at -= 2
             put16(at, 0, x)
             x >>= 16
-        x = (x // frequency << RANS_BITS) + x % frequency + (entry & _SLOT_MASK)
-        put32(scratch + _STATES, i % RANS_LANES, x)
+        x = ((x // frequency) << RANS_BITS) + x % frequency + (entry & _SLOT_MASK)
+        put32(scratch + RANS_STATES, i % RANS_LANES, x)
     return at
 
 
 @routine
 def _build_table(job: RansTable, item: int, scratch: int) -> int:
-    """Fails unless the table's frequencies fill its slots exactly."""
-    table, start = job.out + (4 * item << RANS_BITS), 0
+    """Build one decoding table. It fails unless the frequencies fill its slots exactly."""
+    table, start = job.out + ((4 * item) << RANS_BITS), 0
     for symbol in range(256):
-        frequency = get8(job.low, 256 * item + symbol) | get8(job.high, 256 * item + symbol) << 8
+        frequency = get8(job.low, 256 * item + symbol) | (get8(job.high, 256 * item + symbol) << 8)
         if start + frequency > _SLOT_MASK + 1:
             return 1
         for i in range(frequency):
-            put32(table + 4 * start, i, (frequency - 1) << 20 | i << 8 | symbol)
+            put32(table + 4 * start, i, ((frequency - 1) << 20) | (i << 8) | symbol)
         start += frequency
     return 0 if start == _SLOT_MASK + 1 else 1
 
@@ -196,17 +210,21 @@ def _build_table(job: RansTable, item: int, scratch: int) -> int:
 def kernels(variant: str, vectorised: bool) -> dict[jobs.Kernel, Any]:
     size = int(variant)
     split, join = fields.splitter(size, vectorised), fields.joiner(size, vectorised)
-    pull, push = (_vector_pull, _vector_push) if vectorised else (_scalar_pull, _scalar_push)
+    decode_symbols, encode_symbols = (
+        (_vector_decode, _vector_encode) if vectorised else (_scalar_decode, _scalar_encode)
+    )
     get_word, put_word = reader(size), writer(size)
 
     @routine
     def prepare(s: RansStream, words: int, block: int, most: int, scratch: int) -> int:
-        """Put a block's symbols, raw bits and contexts in scratch. Returns its number of words."""
+        """Put a block's symbols, raw bits and contexts in scratch. Return its number of words."""
         first = block * RANS_BLOCK
         count, source = min(most, s.length - first), words + first * size
         f = read_masks(s.masks)
-        split(f, source, count, scratch + _SYMBOLS, scratch + _WORDS, scratch + _LOST, scratch + _SPARE)
-        _fill_contexts(s, first, count, scratch + _CONTEXTS)
+        split(
+            f, source, count, scratch + RANS_SYMBOLS, scratch + RANS_WORDS, scratch + RANS_PATCHED, scratch + RANS_SPARE
+        )
+        _fill_contexts(s, first, count, scratch + RANS_CONTEXTS)
         return count
 
     @routine
@@ -216,11 +234,11 @@ def kernels(variant: str, vectorised: bool) -> dict[jobs.Kernel, Any]:
         for block in range(first, min(first + job.blocks_per_item, (s.length + RANS_BLOCK - 1) // RANS_BLOCK)):
             count = prepare(s, job.words, block, job.most, scratch)
             for i in range(count):  # apart from the counting, so that this loop is vectorised
-                context = get8(scratch + _CONTEXTS, i)
-                symbol = (get8(scratch + _SYMBOLS, i) - context) & 255
-                put16(scratch + _STREAM, i, (context & s.table_mask) << 8 | symbol)
+                context = get8(scratch + RANS_CONTEXTS, i)
+                symbol = (get8(scratch + RANS_SYMBOLS, i) - context) & 255
+                put16(scratch + RANS_STREAM, i, ((context & s.table_mask) << 8) | symbol)
             for i in range(count):
-                entry = get16(scratch + _STREAM, i)
+                entry = get16(scratch + RANS_STREAM, i)
                 put64(counts, entry, get64(counts, entry) + 1)
         return 0
 
@@ -230,12 +248,12 @@ def kernels(variant: str, vectorised: bool) -> dict[jobs.Kernel, Any]:
         count = prepare(s, job.words, block, RANS_BLOCK, scratch)
         groups, patches = groups_of(count), 0
         for lane in range(RANS_LANES):
-            put32(scratch + _STATES, lane, _LOWEST_STATE)
-        stream = push(s, 64 * groups, scratch)
+            put32(scratch + RANS_STATES, lane, _LOWEST_STATE)
+        stream = encode_symbols(s, 64 * groups, scratch)
         for g in range(groups):
-            if get64(scratch + _LOST, g):
+            if get64(scratch + RANS_PATCHED, g):
                 for i in range(64 * g, min(64 * g + 64, count)):
-                    if get64(scratch + _LOST, g) >> (i & 63) & 1:
+                    if (get64(scratch + RANS_PATCHED, g) >> (i & 63)) & 1:
                         put32(slot + 4, patches, i)
                         patches += 1
         put32(slot, 0, patches)
@@ -243,9 +261,9 @@ def kernels(variant: str, vectorised: bool) -> dict[jobs.Kernel, Any]:
         for i in range(patches):
             put_word(at, i, get_word(job.words, block * RANS_BLOCK + get32(slot + 4, i)))
         at += size * patches
-        raw_size, stream_size = groups * 8 * read_masks(s.masks).raw_bits, scratch + _STREAM_END - stream
-        move(at, scratch + _WORDS, raw_size)
-        move(at + raw_size, scratch + _STATES, _STATE_BYTES)
+        raw_size, stream_size = groups * 8 * read_masks(s.masks).raw_bits, scratch + RANS_STREAM_END - stream
+        move(at, scratch + RANS_WORDS, raw_size)
+        move(at + raw_size, scratch + RANS_STATES, _STATE_BYTES)
         move(at + raw_size + _STATE_BYTES, stream, stream_size)
         put32(job.sizes, item, at + raw_size + _STATE_BYTES + stream_size - slot)
         return 0
@@ -264,18 +282,18 @@ def kernels(variant: str, vectorised: bool) -> dict[jobs.Kernel, Any]:
         stream_size = end - states - _STATE_BYTES
         if stream_size < 0 or stream_size > 128 * groups:
             return 1
-        move(scratch + _STATES, states, _STATE_BYTES)
-        move(scratch + _STREAM, states + _STATE_BYTES, stream_size)
-        _fill_contexts(s, first, count, scratch + _CONTEXTS)
-        if pull(s, 64 * groups, scratch) != scratch + _STREAM + stream_size:
+        move(scratch + RANS_STATES, states, _STATE_BYTES)
+        move(scratch + RANS_STREAM, states + _STATE_BYTES, stream_size)
+        _fill_contexts(s, first, count, scratch + RANS_CONTEXTS)
+        if decode_symbols(s, 64 * groups, scratch) != scratch + RANS_STREAM + stream_size:
             return 1
         for lane in range(RANS_LANES):
-            if get32(scratch + _STATES, lane) != _LOWEST_STATE:
+            if get32(scratch + RANS_STATES, lane) != _LOWEST_STATE:
                 return 1
         start, stop = max(job.start, first), min(job.stop, first + count)
         out, direct = job.out + (start - job.start) * size, stop - start == 64 * groups
-        words = out if direct else scratch + _WORDS
-        join(f, scratch + _SYMBOLS, raw, groups, words, end, 0)
+        words = out if direct else scratch + RANS_WORDS
+        join(f, scratch + RANS_SYMBOLS, raw, groups, words, end, 0)
         for i in range(patches):
             position = get32(at + 4, i)
             if position >= count:
@@ -289,9 +307,9 @@ def kernels(variant: str, vectorised: bool) -> dict[jobs.Kernel, Any]:
     def sum_scales(job: Scales, item: int, scratch: int) -> int:
         """Sum the symbols of each row and column. They are logarithms, so tiny ones are raised to a floor."""
         f, first = read_masks(job.masks), item * job.rows_per_item
-        sums, magnitude = job.column_sums + 4 * item * job.columns, (1 << 8 * size - 1) - 1
+        sums, magnitude = job.column_sums + 4 * item * job.columns, (1 << (8 * size - 1)) - 1
         # The masks and casts let LLVM work in 32-bit lanes.
-        shift = f.symbol_shift & 8 * size - 1
+        shift = f.symbol_shift & (8 * size - 1)
         lowest, floor = types.int32((f.constant & magnitude) >> shift), types.int32(job.floor)
         for row in range(first, min(first + job.rows_per_item, job.rows)):
             words, total = job.words + row * job.columns * size, types.uint32(0)

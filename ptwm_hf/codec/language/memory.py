@@ -11,6 +11,7 @@ from numba.extending import intrinsic, register_jitable
 I8, I32, I64 = ir.IntType(8), ir.IntType(32), ir.IntType(64)
 INT = types.int64
 
+# Marks a function as part of a kernel. It is inlined, and may use no Python object.
 routine: Callable[[Callable[..., Any]], Any] = register_jitable(_nrt=False, error_model="numpy", forceinline=True)
 
 
@@ -25,7 +26,7 @@ def pointer(builder: Any, address: Any, element: Any, index: Any = None) -> Any:
 
 
 def reader(size: int) -> Any:
-    """`read(address, i)`: element i of an array of unsigned `size`-byte integers, at any alignment."""
+    """Make `read(address, i)`: element i of an array of unsigned `size`-byte integers, at any alignment."""
     element = ir.IntType(8 * size)
 
     @intrinsic
@@ -36,7 +37,7 @@ def reader(size: int) -> Any:
 
 
 def writer(size: int) -> Any:
-    """`write(address, i, value)`: the counterpart of `reader`; keeps the low `size` bytes."""
+    """Make `write(address, i, value)`: the counterpart of `reader`; keeps the low `size` bytes."""
     element = ir.IntType(8 * size)
 
     @intrinsic
@@ -54,7 +55,7 @@ put8, put16, put32, put64 = map(writer, (1, 2, 4, 8))
 
 
 def record_reader(record: Any) -> Any:
-    """`read(address)`: the NamedTuple `record`, from consecutive 64-bit integers."""
+    """Make `read(address)`: the NamedTuple `record`, from consecutive 64-bit integers."""
     size = len(record._fields)
     result = types.NamedUniTuple(INT, size, record)
 
@@ -83,7 +84,7 @@ def fill(_: Any, target: Any, byte: Any, size: Any) -> Any:
 
 @intrinsic
 def prefetch(_: Any, address: Any) -> Any:
-    """A hint that never faults, whatever the address."""
+    """Ask for the memory at `address` to be cached. It never faults, whatever the address."""
 
     def emit(c: Any, b: Any, s: Any, a: Any) -> None:
         call(b, "llvm.prefetch.p0", ir.VoidType(), pointer(b, a[0], I8), I32(0), I32(3), I32(1))
@@ -105,7 +106,7 @@ def fetch_add(_: Any, address: Any, value: Any) -> Any:
 
 
 @intrinsic
-def ask(_: Any, function: Any) -> Any:
+def call_c(_: Any, function: Any) -> Any:
     """Call the C function `int function(void)` at an address."""
     return INT(INT), lambda c, b, s, a: b.zext(b.call(pointer(b, a[0], ir.FunctionType(I32, [])), []), I64)
 
@@ -118,6 +119,7 @@ def pread(_: Any, function: Any, descriptor: Any, out: Any, size: Any, offset: A
 
 
 def hide(builder: Any, value: Any) -> Any:
+    """Pass `value` through a volatile load, so that LLVM cannot know it."""
     slot = cgutils.alloca_once_value(builder, value)
     loaded = builder.load(slot)
     loaded.descr = lambda text: text.append(f"load volatile {value.type}, {slot.type} {slot.get_reference()}\n")
@@ -126,7 +128,7 @@ def hide(builder: Any, value: Any) -> Any:
 
 @intrinsic
 def opaque(_: Any, value: Any) -> Any:
-    """An integer that LLVM knows nothing of. It would load a known one again in every round of a loop."""
+    """Hide an integer from LLVM, which would load a known one again in every round of a loop."""
     return INT(INT), lambda c, b, s, a: hide(b, a[0])
 
 
@@ -137,5 +139,5 @@ def popcount(_: Any, value: Any) -> Any:
 
 @routine
 def groups_of(count: int) -> int:
-    """How many groups of 64 hold `count` values."""
+    """Return how many groups of 64 hold `count` values."""
     return (count + 63) >> 6

@@ -1,7 +1,7 @@
 """The non-portable operations declared in `vector`, as LLVM IR for each instruction set.
 
 AVX-512 has an instruction for each. AVX2 and NEON build them from one operation, a byte lookup
-within 16 lanes (`pshufb`, `tbl`), so they share their definitions.
+within 16 lanes (`pshufb`, `tbl`), so they share their definitions. `b` is an IR builder throughout.
 """
 
 from collections.abc import Iterable, Iterator
@@ -19,6 +19,7 @@ CRC32C_POLYNOMIAL = 0x82F63B78
 
 
 def module_for(isa: str) -> ir.Module:
+    """Build the module that defines `ptwm_NAME` for each primitive of the instruction set."""
     module = ir.Module()
     if isa == "scalar":
         _software_crc(module)
@@ -85,7 +86,7 @@ def _after_words(b: Any, address: Any, mask: Any) -> Any:
 
 
 def _shuffle(b: Any, isa: str, table: Any, index: Any) -> Any:
-    """A byte lookup within each run of 16 lanes. A negative index gives 0."""
+    """Look bytes up within each run of 16 lanes. A negative index gives 0."""
     name, lanes = {
         "avx512": ("llvm.x86.avx512.pshuf.b.512", 64),
         "avx2": ("llvm.x86.avx2.pshuf.b", 32) if index.type.count > 16 else ("llvm.x86.ssse3.pshuf.b.128", 16),
@@ -164,8 +165,8 @@ def _bfloat16_pairs(module: ir.Module) -> None:
 
 
 def _set_lanes(mask: int) -> list[int]:
-    """The positions of the set bits of a byte, padded to eight."""
-    lanes = [i for i in range(8) if mask >> i & 1]
+    """List the positions of the set bits of a byte, padded to eight."""
+    lanes = [i for i in range(8) if (mask >> i) & 1]
     return lanes + [0] * (8 - len(lanes))
 
 
@@ -173,7 +174,7 @@ def _shuffled_byte_moves(module: ir.Module, isa: str) -> None:
     with _define(module, "load_flags", FLAGS, I64) as (b, address):
         repeated = b.bitcast(_pick(b, _load(b, address, V(I64, 1)), [0] * 8), BYTES)
         spread = _shuffle(b, isa, repeated, BYTES([i // 8 for i in range(64)]))
-        own_bit = BYTES([1 << i % 8 for i in range(64)])
+        own_bit = BYTES([1 << (i % 8) for i in range(64)])
         b.ret(b.icmp_unsigned("==", b.and_(spread, own_bit), own_bit))
     with _define(module, "expand", BYTES, FLAGS, I64, BYTES) as (b, chosen, address, y):
         # A running count within each 16 lanes says which of that run's bytes a lane takes. One product counts
@@ -199,12 +200,12 @@ def _shuffled_word_moves(module: ir.Module, isa: str) -> None:
     half, as_bytes = V(I32, 8), V(I8, 32)
 
     def word(number: int) -> int:
-        """The two shuffle indices that pick a 16-bit value."""
+        """Return the two shuffle indices that pick a 16-bit value."""
         return 0x202 * number + 0x100
 
     with _define(module, "refill", I64, STATES, I64, I64) as (b, x, address, out):
-        ranks = [[(m & (1 << i) - 1).bit_count() for i in range(8)] for m in range(256)]
-        rows = [[word(ranks[m][i]) | -1 << 16 if m >> i & 1 else -1 for i in range(8)] for m in range(256)]
+        ranks = [[(m & ((1 << i) - 1)).bit_count() for i in range(8)] for m in range(256)]
+        rows = [[word(ranks[m][i]) | (-1 << 16) if (m >> i) & 1 else -1 for i in range(8)] for m in range(256)]
         places, parts = _table(module, "word_places", half, rows), []
         for part in _cut(b, x, 8):
             low = b.icmp_unsigned("<", part, half([1 << 16] * 8))
@@ -236,7 +237,7 @@ def _hardware_crc(module: ir.Module, isa: str) -> None:
 def _software_crc(module: ir.Module) -> None:
     remainders = list(range(256))
     for _ in range(8):
-        remainders = [r >> 1 ^ (CRC32C_POLYNOMIAL if r & 1 else 0) for r in remainders]
+        remainders = [(r >> 1) ^ (CRC32C_POLYNOMIAL if r & 1 else 0) for r in remainders]
     table = _table(module, "crc_remainders", I64, remainders)
 
     def step(b: Any, crc: Any, byte: Any) -> Any:

@@ -3,9 +3,13 @@
 Kernels use wide logical vectors (64 bytes, 16 states), which LLVM splits into the registers that the
 target has. Operators act on each lane; a scalar on the right is repeated across the lanes. The few
 operations that LLVM cannot express portably are declared here and defined in `primitives`.
+
+An `@intrinsic` returns its signature, and a function `(c, b, s, a)` that emits its LLVM IR: numba passes that its
+context, the IR builder, the signature and the arguments.
 """
 
 import operator
+from collections.abc import Callable
 from typing import Any
 
 import llvmlite.binding as llvm
@@ -13,7 +17,7 @@ from llvmlite import ir
 from numba import types
 from numba.extending import intrinsic, models, overload, register_model
 
-from ptwm_hf.codec.language.memory import I8, I32, I64, INT, call, hide, pointer
+from ptwm_hf.codec.language.memory import I8, I32, I64, INT, call, hide, pointer, routine
 
 UNSIGNED = {1: types.uint8, 2: types.uint16, 4: types.uint32, 8: types.uint64}
 
@@ -61,7 +65,7 @@ _define_operator(operator.rshift, "lshr")
 
 
 def loader(dtype: Any, lanes: int) -> Any:
-    """`load(address)`, at any alignment."""
+    """Make `load(address)`, at any alignment."""
     vector = Vector(dtype, lanes)
 
     @intrinsic
@@ -72,7 +76,7 @@ def loader(dtype: Any, lanes: int) -> Any:
 
 
 def repeater(dtype: Any, lanes: int) -> Any:
-    """`repeat(value)`: a vector with `value` in every lane."""
+    """Make `repeat(value)`: a vector with `value` in every lane."""
     vector = Vector(dtype, lanes)
 
     @intrinsic
@@ -83,7 +87,7 @@ def repeater(dtype: Any, lanes: int) -> Any:
 
 
 def constant(values: list[int]) -> Any:
-    """`make()`: these 16 bytes, four times over. Like `opaque`, so make it before a loop."""
+    """Make `make()`: these 16 bytes, four times over. Like `opaque`, so make it before a loop."""
 
     @intrinsic
     def make(_: Any) -> Any:
@@ -97,7 +101,7 @@ def constant(values: list[int]) -> Any:
 
 
 def resizer(dtype: Any) -> Any:
-    """`resize(x)`: each unsigned lane, zero-extended or truncated to `dtype`."""
+    """Make `resize(x)`: each unsigned lane, zero-extended or truncated to `dtype`."""
 
     @intrinsic
     def resize(_: Any, x: Any) -> Any:
@@ -111,7 +115,7 @@ def resizer(dtype: Any) -> Any:
 
 
 def viewer(dtype: Any) -> Any:
-    """`view(x)`: the same bits as lanes of `dtype`."""
+    """Make `view(x)`: the same bits as lanes of `dtype`."""
 
     @intrinsic
     def view(_: Any, x: Any) -> Any:
@@ -122,7 +126,7 @@ def viewer(dtype: Any) -> Any:
 
 
 def shuffler(order: list[int]) -> Any:
-    """`shuffle(x, y)`: the lanes `order` of x followed by y."""
+    """Make `shuffle(x, y)`: the lanes `order` of x followed by y."""
 
     @intrinsic
     def shuffle(_: Any, x: Any, y: Any) -> Any:
@@ -161,7 +165,7 @@ def store(_: Any, address: Any, x: Any) -> Any:
 
 @intrinsic
 def store_past_cache(_: Any, address: Any, x: Any) -> Any:
-    """A store, to a multiple of 64, that does not first read the memory. Follow the last one with `fence`."""
+    """Store to a multiple of 64 without first reading the memory. Follow the last one with `fence`."""
 
     def emit(c: Any, b: Any, s: Any, a: Any) -> None:
         written = b.store(a[1], pointer(b, a[0], a[1].type), align=64)
@@ -172,7 +176,7 @@ def store_past_cache(_: Any, address: Any, x: Any) -> Any:
 
 @intrinsic
 def bits(_: Any, condition: Any) -> Any:
-    """A comparison's result as an integer: bit i is lane i."""
+    """Return a comparison's result as an integer: bit i is lane i."""
 
     def emit(c: Any, b: Any, s: Any, a: Any) -> Any:
         return b.zext(b.bitcast(a[0], ir.IntType(condition.lanes)), ir.IntType(64))
@@ -197,7 +201,7 @@ def fma(_: Any, x: Any, y: Any, z: Any) -> Any:
 
 
 def _reducer(operation: str) -> Any:
-    """`reduce(x)`, of unsigned 32-bit lanes, as an integer."""
+    """Make `reduce(x)`, of unsigned 32-bit lanes, as an integer."""
 
     @intrinsic
     def reduce(_: Any, x: Any) -> Any:
@@ -211,7 +215,7 @@ largest, sum_of = _reducer("umax"), _reducer("add")
 
 
 def totaller(places: list[int] | None = None) -> Any:
-    """`total(x)`: the sum of the lanes, as a vector of one lane. Lane i counts as being at `places[i]`, or at i.
+    """Make `total(x)`: the sum of the lanes, as a vector of one lane. Lane i counts as being at `places[i]`, or at i.
 
     The upper half of the places is added to the lower half, again and again.
     """
@@ -236,7 +240,7 @@ total = totaller()
 
 @intrinsic
 def load_columns(_: Any, address: Any, stride: Any) -> Any:
-    """A tuple of the 16 columns of 16 rows of 32-bit integers. The rows lie `stride` bytes apart."""
+    """Load a tuple of the 16 columns of 16 rows of 32-bit integers. The rows lie `stride` bytes apart."""
     line = Vector(types.uint32, 16)
     result = types.UniTuple(line, 16)
 
@@ -256,7 +260,7 @@ def load_columns(_: Any, address: Any, stride: Any) -> Any:
 
 @intrinsic
 def from_half(_: Any, x: Any) -> Any:
-    """float32 lanes from the bits of float16 ones."""
+    """Make float32 lanes from the bits of float16 ones."""
     vector = Vector(types.float32, x.lanes)
     halves = ir.VectorType(ir.HalfType(), x.lanes)
     return vector(x), lambda c, b, s, a: b.fpext(b.bitcast(a[0], halves), c.get_value_type(vector))
@@ -312,3 +316,59 @@ pair_products = _primitive("pair_products", _PAIRS(_PAIRS, _PAIRS))
 # crc8(crc, byte) and crc64(crc, word): CRC-32C steps.
 crc8 = _primitive("crc8", INT(INT, INT))
 crc64 = _primitive("crc64", INT(INT, INT))
+
+
+# Conversions between integers and floats of each width.
+as_floats, as_integers = viewer(types.float32), viewer(types.uint32)
+_to_integers, _as_halves = resizer(types.uint32), viewer(types.uint16)
+
+
+def _converter(instruction: str, dtype: Any) -> Any:
+    @intrinsic
+    def convert(_: Any, x: Any) -> Any:
+        vector = Vector(dtype, x.lanes)
+        return vector(x), lambda c, b, s, a: getattr(b, instruction)(a[0], c.get_value_type(vector))
+
+    return convert
+
+
+from_signed = _converter("sitofp", types.float32)
+to_double, to_single = _converter("fpext", types.float64), _converter("fptrunc", types.float32)
+
+
+@intrinsic
+def quotient(_: Any, x: Any, y: Any) -> Any:
+    return x(x, y), lambda c, b, s, a: b.fdiv(*a)
+
+
+@intrinsic
+def _upper_halves(_: Any, x: Any) -> Any:
+    """Take the odd lanes: one shuffle, where a shift and a truncation take several."""
+    odd = ir.VectorType(I32, x.lanes // 2)(list(range(1, x.lanes, 2)))
+    return Vector(x.dtype, x.lanes // 2)(x), lambda c, b, s, a: b.shuffle_vector(a[0], a[0], odd)
+
+
+def float_loader(dtype: str, lanes: int) -> Any:
+    """Make `load(address)`: floats of that dtype, as float32."""
+    load = loader(types.float32 if dtype == "float32" else types.uint16, lanes)
+    if dtype == "bfloat16":
+        return routine(lambda address: as_floats(_to_integers(load(address)) << 16))
+    return routine(lambda address: from_half(load(address))) if dtype == "float16" else load
+
+
+@routine
+def _finite_to_bfloat16(x: Any) -> Any:
+    bits = as_integers(x)
+    return _upper_halves(_as_halves(bits + ((bits >> 16) & 1) + 0x7FFF))
+
+
+@routine
+def _to_bfloat16(x: Any) -> Any:
+    bits = as_integers(x)
+    return _finite_to_bfloat16(as_floats(where(below(bits & 0x7FFFFFFF, 0x7F800001), bits, (bits & 0) | 0x7FC00000)))
+
+
+def narrower(dtype: str, may_be_nan: bool = True) -> Callable[[Any], Any]:
+    """Make `narrow(x)`: float32 lanes rounded to that dtype, to nearest even."""
+    to_bfloat16 = _to_bfloat16 if may_be_nan else _finite_to_bfloat16
+    return {"bfloat16": to_bfloat16, "float16": to_half, "float32": as_floats}[dtype]

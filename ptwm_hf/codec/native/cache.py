@@ -1,4 +1,4 @@
-"""Object files of kernels, compiled once and kept on disk.
+"""Compiles each library of kernels once, and keeps its object file on disk.
 
 A file's name holds a hash of all that went into it, instruction set included, and its content is
 checksummed. So a cache may be stale, damaged, shared by different CPUs or written by many processes

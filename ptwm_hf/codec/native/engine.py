@@ -1,6 +1,4 @@
-"""Loads compiled kernels and calls them.
-
-Runs a compiled function on several threads at once.
+"""Loads compiled kernels, and runs them on one thread or several.
 
 Where torch uses GNU OpenMP we borrow its team. Those threads spin between torch's operations, so a
 second pool would fight them for the cores, and they start in microseconds where a sleeping thread
@@ -26,9 +24,12 @@ from ptwm_hf.codec.jobs import Control, Job, Kernel
 from ptwm_hf.codec.native import cache, isa
 from ptwm_hf.errors import BackendUnavailableError
 
+_FORKED_WITHOUT_EXEC = 0x40  # PF_FORKNOEXEC in /proc/PID/stat
+_OMP_PAUSE_SOFT = 1
+MAX_THREADS = 64
 _Function = ctypes.CFUNCTYPE(None, ctypes.c_void_p)
 _from_buffer: Any = ctypes.c_char.from_buffer
-_Anything: Any = ctypes.c_uint8 * (1 << 46)  # one type for every size: ctypes never frees those it makes
+_AnyBytes: Any = ctypes.c_uint8 * (1 << 46)  # one type for every size: ctypes never frees those it makes
 _STATUS, _SCRATCH, _SCRATCH_SIZE, _TEAM_RANK, _TEAM_SIZE = map(
     Control._fields.index, ("status", "scratch", "scratch_size", "team_rank", "team_size")
 )
@@ -49,7 +50,7 @@ class Engine(NamedTuple):
 
     @classmethod
     def named(cls, backend: str | None, thread_count: int | None) -> "Engine":
-        """The engine of the back end "simd" or "scalar", and the default one for any other."""
+        """Return the engine of the back end "simd" or "scalar", and the default one for any other."""
         engine = cls.default(thread_count)
         if backend == "simd" and engine.isa == "scalar":
             if isa.supported()[0] == "scalar":
@@ -62,13 +63,13 @@ class Engine(NamedTuple):
         return self.chosen_isa or isa.default()
 
     def run(self, kernel: Kernel[Job], variant: object, job: Job, items: int, scratch: int = 0) -> int:
-        """Run a kernel on `items` items, with `scratch` bytes for each thread. Returns 0 or a failed status."""
+        """Run a kernel on `items` items, with `scratch` bytes for each thread. Return 0, or a failed status."""
         return _launch(*self._prepare(kernel, variant, job, items, scratch))
 
     def bind(
         self, kernel: Kernel[Job], variant: object, job: Job, items: int, scratch: int, operands: int
     ) -> Callable[..., int]:
-        """`run` as a function of the job's last `operands` fields."""
+        """Return `run` as a function of the job's last `operands` fields."""
         function, workers, control = self._prepare(kernel, variant, job, items, scratch)
         return functools.partial(_launch, function, workers, control[:-operands])
 
@@ -78,7 +79,8 @@ class Engine(NamedTuple):
         key = (kernel, variant, self.chosen_isa or isa.default())
         # OpenMP rebuilds its team when the size changes, so it is all threads or one.
         workers = self.threads if items > 1 else 1
-        control = array("q", (0, 0, 0, items, 2 * workers, 0, (scratch + 63) & -64, 0, 0, *job))
+        shares, scratch_size = 2 * workers, (scratch + 63) & -64
+        control = array("q", (0, 0, 0, items, shares, 0, scratch_size, 0, 0, *job))  # a Control, which is slow to make
         return _kernels.get(key) or _load(*key), workers, control
 
 
@@ -86,7 +88,7 @@ _engine = functools.cache(Engine)  # making one takes longer than finding it
 
 
 def _launch(function: Callable[[int], None], workers: int, control: array, *operands: int) -> int:
-    """`control` is a Control, then a job that `operands` complete."""
+    """Run a kernel. `control` is a Control, then a job that `operands` complete."""
     if operands:
         control = control + array("q", operands)
     if scratch := control[_SCRATCH_SIZE]:
@@ -105,7 +107,7 @@ def has_kernels() -> bool:
 
 
 def address(data: np.ndarray) -> int:
-    """Where a contiguous array starts. The caller keeps the array alive."""
+    """Return where a contiguous array starts. The caller keeps the array alive."""
     try:
         return ctypes.addressof(_from_buffer(data))  # several times faster than the other way
     except (TypeError, ValueError):  # read-only, or empty
@@ -113,14 +115,14 @@ def address(data: np.ndarray) -> int:
 
 
 def memory_at(start: int, size: int, owner: object = None) -> np.ndarray:
-    """The bytes at an address, as an array that keeps `owner` alive."""
-    memory = _Anything.from_address(start)
+    """Return the bytes at an address, as an array that keeps `owner` alive."""
+    memory = _AnyBytes.from_address(start)
     memory.owner = owner
     return np.frombuffer(memory, np.uint8, size)
 
 
 def workspace(name: str, size: int) -> int:
-    """The address of `size` bytes that this thread reuses under `name`, aligned to a cache line."""
+    """Return the address of `size` bytes that this thread reuses under `name`, aligned to a cache line."""
     held = getattr(_local, name, None)
     if held is None or held[0] < size:
         buffer = np.empty(size + 64, np.uint8)
@@ -147,13 +149,8 @@ def _load(kernel: Kernel, variant: object, isa_name: str) -> Callable[[int], Non
     return _kernels.setdefault((kernel, variant, isa_name), _Function(start))
 
 
-_FORKED_WITHOUT_EXEC = 0x40  # PF_FORKNOEXEC in /proc/PID/stat
-_OMP_PAUSE_SOFT = 1
-MAX_THREADS = 64
-
-
 def _thread_count(threads: int | None) -> int:
-    """The number of threads to use; by default torch's, which is 1 in a DataLoader worker."""
+    """Check the number of threads to use. It is by default torch's, which is 1 in a DataLoader worker."""
     if threads is None:
         threads = torch.get_num_threads()
     elif not isinstance(threads, int) or threads < 1:
@@ -163,7 +160,7 @@ def _thread_count(threads: int | None) -> int:
 
 @functools.cache
 def team_functions() -> tuple[int, int]:
-    """The addresses of OpenMP's functions for a thread's number and its team's size, or zeros without it.
+    """Return the addresses of OpenMP's functions for a thread's number and its team's size, or zeros without it.
 
     With them work is shared out as torch shares it, so each core's cache keeps what that core wrote.
     """
@@ -187,15 +184,15 @@ def _run_on_threads(function: Callable[[int], None], argument: int, threads: int
                     helpers.append(_pool().submit(function, argument))
             function(argument)
         finally:
-            _outlast([helper for helper in helpers if not helper.cancel()])
+            _wait_through_interrupts([helper for helper in helpers if not helper.cancel()])
 
 
-def _outlast(helpers: list[Any]) -> None:
-    """Wait even through Ctrl-C: the helpers write to buffers that the caller is about to free."""
+def _wait_through_interrupts(helpers: list[Any]) -> None:
+    """Wait even through Ctrl-C, since the helpers write to buffers that the caller is about to free."""
     try:
         wait(helpers)
     except BaseException:
-        _outlast(helpers)
+        _wait_through_interrupts(helpers)
         raise
 
 
@@ -206,6 +203,7 @@ def _pool() -> ThreadPoolExecutor:
 
 @functools.cache
 def _openmp() -> Any:
+    """Return torch's GNU OpenMP library, or None if its team cannot be used."""
     if sys.platform != "linux":
         return None
     try:

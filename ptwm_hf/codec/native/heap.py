@@ -1,14 +1,12 @@
-"""Asks Linux for huge pages under fresh output, because faulting in small ones costs more than decoding.
+"""Steers malloc, for speed while weights are decoded and for memory while they are encoded.
 
-A large buffer is advised where it lies. A smaller one cannot hold a huge page of its own, but malloc
-carves consecutive ones from the same heap. So now and then we advise a stretch of that heap and hand it
-straight back, untouched. The memory stays torch's own, which FSDP needs in order to resize it.
+Huge pages. Faulting in small pages under fresh output costs more than decoding, so we ask Linux for huge ones. A large
+buffer is advised where it lies. A smaller one cannot hold a huge page of its own, but malloc carves consecutive ones
+from the same heap. So now and then we advise a stretch of that heap and hand it straight back, untouched. The memory
+stays torch's own, which FSDP needs in order to resize it. The advice outlives our buffers, and so affects the whole
+process. PTWM_HF_HUGE_PAGES=0 turns it off.
 
-The advice outlives our buffers, and so affects the whole process. PTWM_HF_HUGE_PAGES=0 turns it off.
-
-Keeps the process's memory near what it holds, while weights are encoded one after another.
-
-malloc would put each blob among short-lived buffers of much the same size, and never return the holes that they
+Holes. malloc would put each blob among short-lived buffers of much the same size, and never return the holes that they
 leave. So a blob that is to last gets pages of its own, and glibc is asked now and then to return what is free.
 """
 
@@ -33,8 +31,14 @@ if _libc:
     _libc.sbrk.argtypes, _libc.sbrk.restype = [ctypes.c_ssize_t], ctypes.c_size_t
     _libc.free.argtypes, _libc.free.restype = [ctypes.c_size_t], None
 
+_OWN_PAGES = 64 << 10  # bytes; below this the unused part of the last page would count
+_TRIM_EVERY = 32 << 20  # bytes of blobs
+_glibc = ctypes.CDLL(None) if platform.libc_ver()[0] == "glibc" else None
+_since_trim = 0  # races between threads only make this inexact
+
 
 def before_allocating(size: int) -> None:
+    """Ask for huge pages under the heap that a medium-sized buffer is about to come from."""
     global _heap_end, _allocated
     if _libc and _SMALL <= size < _LARGE:
         _allocated += size
@@ -46,18 +50,14 @@ def before_allocating(size: int) -> None:
 
 
 def after_allocating(start: int, size: int) -> None:
+    """Ask for huge pages under a large buffer."""
     if _libc and start and size >= _LARGE:
         skip = -start % mmap.PAGESIZE
         _libc.madvise(start + skip, (size - skip) & -mmap.PAGESIZE, _MADV_HUGEPAGE)
 
 
-_OWN_PAGES = 64 << 10  # bytes; below this the unused part of the last page would count
-_TRIM_EVERY = 32 << 20  # bytes of blobs
-_glibc = ctypes.CDLL(None) if platform.libc_ver()[0] == "glibc" else None
-_since_trim = 0  # races between threads only make this inexact
-
-
 def lasting_copy(data: np.ndarray) -> np.ndarray:
+    """Copy a blob that is to last to pages of its own."""
     global _since_trim
     _since_trim += len(data)
     if _since_trim > _TRIM_EVERY:
@@ -72,6 +72,7 @@ def lasting_copy(data: np.ndarray) -> np.ndarray:
 
 
 def trim() -> None:
+    """Have glibc return its free memory to the system."""
     global _since_trim
     _since_trim = 0
     if _glibc:

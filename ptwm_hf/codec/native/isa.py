@@ -39,7 +39,7 @@ def _host_features() -> dict[str, bool]:
 
 @functools.cache
 def supported() -> tuple[str, ...]:
-    """The instruction sets that this CPU runs, fastest first."""
+    """List the instruction sets that this CPU runs, fastest first."""
     machine = platform.machine().lower()
     if machine in _ARM and platform.system() == "Darwin":
         return ("neon", "scalar")  # LLVM lists no features there; every such Mac has both
@@ -59,7 +59,7 @@ def has_bfloat16(name: str) -> bool:
 
 @functools.cache
 def default() -> str:
-    """The fastest instruction set, or the one that PTWM_HF_ISA names."""
+    """Return the fastest instruction set, or the one that PTWM_HF_ISA names."""
     name = os.environ.get("PTWM_HF_ISA") or supported()[0]
     if name not in supported():
         raise BackendUnavailableError(f"PTWM_HF_ISA is {name!r}, but this CPU runs {', '.join(supported())}")

@@ -1,1 +1,1 @@
-"""The kinds of node that a blob is a small tree of. Each module reads and writes one kind."""
+"""The kinds of node that a blob is a small tree of. A node's class reads it and writes it."""

@@ -1,7 +1,4 @@
-"""Which bits of a word are entropy-coded, which are stored raw, and which never vary.
-
-What the two entropy-coded nodes share: bit fields, and blocks that are coded independently.
-"""
+"""What the two entropy-coded nodes share: the bit fields of a word, and blocks that are coded independently."""
 
 import functools
 import struct
@@ -19,10 +16,13 @@ from ptwm_hf.codec.pages import WINDOW
 from ptwm_hf.errors import CorruptCheckpointError
 
 FIELDS = struct.Struct("<7BQ")
+MALFORMED_BLOCK = "a block is malformed, although its checksum holds"
 
 
 class Fields(NamedTuple):
-    """word = constant + (low << low_shift) + (symbol << symbol_shift) + (high << high_shift), wrapping.
+    """Which bits of a word are entropy-coded, which are stored raw, and which never vary.
+
+    word = constant + (low << low_shift) + (symbol << symbol_shift) + (high << high_shift), wrapping.
 
     float32 that was upcast from bfloat16 is Fields(4, 16, 7, 23, 8, 31, 1, 0): sixteen zero bits are
     dropped, seven mantissa bits and the sign are raw, and the exponent is the symbol.
@@ -51,26 +51,30 @@ class Fields(NamedTuple):
         width, end = 8 * self.word, 0
         valid = self.word in (1, 2, 4, 8) and unit % self.word == 0
         for shift, bits in self._spans():
-            valid &= shift < width and bits < width + 1 and (not bits or shift >= end)
+            valid &= shift < width and bits <= width and (not bits or shift >= end)
             end = shift + bits if bits else end
         if not valid or end > width or self.symbol_bits > 8 or self.low_bits >= width or self.constant >> width:
             raise CorruptCheckpointError(f"invalid bit fields {tuple(self)}")
 
     def _spans(self) -> list[tuple[int, int]]:
-        return [self[1:3], self[3:5], self[5:7]]
+        return [
+            (self.low_shift, self.low_bits),
+            (self.symbol_shift, self.symbol_bits),
+            (self.high_shift, self.high_bits),
+        ]
 
 
 BFLOAT16 = Fields(2, 0, 7, 7, 8, 15, 1, 0)
 
 
 def signed(value: int) -> int:
-    """An unsigned 64-bit value as the int64 that kernels compute with."""
-    return value - (value >> 63 << 64)
+    """Return an unsigned 64-bit value as the int64 that kernels compute with."""
+    return value - (1 << 64) if value >= 1 << 63 else value
 
 
 @functools.lru_cache(1024)
 def kernel_masks(f: Fields, unit: int) -> array:
-    """The checked fields, in the form that kernels read."""
+    """Check the fields, and return them in the form that kernels read."""
     f.check(unit)
     masks = FieldMasks(
         low_shift=f.low_shift,
@@ -81,17 +85,16 @@ def kernel_masks(f: Fields, unit: int) -> array:
         high_shift=f.high_shift,
         high_mask=(1 << f.high_bits) - 1,
         raw_bits=f.raw_bits,
-        lost_mask=(1 << 8 * f.word) - 1 - f.held,
+        lost_mask=(1 << (8 * f.word)) - 1 - f.held,
         constant=f.constant,
         is_bfloat16=f == BFLOAT16,
     )
     return array("q", map(signed, masks))
 
 
-MALFORMED_BLOCK = "a block is malformed, although its checksum holds"
-
-
 class BlockNode(Node):
+    """A node of `length` words, in blocks of `BLOCK`. Block k lies from `offsets[k]` to `offsets[k + 1]`."""
+
     DECODE: ClassVar[jobs.Kernel[Decode]]
     BLOCK: ClassVar[int]
     SCRATCH: ClassVar[int]
@@ -115,7 +118,7 @@ class BlockNode(Node):
                 raise CorruptCheckpointError(MALFORMED_BLOCK)
 
     def job(self, stream: array, origin: int, start: int, stop: int, out: int) -> tuple[Decode, int]:
-        """The job for these bytes, and its blocks. `origin` is where the blob would begin, given where those lie."""
+        """Return the job for these bytes, and its number of blocks. `origin` is the address of the blob's byte 0."""
         job = Decode(stream.buffer_info()[0], origin, start // self.fields.word, stop // self.fields.word, out, 0)
         return job, -(-job.stop // self.BLOCK) - job.start // self.BLOCK
 

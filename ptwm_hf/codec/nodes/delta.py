@@ -22,7 +22,7 @@ from ptwm_hf.errors import CorruptCheckpointError
 
 _TOP_EXPONENT = struct.Struct("<H")
 _STEP = 4 * RANS_BLOCK
-_CLASSES = 16
+_EXPONENT_CONTEXTS = 16
 
 # Writes some node that holds a plane of digits, given a context for each if those were asked for.
 PlaneWriter = Callable[[Sink, np.ndarray, np.ndarray | None], None]
@@ -63,6 +63,8 @@ class Unchanged(Node):
 
 
 class Delta(Unchanged):
+    """The base's tensor plus a difference, whose digits lie in one child node for each byte of a word."""
+
     KIND = 7
 
     def __init__(self, cursor: Cursor, size: int, unit: int) -> None:
@@ -77,14 +79,14 @@ class Delta(Unchanged):
         for low, high in windows(start // word, stop // word, _STEP):
             first, last = low - low % RANS_BLOCK, min(high + -high % RANS_BLOCK, self._length)
             base = self.base().read_bytes(first * word, last * word).view(UNSIGNED[word])
-            contexts, digits = _classes(base, self._element, self._top), np.zeros_like(base)
+            contexts, digits = _exponent_contexts(base, self._element, self._top), np.zeros_like(base)
             for plane in self._planes:
                 if isinstance(plane, Rans) and plane.needs_contexts:
                     digit = plane.read_with(contexts, first, engine)
                 else:
                     digit = plane.words(first, last, engine)
                 _mark_noise(contexts, digit)
-                digits = digits << 8 | digit
+                digits = (digits << 8) | digit
             wanted = _add(base, digits, self._element)[low - first : high - first]
             memory_at(out + low * word - start, wanted.nbytes)[:] = wanted.view(np.uint8)
 
@@ -92,26 +94,28 @@ class Delta(Unchanged):
 def write(
     sink: Sink, words: np.ndarray, element: ElementType, base: BaseWeight, write_plane: PlaneWriter, with_contexts: bool
 ) -> None:
+    """Write `words` as an `Unchanged` node, or as a `Delta`."""
     original = base.read_bytes(0, base.size).view(words.dtype)
-    pin = xxhash.xxh3_128_digest(original.data)
+    base_hash = xxhash.xxh3_128_digest(original.data)
     steps = [slice(*window) for window in windows(0, len(words), _STEP)]
     changed = [np.count_nonzero(words[step] != original[step]) for step in steps]
     if not any(changed):
         with sink.node(Unchanged.KIND):
-            sink.write(pin)
+            sink.write(base_hash)
         return
     # Outliers aside, the commonest exponents lie just under this one.
-    sample = _exponents(original[:: len(words) // 4096 | 1], element)
+    sample = _exponents(original[:: (len(words) // 4096) | 1], element)
     top = int(np.sort(sample)[len(sample) * 99 // 100]) + 1
     contexts = np.empty(len(words), np.uint8) if with_contexts else None
     planes = np.full((element.word, len(words)), 128, np.uint8)  # the digits of no change
     for step, count in zip(steps, changed, strict=True):
         if contexts is not None:
-            contexts[step] = _classes(original[step], element, top)
+            contexts[step] = _exponent_contexts(original[step], element, top)
+        # Where few words changed, only those are subtracted.
         at = step if count > _STEP // 8 else step.start + np.flatnonzero(words[step] != original[step])
         planes[:, at] = _subtract(words[at], original[at], element).view(np.uint8).reshape(-1, element.word).T
     with sink.node(Delta.KIND):
-        sink.write(pin + _TOP_EXPONENT.pack(top))
+        sink.write(base_hash + _TOP_EXPONENT.pack(top))
         for plane in planes[::-1]:
             write_plane(sink, plane, contexts)
             if contexts is not None:
@@ -119,30 +123,36 @@ def write(
 
 
 def _exponents(words: np.ndarray, element: ElementType) -> np.ndarray:
-    return (words << 1 >> element.mantissa + 1).astype(np.int32) if element.mantissa else np.zeros(len(words), int)
+    if not element.mantissa:
+        return np.zeros(len(words), int)
+    without_sign = words << 1
+    return (without_sign >> (element.mantissa + 1)).astype(np.int32)
 
 
-def _classes(base: np.ndarray, element: ElementType, top: int) -> np.ndarray:
-    return np.clip(top - _exponents(base, element), 0, _CLASSES - 1).astype(np.uint8)
+def _exponent_contexts(base: np.ndarray, element: ElementType, top: int) -> np.ndarray:
+    return np.clip(top - _exponents(base, element), 0, _EXPONENT_CONTEXTS - 1).astype(np.uint8)
 
 
 def _mark_noise(contexts: np.ndarray, digit: np.ndarray) -> None:
-    contexts |= (digit != 128).view(np.uint8) * np.uint8(_CLASSES)
+    """Move the words whose `digit` is not zero to the upper contexts, since their lower digits are noise."""
+    contexts |= (digit != 128).view(np.uint8) * np.uint8(_EXPONENT_CONTEXTS)
 
 
 def _ordered(words: np.ndarray) -> np.ndarray:
-    """Sign and magnitude to two's complement, and back. -0 becomes the one integer that is left over."""
+    """Turn sign and magnitude into two's complement, and back. -0 becomes the integer that is left over."""
     top = 8 * words.itemsize - 1
     negative = words >> top
-    return (words ^ -negative >> 1) + negative | negative << top
+    magnitude_mask = -negative >> 1  # all ones below the sign, where it is set
+    return ((words ^ magnitude_mask) + negative) | (negative << top)
 
 
 def _bias(words: np.ndarray) -> np.ndarray:
+    """Return 0x8080...80, which makes each digit of a small difference 128 or near it."""
     return np.full(words.itemsize, 128, np.uint8).view(words.dtype)
 
 
 def _sign(base: np.ndarray) -> np.ndarray:
-    return base & 1 << 8 * base.itemsize - 1
+    return base & (1 << (8 * base.itemsize - 1))
 
 
 def _subtract(words: np.ndarray, base: np.ndarray, element: ElementType) -> np.ndarray:

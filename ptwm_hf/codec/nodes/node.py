@@ -1,7 +1,4 @@
-"""The buffer that encoders write to.
-
-What all nodes share: the interface, and the cursor that parses them.
-"""
+"""What all nodes share: their interface, the cursor that parses them, and the sink that they are written to."""
 
 import itertools
 import struct
@@ -19,63 +16,10 @@ from ptwm_hf.dtypes import ElementType
 from ptwm_hf.errors import UPGRADE, CorruptCheckpointError, UnsupportedFormatError
 
 NODE_HEADER = struct.Struct("<BQ")  # kind, then the size of the rest
-
-
-class Full(Exception):
-    """The output has outgrown the size that it had to beat."""
-
-
-class Sink:
-    """An append-only buffer. Its capacity is only reserved: pages that are never written cost nothing."""
-
-    def __init__(self, capacity: int) -> None:
-        heap.before_allocating(capacity)
-        self.buffer = np.empty(capacity, np.uint8)
-        self.size, self.limit = 0, capacity
-
-    def reserve(self, size: int) -> np.ndarray:
-        if self.size + size > self.limit:
-            raise Full
-        self.size += size
-        return self.buffer[self.size - size : self.size]
-
-    def write(self, data: bytes | np.ndarray) -> None:
-        flat = np.frombuffer(data, np.uint8) if isinstance(data, bytes) else data.view(np.uint8)
-        self.reserve(len(flat))[:] = flat
-
-    @contextmanager
-    def node(self, kind: int) -> Iterator[None]:
-        header = self.reserve(NODE_HEADER.size)
-        start = self.size
-        yield
-        NODE_HEADER.pack_into(header.data, 0, kind, self.size - start)
-
-    def write_smallest(self, writers: Sequence[Callable[["Sink"], None]], below: int) -> bool:
-        """Keep the smallest output of `writers`, the earliest on a tie. False if none is under `below` bytes."""
-        start, limit, written = self.size, self.limit, False
-        for write in writers:
-            try:
-                if written:
-                    rival = Sink(self.size - start - 1)
-                    write(rival)
-                    self.size = start
-                    self.write(rival.buffer[: rival.size])
-                else:
-                    self.limit = min(limit, start + below - 1)
-                    write(self)
-                    written = True
-            except Full:
-                if not written:
-                    self.size = start
-            finally:
-                self.limit = limit
-        return written
-
-
 UNSIGNED = {size: np.dtype(f"<u{size}") for size in (1, 2, 4, 8)}
 
 # Writes some node that holds these words.
-ChildWriter = Callable[[Sink, np.ndarray, ElementType], None]
+ChildWriter = Callable[["Sink", np.ndarray, ElementType], None]
 
 
 class BaseWeight(Protocol):
@@ -108,7 +52,7 @@ class Node:
         raise NotImplementedError
 
     def words(self, start: int, stop: int, engine: Engine) -> np.ndarray:
-        """Elements `start` to `stop` as unsigned integers."""
+        """Read elements `start` to `stop` as unsigned integers."""
         result = np.empty(stop - start, UNSIGNED[self.unit])
         if stop > start:
             self.read(start * self.unit, stop * self.unit, address(result), engine)
@@ -130,6 +74,7 @@ class Cursor:
         self.pages, self.at, self.end, self.root, self.depth = pages, at, end, root, depth
 
     def skip(self, size: int) -> int:
+        """Pass over `size` bytes, and return where they start."""
         if size > self.end - self.at:
             raise CorruptCheckpointError("the compressed data ends early")
         self.at += size
@@ -143,12 +88,13 @@ class Cursor:
         return layout.unpack(self.take(layout.size).tobytes())
 
     def block_offsets(self, blocks: int) -> np.ndarray:
-        """Parse the sizes of `blocks` blocks, and pass over the blocks. Returns their `blocks + 1` bounds."""
+        """Parse the sizes of `blocks` blocks, and pass over the blocks. Return their `blocks + 1` bounds."""
         offsets = running_total(self.take(4 * blocks).view("<u4"), self.at)
         self.skip(int(offsets[-1]) - self.at)
         return offsets
 
     def node(self, size: int, unit: int, has_contexts: bool = False) -> Node:
+        """Parse the next node, which must decode to `size` bytes in elements of `unit`."""
         limits.check("the depth of nodes", self.depth + 1, limits.NODE_DEPTH)
         kind, length = self.unpack(NODE_HEADER)
         if kind not in Node.kinds:
@@ -164,8 +110,61 @@ class Cursor:
         return node
 
 
+class Full(Exception):
+    """The output has outgrown the size that it had to beat."""
+
+
+class Sink:
+    """An append-only buffer. Its capacity is only reserved: pages that are never written cost nothing."""
+
+    def __init__(self, capacity: int) -> None:
+        heap.before_allocating(capacity)
+        self.buffer = np.empty(capacity, np.uint8)
+        self.size, self.limit = 0, capacity
+
+    def reserve(self, size: int) -> np.ndarray:
+        """Append `size` bytes, and return them to be filled in."""
+        if self.size + size > self.limit:
+            raise Full
+        self.size += size
+        return self.buffer[self.size - size : self.size]
+
+    def write(self, data: bytes | np.ndarray) -> None:
+        flat = np.frombuffer(data, np.uint8) if isinstance(data, bytes) else data.view(np.uint8)
+        self.reserve(len(flat))[:] = flat
+
+    @contextmanager
+    def node(self, kind: int) -> Iterator[None]:
+        """Make what the block writes the content of a node of that kind."""
+        header = self.reserve(NODE_HEADER.size)
+        start = self.size
+        yield
+        NODE_HEADER.pack_into(header.data, 0, kind, self.size - start)
+
+    def write_smallest(self, writers: Sequence[Callable[["Sink"], None]], below: int) -> bool:
+        """Keep the smallest output of `writers`, the earliest on a tie. Return whether any is under `below` bytes."""
+        start, limit, written = self.size, self.limit, False
+        for write in writers:
+            try:
+                if written:
+                    rival = Sink(self.size - start - 1)
+                    write(rival)
+                    self.size = start
+                    self.write(rival.buffer[: rival.size])
+                else:
+                    self.limit = min(limit, start + below - 1)
+                    write(self)
+                    written = True
+            except Full:
+                if not written:
+                    self.size = start
+            finally:
+                self.limit = limit
+        return written
+
+
 def running_total(sizes: np.ndarray, start: int = 0) -> np.ndarray:
-    """[start, start + sizes[0], start + sizes[0] + sizes[1], ...] as int64."""
+    """Return [start, start + sizes[0], start + sizes[0] + sizes[1], ...] as int64."""
     if len(sizes) < 64:  # NumPy's calls cost more than so short a loop
         return np.array(list(itertools.accumulate(sizes.tolist(), initial=start)), np.int64)
     totals = np.empty(len(sizes) + 1, np.int64)
@@ -174,7 +173,7 @@ def running_total(sizes: np.ndarray, start: int = 0) -> np.ndarray:
 
 
 def windows(start: int, stop: int, step: int) -> Iterator[tuple[int, int]]:
-    """The range `start` to `stop`, cut at the multiples of `step`."""
+    """Yield the range `start` to `stop` in pieces, cut at the multiples of `step`."""
     while start < stop:
         end = min(start - start % step + step, stop)
         yield start, end

@@ -17,11 +17,11 @@ from ptwm_hf.dtypes import BYTE
 from ptwm_hf.errors import CorruptCheckpointError
 
 _HEADER = struct.Struct("<BBII")  # source of contexts, tables, columns, size of the frequencies' frame
-_NONE, _GRID, _PARENT = range(3)
+_NONE, _MATRIX, _PARENT = range(3)  # where contexts come from
 _TOTAL = 1 << RANS_BITS
 _FULLY_COUNTED = 1 << 19  # words; above this a quarter of them gives frequencies as good
 MAX_COLUMNS = 1 << 24
-GRID_TABLES, PARENT_TABLES = 4, 32
+MATRIX_TABLES, PARENT_TABLES = 4, 32
 
 
 class MatrixContexts(NamedTuple):
@@ -29,7 +29,7 @@ class MatrixContexts(NamedTuple):
 
     rows: np.ndarray
     columns: np.ndarray
-    tables: int = GRID_TABLES
+    tables: int = MATRIX_TABLES
 
 
 class Rans(BlockNode):
@@ -39,13 +39,13 @@ class Rans(BlockNode):
     def __init__(self, cursor: Cursor, size: int, unit: int) -> None:
         super().__init__(cursor, size, unit, Fields(*cursor.unpack(FIELDS)))
         source, self._tables, self._columns, frame_size = cursor.unpack(_HEADER)
-        is_grid = 0 < self._columns <= MAX_COLUMNS and self.length % self._columns == 0
-        valid_source = is_grid if source == _GRID else source in (_NONE, _PARENT) and not self._columns
+        is_matrix = 0 < self._columns <= MAX_COLUMNS and self.length % self._columns == 0
+        valid_source = is_matrix if source == _MATRIX else source in (_NONE, _PARENT) and not self._columns
         if not valid_source or self._tables not in (1, 2, 4, 8, 16, 32):
             raise CorruptCheckpointError("invalid rANS header")
         self.needs_contexts = source == _PARENT
         self._frequencies = from_frame(cursor.take(frame_size), 512 * self._tables)
-        if source == _GRID:
+        if source == _MATRIX:
             self._row_contexts = cursor.node(self.length // self._columns, 1)
             self._column_contexts = cursor.node(self._columns, 1)
         self.offsets = cursor.block_offsets(self.blocks)
@@ -63,7 +63,7 @@ class Rans(BlockNode):
             self._decode(low, high, out + low - start, engine, address(rows) - first, address(columns))
 
     def read_with(self, contexts: np.ndarray, start: int, engine: Engine) -> np.ndarray:
-        """One byte for each of `contexts`, which must cover whole blocks from `start` on."""
+        """Decode one byte for each of `contexts`, which must cover whole blocks from `start` on."""
         out = np.empty_like(contexts)
         self._decode(start, start + len(out), address(out), engine, contexts=address(contexts) - start)
         return out
@@ -90,9 +90,9 @@ class Rans(BlockNode):
         write_child: ChildWriter,
         engine: Engine,
     ) -> None:
-        """`contexts` as an array has a byte for each word, and the parent node must supply it again."""
+        """Write the node. `contexts` as an array has a byte for each word, which the parent node must supply again."""
         if isinstance(contexts, MatrixContexts):
-            source, tables = _GRID, contexts.tables
+            source, tables = _MATRIX, contexts.tables
             lookup = len(contexts.columns), address(contexts.rows), address(contexts.columns), 0
         elif contexts is not None:
             source, tables, lookup = _PARENT, PARENT_TABLES, (0, 0, 0, address(contexts))
@@ -103,7 +103,7 @@ class Rans(BlockNode):
         stream = array("q", jobs.RansStream(masks.buffer_info()[0], address(table), tables - 1, len(words), 0, *lookup))
 
         # With many tables, some serve only a few rows, which a part of each block could miss.
-        is_sampled = len(words) > _FULLY_COUNTED and (source != _GRID or tables <= GRID_TABLES)
+        is_sampled = len(words) > _FULLY_COUNTED and (source != _MATRIX or tables <= MATRIX_TABLES)
         most = RANS_BLOCK // 4 if is_sampled else RANS_BLOCK
         per_item = -(-blocks // engine.threads)
         counts = np.zeros((-(-blocks // per_item), tables, 256), np.int64)
@@ -131,7 +131,7 @@ def _frequencies(counts: np.ndarray) -> np.ndarray:
     """Scale each table's counts to sum to 4096. A symbol too rare to earn a slot gets 0, and is patched."""
     counts[~counts.any(1), 0] = 1
     total = counts.sum(1, keepdims=True)
-    kept = counts * _TOTAL * 12 >= total
+    kept = counts * _TOTAL * 12 >= total  # each gets one slot, and a share of the others by what it still claims
     claims = np.cumsum(np.maximum(counts * _TOTAL - total, 0), 1)
     spare = _TOTAL - kept.sum(1, keepdims=True)
     bounds = (claims * spare + claims[:, -1:] // 2) // claims[:, -1:]
@@ -139,6 +139,7 @@ def _frequencies(counts: np.ndarray) -> np.ndarray:
 
 
 def _encoding_table(frequencies: np.ndarray) -> np.ndarray:
-    entries = frequencies << 16 | np.cumsum(frequencies, 1) - frequencies
+    """Make the kernel's entries. A symbol with no frequency gets the commonest one's, marked to be patched."""
+    entries = (frequencies << 16) | (np.cumsum(frequencies, 1) - frequencies)
     commonest = np.take_along_axis(entries, frequencies.argmax(1)[:, None], 1)
-    return np.where(frequencies > 0, entries, commonest | 1 << 31)
+    return np.where(frequencies > 0, entries, commonest | (1 << 31))

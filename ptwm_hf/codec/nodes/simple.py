@@ -1,9 +1,4 @@
-"""Nodes that need no kernel of ours: stored bytes, one repeated element, and zstd for repetition.
-
-Pruned tensors: each word's kind (+0, a value, or -0), then the values alone.
-
-Pruning by a mask leaves -0 wherever a weight was negative, so both zeros have to be cheap.
-"""
+"""The lossless nodes that use no entropy coder of ours: stored bytes, one repeated element, zstd, and zeros."""
 
 import threading
 from typing import Any
@@ -20,6 +15,7 @@ from ptwm_hf.dtypes import BYTE, ElementType
 from ptwm_hf.errors import CorruptCheckpointError
 
 ZSTD_BLOCK = 1 << 20
+_STEP = 32 * SPARSE_SEGMENT  # words of a sparse node that are decoded at a time
 _local = threading.local()
 
 
@@ -89,7 +85,7 @@ class Zstd(Node):
 
 
 def _context(kind: type, *arguments: int) -> Any:
-    """This thread's own compressor or decompressor: making one costs more than a small frame does."""
+    """Return this thread's own compressor or decompressor: making one costs more than a small frame does."""
     contexts = vars(_local)
     if (key := f"{kind.__name__}{arguments}") not in contexts:
         contexts[key] = kind(*arguments)
@@ -101,7 +97,7 @@ def to_frame(data: np.ndarray, level: int = 3) -> bytes:
 
 
 def from_frame(frame: np.ndarray, size: int) -> np.ndarray:
-    """The content of a zstd frame that must declare, and hold, exactly `size` bytes."""
+    """Decompress a zstd frame that must declare, and hold, exactly `size` bytes."""
     try:
         if zstandard.frame_content_size(frame.data) == size:
             content = _context(zstandard.ZstdDecompressor).decompress(frame.data, allow_extra_data=False)
@@ -111,10 +107,12 @@ def from_frame(frame: np.ndarray, size: int) -> np.ndarray:
     raise CorruptCheckpointError("a zstd frame has the wrong size")
 
 
-_STEP = 32 * SPARSE_SEGMENT
-
-
 class Sparse(Node):
+    """A pruned tensor: each word's kind (0 for +0, 1 for a value, 2 for -0), and then the values alone.
+
+    Pruning by a mask leaves -0 wherever a weight was negative, so both zeros have to be cheap.
+    """
+
     KIND = 5
 
     def __init__(self, cursor: Cursor, size: int, unit: int) -> None:
@@ -153,7 +151,7 @@ class Sparse(Node):
         counts, found = [], 0
         for first, last in windows(0, len(words), SPARSE_SEGMENT):
             segment = words[first:last]
-            is_value = segment << 1 != 0
+            is_value = (segment << 1) != 0  # without the sign
             kinds[first:last] = (segment != 0).view(np.uint8) * 2 - is_value
             counts.append(int(np.count_nonzero(is_value)))
             np.compress(is_value, segment, out=values[found : found + counts[-1]])

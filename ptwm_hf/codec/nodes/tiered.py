@@ -59,7 +59,7 @@ class Tiered(BlockNode):
 
 
 def check_code(header: bytes, unit: int) -> tuple[Fields, array, bytes]:
-    """The fields, their masks and the tiers' widths, from the start of a node."""
+    """Parse the fields, their masks and the tiers' widths from the start of a node."""
     fields, widths = Fields(*FIELDS.unpack_from(header)), header[FIELDS.size :].rstrip(b"\0")
     if not all(1 <= width <= MAX_WIDTH for width in widths) or bool(widths) != bool(fields.symbol_bits):
         raise CorruptCheckpointError(f"invalid code widths {list(widths)}")
@@ -71,10 +71,12 @@ def palette_size(widths: Sequence[int]) -> int:
 
 
 def _kernel_code(widths: Sequence[int], palette: bytes) -> array:
+    """Lay out each tier's palette and width as kernels read them."""
     code, at = array("B", bytes(TIER_ENTRY * MAX_TIERS)), 0
     with memoryview(code) as view:
         for tier, width in enumerate(widths):
             entry, size = tier * TIER_ENTRY, (1 << width) - 1
-            view[entry : entry + size], view[entry + 16] = palette[at : at + size], width
+            view[entry : entry + size] = palette[at : at + size]
+            view[entry + 16] = width
             at += size
     return code

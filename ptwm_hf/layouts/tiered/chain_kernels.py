@@ -9,7 +9,7 @@ from typing import Any
 
 from numba import types
 
-from ptwm_hf.codec.jobs import TIER_SCRATCH, Kernel
+from ptwm_hf.codec.jobs import STRIP_WORDS, TIER_SCRATCH, Kernel
 from ptwm_hf.codec.kernels import tier_blocks
 from ptwm_hf.codec.kernels.fields import interleave, top_bits
 from ptwm_hf.codec.language import vector as v
@@ -21,7 +21,7 @@ from ptwm_hf.layouts.tiered.kernels import RowPiece, emitter, judge, load_group_
 
 _load_sums, _load_band_sums, _load_sum = (v.loader(types.float32, lanes) for lanes in (16, CHAIN_ROWS, 1))
 _repeat = v.repeater(types.float32, CHAIN_ROWS)
-_SUMS = tier_blocks.TILE_WORDS  # float32 [vector, row], of the chain at hand
+_SUMS = STRIP_WORDS  # float32 [vector, row], of the chain at hand
 _TOTALS = _SUMS + 4 * MAX_BATCH * CHAIN_ROWS
 _emit, _verdict = emitter("bfloat16"), judge("bfloat16")
 

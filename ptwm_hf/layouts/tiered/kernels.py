@@ -16,10 +16,19 @@ from typing import Any, NamedTuple
 
 from numba import types
 
-from ptwm_hf.codec.jobs import TIER_BLOCK, TIER_SCRATCH, Kernel, TierStream
+from ptwm_hf.codec.jobs import (
+    STRIP,
+    STRIP_SYMBOLS,
+    STRIP_WORDS,
+    TIER_BLOCK,
+    TIER_SCRATCH,
+    TIER_STARTS,
+    Kernel,
+    TierStream,
+)
 from ptwm_hf.codec.kernels import tier_blocks
 from ptwm_hf.codec.kernels.fields import PACE, bfloat16_bytes, read_masks, top_bits
-from ptwm_hf.codec.kernels.tier_blocks import STARTS, TILE_SYMBOLS, width_of
+from ptwm_hf.codec.kernels.tier_blocks import width_of
 from ptwm_hf.codec.language import vector as v
 from ptwm_hf.codec.language.memory import fill, get16, get64, groups_of, move, opaque, prefetch, routine
 from ptwm_hf.codec.language.vector import fma, store
@@ -28,7 +37,7 @@ from ptwm_hf.layouts.tiered.jobs import DOUBTFUL, MALFORMED, TierProduct
 
 _as_floats, _as_integers = v.viewer(types.float32), v.viewer(types.uint32)
 _to_integers, _to_halves, _one_lane = v.resizer(types.uint32), v.resizer(types.uint16), v.repeater(types.uint32, 1)
-_BLOCK_GROUPS, _RESOLVED_GROUPS = TIER_BLOCK // 64, tier_blocks.TILE // 64  # in groups
+_BLOCK_GROUPS, _RESOLVED_GROUPS = TIER_BLOCK // 64, STRIP // 64  # in groups
 
 
 def conversions(dtype: str) -> tuple[int, Any, Any]:
@@ -123,7 +132,7 @@ def piece_walker(use_piece: Any) -> Any:
     @routine
     def walk(job: TierProduct, s: TierStream, row: int, last: int, scratch: int) -> int:
         at, stop = (job.start + row * job.columns) >> 6, (job.start + last * job.columns) >> 6
-        symbols, palette, width = scratch + TILE_SYMBOLS, tier_blocks.load_palette(s.code, 1), width_of(s.code, 0)
+        symbols, palette, width = scratch + STRIP_SYMBOLS, tier_blocks.load_palette(s.code, 1), width_of(s.code, 0)
         direct, column = v.can_expand() != 0 and width == 2 and job.batch == 1, 0
         while at < stop:
             block, g = at // _BLOCK_GROUPS, at % _BLOCK_GROUPS
@@ -133,7 +142,7 @@ def piece_walker(use_piece: Any) -> Any:
             deeper = open_block(s, job.origin, block, 64 * g, ahead, scratch)
             if not deeper:
                 return MALFORMED
-            planes, first, ready = get64(scratch + STARTS, 0), g, end if direct else g
+            planes, first, ready = get64(scratch + TIER_STARTS, 0), g, end if direct else g
             while g < end:
                 if g == ready:
                     first, ready = g, min(g + _RESOLVED_GROUPS, end)
@@ -160,7 +169,7 @@ _floats, _zeros = v.loader(types.float32, 64), v.repeater(types.float32, 64)
 _repeat_integer = v.repeater(types.uint32, 32)
 _both, _first_lane = v.shuffler(list(range(64))), v.shuffler([0] * 64)
 _TAIL = TIER_SCRATCH - 256  # room for a row's last, partial, group
-_SUMS = tier_blocks.TILE_WORDS  # of each vector, between the pieces of a row
+_SUMS = STRIP_WORDS  # of each vector, between the pieces of a row
 # Interleaving within each 16 bytes is what x86 does in one instruction; the vectors are reordered to match.
 _pair_up = v.shuffler([i // 16 % 4 * 16 + i // 64 * 8 + i % 16 // 2 + 64 * (i % 2) for i in range(128)])
 _ORDER = [i // 4 % 4 * 16 + i // 16 % 2 * 8 + i % 4 * 2 + i // 32 for i in range(64)]

@@ -15,11 +15,9 @@ from typing import Any
 from numba import types
 
 from ptwm_hf.codec.jobs import Kernel
-from ptwm_hf.codec.language import floats
 from ptwm_hf.codec.language import vector as v
-from ptwm_hf.codec.language.floats import from_signed
 from ptwm_hf.codec.language.memory import get8, get16, get32, prefetch, put16, put32, routine
-from ptwm_hf.codec.language.vector import fma, store
+from ptwm_hf.codec.language.vector import fma, from_signed, store
 from ptwm_hf.layouts.levels import jobs
 from ptwm_hf.layouts.levels.jobs import BLOCK, CENTRED, LANES, TILE, WORD_BITS, ExactProduct, PackedBand
 from ptwm_hf.layouts.levels.kernels import tiles
@@ -38,7 +36,7 @@ _load_column, _as_pairs = v.loader(types.uint64, 1), v.viewer(types.uint32)
 _join2, _join4, _join8 = (v.shuffler(list(range(lanes))) for lanes in (2, 4, 8))
 _load8, _load16, _load1 = (v.loader(types.float32, lanes) for lanes in (8, 16, 1))
 _load4, _repeat16 = v.loader(types.float32, TILE), v.repeater(types.float32, 16)
-_factor, _factors = floats.float_loader("bfloat16", 1), floats.float_loader("bfloat16", _AT_ONCE)
+_factor, _factors = v.float_loader("bfloat16", 1), v.float_loader("bfloat16", _AT_ONCE)
 # Eight columns' numbers are listed as 0 4 1 5 2 6 3 7: doubling them then takes the cheapest shuffles.
 _listed = v.shuffler([0, 4, 1, 5, 2, 6, 3, 7])
 _doubled = v.shuffler([0, 0, 2, 2, 4, 4, 6, 6, 1, 1, 3, 3, 5, 5, 7, 7])
@@ -134,7 +132,7 @@ def _to_float16(x: Any) -> Any:
 
 def kernels(variant: str, vectorised: bool) -> dict[Kernel, Any]:
     rounded = _to_bfloat16 if variant == "bfloat16" else _to_float16
-    load_inputs, emit, verdict = floats.float_loader(variant, _AT_ONCE), emitter(variant), judge(variant)
+    load_inputs, emit, verdict = v.float_loader(variant, _AT_ONCE), emitter(variant), judge(variant)
 
     def tile_summer(is_centred: bool) -> Any:
         @routine

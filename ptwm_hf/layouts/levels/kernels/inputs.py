@@ -10,9 +10,8 @@ from typing import Any
 from numba import types
 
 from ptwm_hf.codec.language import vector as v
-from ptwm_hf.codec.language.floats import as_floats, as_integers
 from ptwm_hf.codec.language.memory import get32, popcount, put32, routine
-from ptwm_hf.codec.language.vector import fma, store
+from ptwm_hf.codec.language.vector import as_floats, as_integers, fma, store
 from ptwm_hf.layouts.levels.jobs import GROUP, LANES, WORD_BITS, PackedBand
 from ptwm_hf.layouts.levels.kernels import tiles
 from ptwm_hf.layouts.levels.kernels.tiles import BOTH, IN_ALL, IN_WORDS, PART, PARTS, TOP

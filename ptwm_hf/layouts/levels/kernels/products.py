@@ -10,11 +10,9 @@ from typing import Any
 from numba import types
 
 from ptwm_hf.codec.jobs import Kernel
-from ptwm_hf.codec.language import floats
 from ptwm_hf.codec.language import vector as v
-from ptwm_hf.codec.language.floats import from_signed
 from ptwm_hf.codec.language.memory import fill, get8, get32, move, prefetch, put32, routine
-from ptwm_hf.codec.language.vector import fma, store
+from ptwm_hf.codec.language.vector import fma, from_signed, store
 from ptwm_hf.layouts.levels import jobs
 from ptwm_hf.layouts.levels.jobs import (
     BLOCK,
@@ -38,8 +36,8 @@ _to4, _to32, _to64 = (v.shuffler([0] * lanes) for lanes in (TILE, 32, 64))
 _for_each_row = v.shuffler([i // 32 * 8 + i % 8 for i in range(64)])
 _for_each_column = v.shuffler([i % TILE for i in range(64)])
 _first_run, _second_run = (v.shuffler(list(range(at, at + 32))) for at in (0, 32))
-_group_factors, _block_factors = (floats.float_loader("bfloat16", lanes) for lanes in (GROUP, 64))
-_factor = floats.float_loader("bfloat16", 1)
+_group_factors, _block_factors = (v.float_loader("bfloat16", lanes) for lanes in (GROUP, 64))
+_factor = v.float_loader("bfloat16", 1)
 # Halving each row's lanes in turn; the last two steps stay within 128 bits, where shuffles are cheap.
 _low4, _high4 = (v.shuffler([i // 4 * 8 + i % 4 + at for i in range(16)]) for at in (0, 4))
 _swap2, _swap1 = (v.shuffler([i ^ bit for i in range(16)]) for bit in (2, 1))
@@ -65,7 +63,7 @@ def _row_factors(band: PackedBand, first: int) -> Any:
     """For a block: a weight is `(scale * level + shift * column centre) * column step`."""
     if band.kind == ROWWISE:
         low = _block(band.row_steps + 4 * first)
-        scale = floats.quotient(_block(band.row_centres + 4 * first) - low, _fill64(band.top))
+        scale = v.quotient(_block(band.row_centres + 4 * first) - low, _fill64(band.top))
         return scale, fma(scale, _fill64(band.top + 1 >> 1), low)
     scale = _block_factors(band.row_steps + 2 * first)
     return scale, scale * _block_factors(band.row_centres + 2 * first) if band.kind == CENTRED else _fill64(0)
@@ -79,7 +77,7 @@ def _add_part(part: int, words: int, x: int, ahead: int, pace: int, extras: int,
     fields = load_words(words + get32(part, 0)) & get32(part, 1)
     if extras:
         fields = (fields ^ get32(part, 1) & TOP * BOTH) >> get32(part + extras, 0)
-        fields = floats.as_integers(_as_halves(fields) - get32(part + extras, 1))
+        fields = v.as_integers(_as_halves(fields) - get32(part + extras, 1))
     products = v.pair_products(fields, _for_each_row(pairs, pairs))
     fours = _first_run(products, products) + _second_run(products, products)
     return part + PART, ahead + pace, fma(from_signed(fours), _to32(scale, scale), sums)
@@ -138,10 +136,10 @@ def _dot_tile(band: PackedBand, tile: int, batch: int, vectors: int, scratch: in
 
 
 def kernels(variant: str, vectorised: bool) -> dict[Kernel, Any]:
-    size, narrow = 4 if variant == "float32" else 2, floats.narrower(variant)
+    size, narrow = 4 if variant == "float32" else 2, v.narrower(variant)
     precision = {"bfloat16": 9, "float16": 12, "float32": 25}[variant]  # a bit more than the dtype's own
     is_careful = variant == "float32"
-    load_group, load_block = floats.float_loader(variant, GROUP), floats.float_loader(variant, BLOCK)
+    load_group, load_block = v.float_loader(variant, GROUP), v.float_loader(variant, BLOCK)
 
     @routine
     def sort_vector(band: PackedBand, x: int, out: int, centres: int, scratch: int) -> bool:

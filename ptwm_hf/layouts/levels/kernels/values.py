@@ -5,17 +5,15 @@ from typing import Any
 from numba import types
 
 from ptwm_hf.codec.jobs import Kernel
-from ptwm_hf.codec.language import floats
 from ptwm_hf.codec.language import vector as v
-from ptwm_hf.codec.language.floats import from_signed, to_double
 from ptwm_hf.codec.language.memory import fence, get16, move, prefetch, routine
-from ptwm_hf.codec.language.vector import store
+from ptwm_hf.codec.language.vector import from_signed, store, to_double
 from ptwm_hf.layouts.levels import jobs
 from ptwm_hf.layouts.levels.jobs import BLOCK, CENTRED, GROUP, LANES, ROWWISE, SORTED_TOGETHER, TILE, PackedBand, Unpack
 from ptwm_hf.layouts.levels.kernels import tiles
 
 _load_levels, _repeat_double = v.loader(types.uint32, GROUP), v.repeater(types.float64, GROUP)
-_factors, _factor = floats.float_loader("bfloat16", GROUP), floats.float_loader("bfloat16", 1)
+_factors, _factor = v.float_loader("bfloat16", GROUP), v.float_loader("bfloat16", 1)
 _bound, _spread = v.loader(types.float32, 1), v.shuffler([0] * GROUP)
 _join4, _join8 = (v.shuffler(list(range(2 * lanes))) for lanes in (4, 8))
 # The two steps that transpose four vectors within each run of four lanes, where shuffles are cheap.
@@ -69,14 +67,12 @@ def _centred(band: PackedBand, levels: Any, column: int, step: Any, centre: Any)
 @routine
 def _rowwise(band: PackedBand, levels: Any, column: int, low: Any, high: Any) -> Any:
     levels = levels + (band.top + 1 >> 1)
-    step = floats.quotient(to_double(high) - to_double(low), _repeat_double(band.top))
-    return v.where(
-        v.below(levels, band.top), floats.to_single(to_double(low) + to_double(from_signed(levels)) * step), high
-    )
+    step = v.quotient(to_double(high) - to_double(low), _repeat_double(band.top))
+    return v.where(v.below(levels, band.top), v.to_single(to_double(low) + to_double(from_signed(levels)) * step), high)
 
 
 def kernels(variant: str, vectorised: bool) -> dict[Kernel, Any]:
-    size, narrow = 4 if variant == "float32" else 2, floats.narrower(variant, may_be_nan=False)
+    size, narrow = 4 if variant == "float32" else 2, v.narrower(variant, may_be_nan=False)
 
     def chunk_writer(values: Any) -> Any:
         @routine
