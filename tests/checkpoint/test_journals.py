@@ -9,8 +9,10 @@ import shutil
 import pytest
 
 import ptwm_hf
+from ptwm_hf.api.checkpoints import Location
+from ptwm_hf.api.in_place import Conversion
 from ptwm_hf.checkpoint import guard
-from tests.support.commands import command
+from ptwm_hf.codec.recipe import Recipe
 from tests.support.files import contents
 from tests.support.kills import killed_at
 from tests.support.stores import holds, is_guarded, plant
@@ -61,15 +63,20 @@ def test_a_save_by_the_first_release_is_never_undone(tmp_path, monkeypatch):
 
 def killed_half_way(original, root, work):
     """Yield a copy of `original` for each step at which a kill of `work` leaves it half saved."""
+    work(shutil.copytree(original, root / "whole"))  # so that no child has to import anything
     found = 0
     for step in itertools.count(0, 2):
         folder = shutil.copytree(original, root / str(step))
-        assert killed_at(step, lambda folder=folder: work(folder)) or found > 2
+        assert killed_at(step, lambda folder=folder: work(folder))
         if guard.INTERRUPTED in (folder / "config.json").read_text():
             found += 1
             yield folder
         elif found:
             return
+
+
+def compress_in_place(folder):
+    list(Conversion(Location(str(folder)), Recipe()))
 
 
 def saved_by_stock(source, folder):
@@ -82,7 +89,7 @@ def saved_by_stock(source, folder):
 def test_a_later_save_of_one_variant_spares_the_other(tmp_path, newer):
     original = plant(plant(tmp_path / "original", 0), 1, variant="v")
     later = plant(tmp_path / "later", 2, variant=newer)
-    for folder in killed_half_way(original, tmp_path, lambda folder: command("compress", folder, "--in-place")):
+    for folder in killed_half_way(original, tmp_path, compress_in_place):
         saved_by_stock(later, folder)
         assert holds(folder, 2, newer) and (holds(folder, 0) if newer else holds(folder, 1, "v"))
 

@@ -22,7 +22,7 @@ from ptwm_hf.hub import cache
 from ptwm_hf.integrations import writing
 from tests.support.commands import command
 from tests.support.files import contents, damage, is_compressed
-from tests.support.kills import interleaved, killed_at
+from tests.support.kills import before_renaming_to, interleaved, killed_at
 from tests.support.stores import cached, holds, is_guarded, linked, plant, state, tiny, weights
 
 
@@ -177,7 +177,7 @@ def test_a_base_is_found_after_its_conversion_was_killed(tmp_path):
         tuned = difference(tmp_path / f"tuned {config}", base)
 
         def killed_with_the_files_aside(base=base):
-            meanwhile(pytest.MonkeyPatch(), commit, "_clear", lambda: os._exit(9))
+            before_renaming_to("cleared", lambda: os._exit(9))
             in_place(base)
 
         assert killed_at(-1, killed_with_the_files_aside) and not list(base.glob("model*"))
