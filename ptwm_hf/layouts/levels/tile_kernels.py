@@ -16,9 +16,7 @@ from typing import Any
 from numba import types
 
 from ptwm_hf.codec.jobs import Kernel
-from ptwm_hf.codec.language import floats
 from ptwm_hf.codec.language import vector as v
-from ptwm_hf.codec.language.floats import from_signed, to_double
 from ptwm_hf.codec.language.memory import (
     fence,
     fill,
@@ -34,7 +32,7 @@ from ptwm_hf.codec.language.memory import (
     record_reader,
     routine,
 )
-from ptwm_hf.codec.language.vector import store
+from ptwm_hf.codec.language.vector import from_signed, store, to_double
 from ptwm_hf.layouts.levels import jobs
 from ptwm_hf.layouts.levels.jobs import BLOCK_ROWS, GROUP_COLUMNS, HALF_GROUP, PART_BYTES, TILE_ROWS, WORD_BITS
 
@@ -310,7 +308,7 @@ _LAST_GROUP_AT = _CHUNK_AT + TILE_ROWS * _CHUNK_ROW_BYTES
 assert _LAST_GROUP_AT + 4 * GROUP_COLUMNS <= jobs.PART_LISTS_AT
 
 _load_levels, _repeat_double = v.loader(types.uint32, GROUP_COLUMNS), v.repeater(types.float64, GROUP_COLUMNS)
-_load_factors, _load_factor = floats.float_loader("bfloat16", GROUP_COLUMNS), floats.float_loader("bfloat16", 1)
+_load_factors, _load_factor = v.float_loader("bfloat16", GROUP_COLUMNS), v.float_loader("bfloat16", 1)
 _load_float, _first_lane = v.loader(types.float32, 1), v.shuffler([0] * GROUP_COLUMNS)
 _join_to8, _join_to16 = v.shuffler(list(range(8))), v.shuffler(list(range(16)))
 # The two steps that transpose four vectors within each run of four lanes, where shuffles are cheap.
@@ -363,14 +361,14 @@ def _shifted_values(band: PackedBand, levels: Any, column: int, scale: Any, shif
 @routine
 def _rowwise_values(band: PackedBand, levels: Any, column: int, minimum: Any, maximum: Any) -> Any:
     levels = levels + ((band.top + 1) >> 1)
-    scale = floats.quotient(to_double(maximum) - to_double(minimum), _repeat_double(band.top))
-    values = floats.to_single(to_double(minimum) + to_double(from_signed(levels)) * scale)
+    scale = v.quotient(to_double(maximum) - to_double(minimum), _repeat_double(band.top))
+    values = v.to_single(to_double(minimum) + to_double(from_signed(levels)) * scale)
     return v.where(v.below(levels, band.top), values, maximum)
 
 
 def _unpacker(dtype: str) -> Any:
     """Make the `UNPACK` kernel for values of this dtype."""
-    size, narrow = 4 if dtype == "float32" else 2, floats.narrower(dtype, may_be_nan=False)
+    size, narrow = 4 if dtype == "float32" else 2, v.narrower(dtype, may_be_nan=False)
 
     def chunk_writer(values_of: Any) -> Any:
         @routine
