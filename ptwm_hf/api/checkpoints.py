@@ -177,8 +177,6 @@ def _file_to_write(checkpoint: Checkpoint, dst: PathLike) -> Path:
     path = Path(dst).expanduser()
     if path.is_dir() or os.fspath(dst).endswith(("/", os.sep)):
         path /= names.as_safetensors(checkpoint.files[0])
-    if path.name == names.CONFIG or names.is_index(path.name):
-        raise PtwmError(f"{path}: that is the name of a config or an index, not of weights; choose another destination")
     return path
 
 
@@ -270,7 +268,7 @@ def _open_base(location: Location, checkpoint: Checkpoint, destination: Path) ->
         return None
     base = bases.ChosenBase(location.base_model, location.opener, destination)
     base.require_any(names.family(model.entry) for model in checkpoint.models)
-    base.warn_of_rotation()
+    base.warn_of_trainer()
     return base
 
 

@@ -145,6 +145,8 @@ class Conversion:
                     outcome.skipped.append(why)
                     return
                 is_changed = in_place.convert(folder, Target(self._recipe, base), safeguard, step.with_config, advance)
+                if base:
+                    outcome.notes += base.risks_from_trainer()
         if is_changed:
             outcome.is_changed = True
             if self._recipe and any(shard.format == "safetensors" for shard in shards):

@@ -9,7 +9,7 @@ from pathlib import Path
 from ptwm_hf.api import checkpoints
 from ptwm_hf.api.checkpoints import Calibration, Location
 from ptwm_hf.api.in_place import Conversion, Outcome
-from ptwm_hf.checkpoint import discovery, disk, names
+from ptwm_hf.checkpoint import discovery, names
 from ptwm_hf.checkpoint.conversion import launched_ranks
 from ptwm_hf.checkpoint.tree import STAGING_PREFIX
 from ptwm_hf.cli import output
@@ -51,8 +51,9 @@ def run(
             + (f", lossy ({recipe.rounding})" if recipe and recipe.lossy else "")
         )
     if repo:
+        files = [name for name in done.files if names.ANCHORS not in name.split("/")]  # no copy needs those
         with repos.errors_of(repo, f"{dst} is written, but pushing it failed"):
-            commit = publishing.Push(repo, private=private or None).upload(done.folder, done.files)
+            commit = publishing.Push(repo, private=private or None).upload(done.folder, files)
         if not quiet:
             output.line(f"Pushed {commit.commit_url}")
 
@@ -104,14 +105,17 @@ def _remarks(outcome: Outcome, is_undo: bool) -> Iterator[str]:
             advice = f"to expand it: {output.command('decompress', str(path), '--in-place')}"
         else:
             advice = f"to convert it, give {path} as SRC"
-        yield f"{outcome.name}: left, since it was saved compressed; {advice}"
+        if discovery.repo_around(path):
+            cause = "the cache has no record that --in-place compressed it"
+        else:
+            cause = "it was saved compressed"
+        yield f"{outcome.name}: left, since {cause}; {advice}"
     yield from outcome.notes
 
 
 def _refuse_existing(source: Path, destination: Path) -> None:
-    """Raise if writing `destination` would replace anything, or change which weights its folder loads."""
-    is_single_file = source.is_file() and not names.is_index(source.name)
-    if is_single_file and destination.is_dir():
+    """Raise if writing `destination` would replace anything."""
+    if source.is_file() and not names.is_index(source.name) and destination.is_dir():
         destination /= names.as_safetensors(source.name)
     if destination.is_dir():
         is_taken = any(not name.startswith(STAGING_PREFIX) for name in os.listdir(destination))
@@ -119,17 +123,3 @@ def _refuse_existing(source: Path, destination: Path) -> None:
         is_taken = os.path.lexists(destination)
     if is_taken:
         raise PtwmError(f"{destination}: it already exists; pass --force to replace the checkpoint there")
-    hidden = _weights_hidden_by(destination) if is_single_file else None
-    if hidden and not disk.is_same(hidden, source):
-        raise PtwmError(
-            f"{destination}: it would be loaded in place of {hidden}; pass --force to write it all the same"
-        )
-
-
-def _weights_hidden_by(new_file: Path) -> Path | None:
-    """Return the index or weight file that loaders take from the folder now, if they would prefer `new_file`."""
-    folder, family = new_file.parent, names.family(new_file.name)
-    existing = discovery.weight_files(folder) if folder.is_dir() else []
-    before = names.chosen_entries(existing).get(family)
-    after = names.chosen_entries([*existing, new_file.name]).get(family)
-    return folder / before if before and before != after else None

@@ -84,7 +84,7 @@ def _render_checkpoint(found: Report) -> None:
     if found["compressed"]:
         output.line(f"Format      {found['format']}" + (f", method {found['method']}" if found["method"] else ""))
         if found["lossy"]:
-            output.line(f"Lossy       yes: {found['bits']:.2f} bits a parameter; asked for: {found['rounding']}")
+            output.line(f"Lossy       yes: {found['rounding']}; the files take {found['bits']:.2f} bits a parameter")
         else:
             output.line("Lossy       no")
         output.line(f"Base model  {found['base_model'] or 'none'}")

@@ -111,11 +111,26 @@ class ChosenBase:
         if not any(found):
             raise PtwmError(f"{self._name}: the base model is missing, or has no safetensors weights to match")
 
-    def warn_of_rotation(self) -> None:
-        """Warn if the base is a checkpoint that Trainer may delete."""
-        for folder in filter(rotation.is_trainers, rotation.checkpoints_around(self.files)):
-            message = f"{self._destination} cannot be read without {folder}, which Trainer deletes if its run goes on"
-            warnings.warn(printable(f"{message} with save_total_limit"), stacklevel=2)
+    def risks_from_trainer(self) -> list[str]:
+        """Say how the base would get in the way of Trainer, if its run went on."""
+        risks = [
+            f"{self._destination} cannot be read without {folder}, which Trainer deletes if its run goes on with "
+            "save_total_limit"
+            for folder in rotation.checkpoints_around(self.files)
+            if rotation.is_trainers(folder)
+        ]
+        run = self._destination.parent
+        if rotation.is_checkpoint(self._destination) and any(
+            disk.is_same(Path(file).parent, run) for file in self.files
+        ):
+            risks.append(
+                f"{self._destination} needs the model in {run}, so Trainer cannot save a new final model there"
+            )
+        return risks
+
+    def warn_of_trainer(self) -> None:
+        for risk in self.risks_from_trainer():
+            warnings.warn(printable(risk), stacklevel=2)
 
     def _open(self, family: str) -> tuple[BaseReference, BaseLookup] | None:
         tree, entry = _find(self._name, family, None, self._access)

@@ -285,4 +285,6 @@ def _replace_outside_modules(old: object, new: Any) -> None:
 def _replace_values(namespace: dict[str, object], by_id: dict[int, object]) -> None:
     if isinstance(namespace.get("__loader__"), ExtensionFileLoader):  # the native module that defines the original
         return
+    if by_id.keys().isdisjoint(map(id, list(namespace.values()))):  # as in nearly all modules, and this test is quick
+        return
     namespace.update({key: by_id[id(value)] for key, value in list(namespace.items()) if id(value) in by_id})

@@ -178,7 +178,7 @@ def _choose_base(settings: SaveSettings, destination: Path, family: str) -> base
         base.require_any([family])
         risk = _risk_from_trainer([*base.files, *map(os.path.dirname, base.files)], destination)
         if not risk:
-            base.warn_of_rotation()
+            base.warn_of_trainer()
             return base
     warnings.warn(printable(f"Saving whole, not as a difference from {risk}"), stacklevel=2)
     return None

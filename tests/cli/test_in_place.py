@@ -1,6 +1,7 @@
 """`--in-place` frees space, can be undone byte for byte, and loses nothing however it ends."""
 
 import errno
+import functools
 import hashlib
 import itertools
 import os
@@ -53,11 +54,16 @@ def cache(hub, saved, tmp_path):
     return tmp_path / "hub-cache"
 
 
+@functools.cache
+def original(seed):
+    return build(seed=seed)
+
+
 def loads_as_before(root):
     for seed, pattern in enumerate(["**/*one", "**/*sharded"]):
         (place,) = (path for path in root.glob(pattern) if ".locks" not in path.parts)
         assert all(
-            same_weights(Auto.from_pretrained(f), build(seed=seed)) for f in [*place.glob("snapshots/*")] or [place]
+            same_weights(Auto.from_pretrained(f), original(seed)) for f in [*place.glob("snapshots/*")] or [place]
         )
 
 

@@ -28,10 +28,10 @@ def run(*command, options=(), **keywords):
     return run_python(*RUN, *options, "--", *command, **keywords)
 
 
-def start(*command):
+def start(*command, **options):
     environment = os.environ | {"PYTHONPATH": str(ROOT)}
     pipes = dict.fromkeys(["stdin", "stdout", "stderr"], subprocess.PIPE)
-    return subprocess.Popen([sys.executable, *RUN, "--", *command], env=environment, **pipes)
+    return subprocess.Popen([sys.executable, *RUN, "--", *command], env=environment, **pipes, **options)
 
 
 def test_arguments_streams_and_exit_code():
@@ -49,7 +49,10 @@ def test_arguments_streams_and_exit_code():
 @posix
 @pytest.mark.parametrize("name", ["SIGTERM", "SIGINT", "SIGPIPE"])
 def test_signals(name):
-    with start("cat") as process:
+    def restore_interrupts():  # a shell starts its background jobs with them ignored
+        signal.signal(signal.SIGINT, signal.SIG_DFL)
+
+    with start("cat", preexec_fn=restore_interrupts) as process:
         process.stdin.write(b"ready\n")
         process.stdin.flush()
         assert process.stdout.readline() == b"ready\n"

@@ -5,6 +5,7 @@ import multiprocessing
 import pytest
 
 import ptwm_hf
+from tests.support.commands import command
 from tests.support.files import ROOT, contents, is_compressed, run_python, run_ranks
 from tests.support.tensors import weights
 
@@ -15,9 +16,14 @@ def test_children_read_compressed_files(method, tmp_path):
     assert run_python(ROOT / "tests/scripts/workers.py", method, tmp_path / "w.safetensors").returncode == 0
 
 
-def test_tensor_parallelism_and_fsdp(saved, tmp_path):
-    run_ranks(ROOT / "tests/scripts/ranks.py", saved(compress=False), saved(), tmp_path)
+def test_tensor_parallelism_fsdp_and_training_on_two_ranks(saved, tmp_path):
+    run_python(ROOT / "tests/scripts/ranks.py", saved(compress=False), saved(), tmp_path, env={"OMP_NUM_THREADS": "1"})
     assert is_compressed(tmp_path / "model.safetensors")
+    run, plain = tmp_path / "training/run", tmp_path / "training/plain"
+    (anchor,) = run.glob("_ptwm-anchors/*")
+    assert command("info", run / "checkpoint-4", "--json")["base_model"] == str(anchor)
+    sizes = [sum(path.stat().st_size for path in folder.rglob("optimizer.pt")) for folder in (run, plain)]
+    assert sizes[0] < 0.8 * sizes[1]
 
 
 def test_ranks_write_the_same_bytes_as_one_process(saved, tmp_path):

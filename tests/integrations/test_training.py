@@ -11,11 +11,10 @@ from transformers import Trainer, TrainerCallback
 
 from ptwm_hf import PtwmCallback, PtwmConfig
 from ptwm_hf.api import packed_state
-from ptwm_hf.api.checkpoints import Location
 from ptwm_hf.checkpoint import disk
 from ptwm_hf.codec.blob import MAGIC
 from tests.support.commands import command
-from tests.support.files import ROOT, is_compressed, run_code, run_ranks
+from tests.support.files import is_compressed, run_code
 from tests.support.models import build, same_weights
 from tests.support.tensors import all_same, same
 from tests.support.training import train
@@ -48,27 +47,27 @@ def size(folder, pattern="*"):
 
 
 def base_of(checkpoint):
-    base = Location(str(checkpoint)).open().shards[0].manifest.base
-    return base and os.path.basename(base.path)
+    base = command("info", checkpoint, "--json")["base_model"]
+    return base and os.path.basename(base)
 
 
 def optimizer_tensors(state):
     return {f"{number}.{key}": value for number, own in state["state"].items() for key, value in own.items()}
 
 
-@pytest.mark.parametrize("differences", [False, True])
 @pytest.mark.parametrize("kind", ["bfloat16", "float32", "peft", "module"])
-def test_resuming_gives_the_same_bits(saved, tmp_path, kind, differences):
-    plain = train(make(kind, saved), tmp_path / "plain")
-    with warnings.catch_warnings():
-        warnings.filterwarnings("error", "PtwmCallback leaves")
-        train(make(kind, saved), tmp_path / "run", PtwmCallback(differences=differences))
-    for name in ("*.safetensors", "optimizer.pt"):
-        assert size(tmp_path / "run/checkpoint-2", name) < 0.95 * size(tmp_path / "plain/checkpoint-2", name)
-    run = (tmp_path / "run").rename(tmp_path / "moved")
-    resumed = train(make(kind, saved), run, PtwmCallback(differences=differences), resume=2)
-    assert same_weights(resumed.model, plain.model)
-    assert all_same(*(optimizer_tensors(trainer.optimizer.state_dict()) for trainer in (resumed, plain)))
+def test_resuming_gives_the_same_bits(saved, tmp_path, kind):
+    plain = train(make(kind, saved), tmp_path / "plain", save_steps=2)
+    for differences in (False, True):
+        with warnings.catch_warnings():
+            warnings.filterwarnings("error", "PtwmCallback leaves")
+            train(make(kind, saved), tmp_path / "run", PtwmCallback(differences=differences))
+        for name in ("*.safetensors", "optimizer.pt"):
+            assert size(tmp_path / "run/checkpoint-2", name) < 0.95 * size(tmp_path / "plain/checkpoint-2", name)
+        run = (tmp_path / "run").rename(tmp_path / f"moved {differences}")
+        resumed = train(make(kind, saved), run, PtwmCallback(differences=differences), resume=2)
+        assert same_weights(resumed.model, plain.model)
+        assert all_same(*(optimizer_tensors(trainer.optimizer.state_dict()) for trainer in (resumed, plain)))
 
 
 def test_the_optimizer_loads_with_weights_only_after_the_import(tmp_path, monkeypatch):
@@ -191,10 +190,3 @@ def test_a_trainer_without_it_is_unchanged_and_lossy_is_refused(tmp_path):
     assert not any(b"ptwm_hf" in path.read_bytes() for path in (tmp_path / "without").rglob("*.*"))
     with pytest.raises(ValueError, match="lossy"):
         PtwmCallback(PtwmConfig(lossy="rowwise"))
-
-
-def test_two_ranks(tmp_path):
-    script = ROOT / "tests/scripts/training_ranks.py"
-    run_ranks(script, tmp_path)
-    assert base_of(tmp_path / "run/checkpoint-4") and len(os.listdir(tmp_path / "run" / ANCHORS)) == 1
-    assert size(tmp_path / "run", "optimizer.pt") < 0.8 * size(tmp_path / "plain", "optimizer.pt")

@@ -17,13 +17,20 @@ def read(path):
     return load_file(path)["w"].double().sum().item(), len(APPLIED)
 
 
+def patches(path):
+    """What `read` relies on. Looking at it does not import torch, which takes a spawned child seconds."""
+    import safetensors
+
+    return safetensors.safe_open is not safetensors._safetensors_rust.safe_open, len(APPLIED)
+
+
 def heavy_imports(results):
     results.put(sorted({"torch", "numpy", "transformers"} & set(sys.modules)))
 
 
 def grandparent(path, results):
     with multiprocessing.get_context("spawn").Pool(1) as pool:
-        results.put(pool.apply(read, (path,)))
+        results.put(pool.apply(patches, (path,)))
 
 
 class Rows:
@@ -61,6 +68,8 @@ def result_of(process, results):
 
 def main(method, path):
     multiprocessing.set_start_method(method)
+    if method == "forkserver":
+        multiprocessing.set_forkserver_preload(["__main__", "torch"])
     import torch
     from safetensors.torch import load_file
 
@@ -76,13 +85,14 @@ def main(method, path):
     for _ in range(2):
         for rows in zip(*loader, strict=True):
             assert torch.equal(torch.cat(rows), weight[:4])
+    task, result = (patches, (True, 1)) if method == "spawn" else (read, expected)
     with multiprocessing.Pool(1) as pool:
-        assert pool.apply_async(read, (path,)).get(200) == expected
+        assert pool.apply_async(task, (path,)).get(200) == result
     with ProcessPoolExecutor(1) as executor:
-        assert executor.submit(read, path).result(200) == expected
+        assert executor.submit(task, path).result(200) == result
     results = multiprocessing.Queue()
     assert result_of(Reader(path, results), results) == expected
-    assert result_of(multiprocessing.Process(target=grandparent, args=(path, results)), results) == expected
+    assert result_of(multiprocessing.Process(target=grandparent, args=(path, results)), results) == (True, 1)
     if method == "spawn":
         assert result_of(multiprocessing.Process(target=heavy_imports, args=(results,)), results) == []
 

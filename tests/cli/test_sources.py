@@ -1,4 +1,4 @@
-"""What a command is given is what it uses: it hides no other weights, and follows or names each link."""
+"""Unusual sources and bases: single shards, links, and the folders of a training run."""
 
 import shutil
 
@@ -6,20 +6,10 @@ import pytest
 
 import ptwm_hf
 from tests.support.commands import command
-from tests.support.stores import plant, state, tiny
+from tests.support.stores import plant, tiny
 from tests.support.tensors import all_same
 
 FILE = "model.safetensors"
-
-
-@pytest.mark.parametrize("name", ["", FILE])
-def test_a_file_does_not_hide_the_shards_in_its_folder(tmp_path, name):
-    source, other = plant(tmp_path / "source"), tmp_path / "other"
-    tiny(1).save_pretrained(other, max_shard_size="5KB")
-    before = state(other)
-    assert "in place of" in command("compress", source / FILE, other / name, status=1) and state(other) == before
-    command("compress", source / FILE, other / name, "--force")
-    assert (other / FILE).exists()
 
 
 def test_shards_can_be_converted_one_by_one(tmp_path):
@@ -29,13 +19,6 @@ def test_shards_can_be_converted_one_by_one(tmp_path):
     for shard in source.glob("*.safetensors"):
         command("compress", shard, copy)
     assert "bit for bit" in command("verify", copy, "--against", source)
-
-
-@pytest.mark.parametrize("name", ["config.json", f"{FILE}.index.json"])
-def test_weights_never_take_the_name_of_a_config_or_index(tmp_path, name):
-    before = state(model := plant(tmp_path / "model"))
-    assert "not of weights" in command("compress", model / FILE, model / name, "--force", status=1)
-    assert state(model) == before
 
 
 @pytest.mark.parametrize("inside", ["", FILE])
@@ -54,3 +37,19 @@ def test_a_folder_of_links_says_why_it_has_no_models(tmp_path):
     (links / "model").symlink_to(plant(tmp_path / "model"))
     assert f"not followed; give {links / 'model'}" in command("compress", links, "--in-place", status=1)
     assert "1 of 1" in command("compress", links / "model", "--in-place")
+
+
+def test_a_runs_final_model_as_base_is_warned_of(tmp_path):
+    run = plant(tmp_path / "run")
+    for step in (1, 2):
+        plant(run / f"checkpoint-{step}", step)
+    warning = "Trainer cannot save a new final model there"
+    assert warning in command("compress", run / "checkpoint-1", run / "checkpoint-3", "--base-model", run)
+    assert warning in command("compress", run / "checkpoint-2", "--in-place", "--base-model", run)
+    assert warning not in command("compress", run / "checkpoint-1", tmp_path / "checkpoint-1", "--base-model", run)
+
+
+def test_the_anchors_of_a_run_are_not_pushed(hub, tmp_path):
+    plant(plant(tmp_path / "run") / "_ptwm-anchors/step-1")
+    command("compress", tmp_path / "run", tmp_path / "copy", "--push-to-hub", "me/run")
+    assert {name for name in hub.files("me/run") if name.endswith(FILE)} == {FILE}
