@@ -93,9 +93,10 @@ class Patch:
             if problem := import_problem(self.handler_module):
                 return problem
             self._handler = getattr(sys.modules[self.handler_module], self.handler.partition(":")[2])
-        if self._fits is None:
-            self._fits = _fits(self._handler, self._original, self.uses, is_method="." in self.name)
-        return None if self._fits else f"{self._label()} takes other arguments than ptwm_hf knows"
+        fits = self._fits  # another thread's `install()` may reset it
+        if fits is None:
+            self._fits = fits = _fits(self._handler, self._original, self.uses, is_method="." in self.name)
+        return None if fits else f"{self._label()} takes other arguments than ptwm_hf knows"
 
     def _label(self) -> str:
         library = self.module.partition(".")[0]
