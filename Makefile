@@ -37,6 +37,7 @@ lint: $(VENV)/with-dev
 	$(BIN)/lint-imports
 
 sweep: $(VENV)/with-dev
+	$(BIN)/python -m pytest -q -m sweep
 	PYTHONPATH=. $(BIN)/python tests/scripts/operators.py
 	PYTHONPATH=. $(BIN)/python tests/scripts/architectures.py
 	PYTHONPATH=. $(BIN)/python tests/scripts/architectures.py --calibrated

@@ -15,6 +15,12 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 
+def pytest_collection_modifyitems(config, items):
+    if "sweep" not in config.option.markexpr:
+        config.hook.pytest_deselected(items=[item for item in items if item.get_closest_marker("sweep")])
+        items[:] = [item for item in items if not item.get_closest_marker("sweep")]
+
+
 @pytest.fixture(scope="session")
 def saved(tmp_path_factory):
     """saved(architecture, compress, **options): a folder with that tiny model, which tests must not change."""

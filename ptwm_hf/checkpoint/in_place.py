@@ -146,13 +146,12 @@ class Planner:
         if repo and (self._recipe or entry.is_symlink() or not all(map(origins.has_in_place_form, shards))):
             plan.published.append(entry)
             return False
-        is_lossy = any(shard.manifest and shard.manifest.recipe.lossy for shard in shards)
-        if not self._is_named(entry, is_alone=count == len(group), is_lossy=is_lossy):
+        if not self._is_named(entry, is_alone=count == len(group)):
             plan.unnamed.append(entry)
             return False
         return True
 
-    def _is_named(self, entry: Path, is_alone: bool, is_lossy: bool) -> bool:
+    def _is_named(self, entry: Path, is_alone: bool) -> bool:
         """Whether the user means these weights, which were saved compressed, and not just others near them."""
         if self._file:
             return True
@@ -165,9 +164,8 @@ class Planner:
             is_near = disk.is_same(folder, self._path)
         if not is_near or not (is_alone or names.is_loaded_by_default(entry.name)):
             return False
-        if self._recipe or is_lossy:  # neither could be taken back, so there must be nothing else to mean
-            return self._origins_at_start == {Origin.SAVED}
-        return Origin.IN_PLACE not in self._origins_at_start
+        # With other weights under the path, this may be their undo, or a second run of it.
+        return self._origins_at_start == {Origin.SAVED}
 
     def _all_origins(self) -> Iterator[Origin]:
         for folder in (folder for model in self._models for folder in model.folders):

@@ -69,13 +69,15 @@ def has_records(folder: Path) -> bool:
 def drop_stale_records(folder: Path) -> None:
     """Remove the records of those files in a snapshot's `folder` that are not compressed."""
     records = _records_of(folder)
-    if not records or not records.is_dir():
+    if not records:
         return
     for record in records.glob(f"*{_WAS_PLAIN}"):
         if not is_marked(folder / record.stem):
             record.unlink(missing_ok=True)
-    with contextlib.suppress(OSError):
-        os.removedirs(records)  # as far as they are empty
+    for emptied in (records, *records.parents):
+        if RECORDS in emptied.parts:
+            with contextlib.suppress(OSError):
+                emptied.rmdir()  # only if it is empty
 
 
 def is_downloaded(path: str) -> bool:

@@ -114,7 +114,7 @@ class Dependents:
                 self._note(path, [path], UseKind.LINK if is_model_file and not is_folder else UseKind.OTHER_LINK)
             if is_folder:
                 leads_up = entry.is_symlink() and disk.is_within(folder, path)
-                if not leads_up and not is_bookkeeping(path):
+                if not leads_up and (entry.name == ".cache" or not is_bookkeeping(path)):  # users keep models there too
                     subfolders.append(path)
             elif entry.name == names.CONFIG:
                 if named := discovery.named_by_config(Folder(folder)):

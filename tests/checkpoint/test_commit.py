@@ -15,7 +15,7 @@ from transformers import AutoModelForCausalLM as Auto
 
 import ptwm_hf
 from ptwm_hf import PtwmConfig, PtwmError
-from ptwm_hf.checkpoint import commit, conversion, locks, staging
+from ptwm_hf.checkpoint import conversion, locks, staging
 from tests.support.files import contents
 from tests.support.kills import before_renaming_to, killed_at
 from tests.support.models import HALF_ON_DISK, build, run, same_weights
@@ -133,6 +133,7 @@ def test_two_savers_take_turns(saved, tmp_path, monkeypatch, any_locks):
 
 def test_a_killed_saver_blocks_nobody(saved, tmp_path, any_locks):
     old, new = saved(), saved(seed=1, **SHARDS)
+    ptwm_hf.decompress_checkpoint(new, tmp_path / "whole")  # so that no child has to import anything
     for step in itertools.count(0, 7):
         folder = shutil.copytree(old, tmp_path / str(step))
         if not killed_at(step, lambda folder=folder: ptwm_hf.decompress_checkpoint(new, folder)):
@@ -162,11 +163,13 @@ def test_a_reader_is_told_of_a_saver_that_has_stalled(saved, tmp_path, monkeypat
 
 def test_a_killed_save_never_replaces_a_later_one_by_stock(saved, tmp_path):
     old, new, later = saved(), saved(seed=1), saved(seed=2, compress=False)
-    for step in itertools.count():
-        folder = shutil.copytree(old, tmp_path / str(step))
-        killed_at(step, lambda folder=folder: ptwm_hf.compress_checkpoint(new, folder))
-        if commit.is_half_saved(folder):
-            break
+    folder = shutil.copytree(old, tmp_path / "model")
+
+    def killed_half_way():
+        before_renaming_to("cleared", lambda: os._exit(9))
+        ptwm_hf.compress_checkpoint(new, folder)
+
+    assert killed_at(-1, killed_half_way) and "half saved" in (folder / "config.json").read_text()
     for path in later.iterdir():
         shutil.copyfile(path, folder / path.name)
     assert same_weights(Auto.from_pretrained(folder), build(seed=2))

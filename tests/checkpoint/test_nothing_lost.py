@@ -34,14 +34,30 @@ def new_save(how, saved):
     return lambda folder: model.save_pretrained(folder, compress=how == "save", **SHARDS)
 
 
-@pytest.mark.parametrize("how", ["compress", "save", "save plain"])
-@pytest.mark.parametrize("old", [{}, SHARDS, SHARDS | {"compress": False}], ids=["single", "sharded", "plain"])
+OLD = {"single": {}, "sharded": SHARDS, "plain": SHARDS | {"compress": False}}
+# Each way to save meets one kind of old checkpoint here, and the others in `make sweep`.
+QUICK = [("compress", "plain"), ("save", "single"), ("save plain", "sharded")]
+
+
+@pytest.mark.parametrize(
+    ("how", "old"),
+    [
+        pytest.param(how, OLD[old], id=f"{how} over {old}", marks=() if (how, old) in QUICK else pytest.mark.sweep)
+        for how in ("compress", "save", "save plain")
+        for old in OLD
+    ],
+)
 def test_a_kill_at_any_step(how, old, saved, tmp_path, monkeypatch):
     """A kill runs no handler, so it leaves what a copy made at that moment holds."""
     folder, save, moments = shutil.copytree(saved(**old), tmp_path / "live"), new_save(how, saved), []
     (folder / "notes.txt").write_text("mine")
+
+    def copy_if_changed():
+        if not moments or contents(folder) != contents(moments[-1]):
+            moments.append(shutil.copytree(folder, tmp_path / str(len(moments))))
+
     with monkeypatch.context() as patch:
-        at_each_step(patch, lambda: moments.append(shutil.copytree(folder, tmp_path / str(len(moments)))))
+        at_each_step(patch, copy_if_changed)
         save(folder)
     finished, before, after, outcomes = contents(folder), build(), build(seed=1), set()
     for moment in moments:

@@ -224,9 +224,10 @@ def test_a_save_spares_what_a_model_below_needs(tmp_path, other):
     assert holds(model, 5)
 
 
-def test_a_file_that_is_converted_into_a_folder_spares_a_base_there(tmp_path):
+@pytest.mark.parametrize("place", ["tuned", ".cache/tuned"])
+def test_a_file_that_is_converted_into_a_folder_spares_a_base_there(tmp_path, place):
     model, source = plant(tmp_path / "model"), plant(tmp_path / "source", 5)
-    below = difference(model / "tuned", model)
+    below = difference(model / place, model)
     with pytest.raises(PtwmError, match=r"it is the base model of .*tuned"):
         ptwm_hf.compress_checkpoint(source / "model.safetensors", model)
     assert holds(below, 1)

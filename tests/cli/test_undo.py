@@ -59,8 +59,7 @@ def test_the_printed_undo_spares_a_saved_model_beside_its_work(tmp_path, layout,
     undo = shlex.split(command("compress", root, "--in-place").partition("To undo this: ")[2])[1:]
     command(*undo)
     assert state(root) == before
-    command(*undo)  # with nothing to undo, it names the model; but levels are lost for good, so they need more
-    assert (state(root) == before) == (kind == "calibrated")
+    assert "to expand it" in command(*undo) and state(root) == before  # as when it is run again after a kill
 
 
 def test_a_folder_of_single_files_names_none_of_them(tmp_path):
@@ -136,7 +135,7 @@ def test_a_kill_in_a_cache_without_links(tmp_path, recipe):
             break
         assert holds(root / snapshot)
         convert(root, None)
-        assert state(root) == plain
+        assert state(root) == plain and not list(root.glob(f"*/{tree.RECORDS}"))
     assert step > 20
 
 

@@ -12,12 +12,12 @@ import re, torch
 from ptwm_hf.codec.tensors import allocate
 
 def is_advised(address):
-    maps = open("/proc/self/smaps").read()
-    for start, stop, flags in re.findall(r"^(\\w+)-(\\w+) .*?^VmFlags:(.*?)$", maps, re.S | re.M):
+    for start, stop, flags in mappings:
         if int(start, 16) <= address < int(stop, 16):
             return "hg" in flags.split()
 
 small, large = [allocate((1 << 20,), torch.uint8) for _ in range(60)], allocate((40 << 20,), torch.uint8)
+mappings = re.findall(r"^(\\w+)-(\\w+) .*?^VmFlags:(.*?)$", open("/proc/self/smaps").read(), re.S | re.M)
 print(sum(is_advised(t.data_ptr()) for t in small) > 20, is_advised(large.data_ptr() + (1 << 20)))
 """
 

@@ -1,18 +1,21 @@
 """The kernel cache may be cold, damaged, unwritable or shared."""
 
-from concurrent.futures import ThreadPoolExecutor
-
 import pytest
 
 from ptwm_hf.codec.native import cache, isa
 from tests.support.files import run_code
 
 COMMON = "ptwm_hf.codec.kernels.common"
-ROUND_TRIP = """
-import sys, torch, ptwm_hf
-tensor = torch.arange(5000.0).bfloat16()
-assert torch.equal(ptwm_hf.decode(ptwm_hf.encode(tensor)), tensor)
-assert "numba" not in sys.modules and "transformers" not in sys.modules
+# So small a tensor needs only the library of checksums, which compiles fastest.
+EIGHT_ROUND_TRIPS = """
+import os, sys, torch, ptwm_hf
+encode, decode, tensor = ptwm_hf.encode, ptwm_hf.decode, torch.arange(9.0)
+for _ in range(8):
+    if not os.fork():
+        assert torch.equal(decode(encode(tensor)), tensor)
+        assert "numba" not in sys.modules and "transformers" not in sys.modules
+        os._exit(0)
+assert [os.wait()[1] for _ in range(8)] == [0] * 8
 """
 
 
@@ -25,10 +28,8 @@ def compilations(monkeypatch, tmp_path):
 
 
 def test_eight_processes_start_cold_together(tmp_path):
-    environment = {"PTWM_HF_CACHE": str(tmp_path), "NUMBA_DISABLE_JIT": "1"}
-    with ThreadPoolExecutor(8) as pool:
-        list(pool.map(lambda _: run_code(ROUND_TRIP, env=environment), range(8)))
-    assert len(list(tmp_path.glob(f"*.tiered-2-{isa.default()}-*.bin"))) == 1
+    run_code(EIGHT_ROUND_TRIPS, env={"PTWM_HF_CACHE": str(tmp_path), "NUMBA_DISABLE_JIT": "1"})
+    assert len(list(tmp_path.glob(f"*.common-0-{isa.default()}-*.bin"))) == 1
 
 
 def test_two_kinds_of_cpu_share_a_cache(compilations):

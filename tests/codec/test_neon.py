@@ -7,7 +7,6 @@ import subprocess
 
 import numpy as np
 import pytest
-import torch
 
 import ptwm_hf
 from ptwm_hf.codec.jobs import CHECKSUM, RANS_DECODE, TIER_DECODE
@@ -71,14 +70,21 @@ def neon(tmp_path_factory):
         yield Engine("neon", 1)
 
 
-@pytest.mark.parametrize(("kernel", "variant"), [(CHECKSUM, 0), (TIER_DECODE, 2), (RANS_DECODE, 2), (DOT, "bfloat16")])
+def swept(*values):
+    """A case for `make sweep`, since it needs yet another library compiled."""
+    return pytest.param(*values, marks=pytest.mark.sweep)
+
+
+@pytest.mark.parametrize(
+    ("kernel", "variant"), [(CHECKSUM, 0), (TIER_DECODE, 2), (RANS_DECODE, 2), swept(DOT, "bfloat16")]
+)
 def test_it_compiles(kernel, variant):
     code = compiled(kernel.library, variant)
     assert code[:4] == b"\x7fELF" and code[18] == 183  # EM_AARCH64
 
 
 @needs_emulator
-@pytest.mark.parametrize("name", ["tiered", "tiered-float32", "rans", "rans-grid", "sparse"])
+@pytest.mark.parametrize("name", ["tiered", "rans-grid", *map(swept, ["tiered-float32", "rans", "sparse"])])
 def test_the_same_bytes(neon, name):
     tensor, recipe, _ = t.specimens(270, 131)[name]
     blob = t.encode(tensor, recipe)
@@ -87,11 +93,20 @@ def test_the_same_bytes(neon, name):
 
 
 @needs_emulator
-def test_the_same_products_and_shortcut(neon, monkeypatch):
-    layout, x = TieredLayout.encode(t.weights(300, 128)), t.weights(3, 128, seed=1)
-    expected = [layouts.product(layout, Matrix(0, 128, 300, True), rows, None) for rows in (x, x[:1])]
+def test_the_same_shortcut(neon, monkeypatch):
+    blob = ptwm_hf.encode(t.weights(300, 128))
     monkeypatch.setattr(Engine, "default", lambda threads=None: neon)
-    assert all(
-        map(t.same, [layouts.product(layout, Matrix(0, 128, 300, True), rows, None) for rows in (x, x[:1])], expected)
-    )
-    assert t.same(ptwm_hf.decode(torch.from_numpy(layout.data)), t.weights(300, 128))
+    assert t.same(ptwm_hf.decode(blob), t.weights(300, 128))
+
+
+@needs_emulator
+@pytest.mark.sweep
+def test_the_same_products(neon, monkeypatch):
+    layout, x = TieredLayout.encode(t.weights(300, 128)), t.weights(3, 128, seed=1)
+
+    def products():
+        return [layouts.product(layout, Matrix(0, 128, 300, True), rows, None) for rows in (x, x[:1])]
+
+    expected = products()
+    monkeypatch.setattr(Engine, "default", lambda threads=None: neon)
+    assert all(map(t.same, products(), expected))

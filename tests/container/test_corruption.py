@@ -40,7 +40,9 @@ def checkpoint(saved, tmp_path):
 
 
 @pytest.mark.parametrize("kind", CONFIGS)
-def test_every_flip_and_truncation(kind, tmp_path, monkeypatch):
+@pytest.mark.parametrize("is_whole", [False, pytest.param(True, marks=pytest.mark.sweep)])
+def test_every_flip_and_truncation(kind, is_whole, tmp_path, monkeypatch):
+    """All kinds share their header and checksums. So only one has every byte tried, except in `make sweep`."""
     monkeypatch.chdir(tmp_path)
     base = {"w": t.weights(8, 80), "bias": torch.arange(4.0)}
     skewed = {"q": (t.weights(9000, dtype=torch.int8) // 7)} if kind == "rans" else {}
@@ -52,7 +54,7 @@ def test_every_flip_and_truncation(kind, tmp_path, monkeypatch):
     else:
         ptwm_hf.compress_checkpoint("plain.safetensors", "good", PtwmConfig(**CONFIGS[kind]))
     good, expected, bad = (tmp_path / "good").read_bytes(), ptwm_hf.load_file("good"), tmp_path / "bad"
-    for at in range(len(good)):
+    for at in range(0, len(good), 1 if is_whole or kind == "huffman" else 7):
         bad.write_bytes(good[:at] + bytes([good[at] ^ 1 << at % 8]) + good[at + 1 :])
         assert is_marked(bad), "the hook would hand this file to stock safetensors"
         with pytest.raises(PtwmError, match="bad"):

@@ -1,5 +1,6 @@
 """Real kills at a chosen step, and two processes whose steps take turns in a chosen order."""
 
+import gc
 import itertools
 import os
 import sys
@@ -69,6 +70,7 @@ def _start(work, kill, pause=None, refusals=()):
                 pause()
 
     try:
+        gc.disable()  # a collection would touch, and so copy, all of the parent's memory
         sys.modules["torch"].set_num_threads(1)  # OpenMP's threads do not survive a fork
         if pause:
             time.sleep = lambda seconds: pause()  # waiting for a lock lets the other one run
