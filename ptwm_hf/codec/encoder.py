@@ -35,7 +35,7 @@ _SURELY_WITH_CONTEXTS = 1 << 17  # levels; from here on the tables for contexts 
 _REPETITION_PROBE = 1 << 16  # bytes
 _RUN = 32  # words in each run of a sample
 WHOLE_BYTE = Fields(1, 0, 0, 0, 8, 0, 0, 0)
-_SCALE_BITS = 2  # mantissa bits in a rANS symbol, so scales come in quarters of an octave
+_SCALE_BITS = 2  # mantissa bits in a rANS symbol, so contexts come in quarters of an octave
 
 
 class Encoder:
@@ -56,7 +56,7 @@ class Encoder:
             return
         recipe, sample = self._recipe, Sample(words, element, self._engine)
         rivals: list[Writer] = []
-        # The kinds cost the tiered code a bit a word, and rANS only their entropy.
+        # A sparse node's kinds cost the tiered code a bit a word, and rANS only their entropy.
         if sample.found.zeros * 8 * element.word > sample.count // (64 if self._thorough else 2):
             rivals.append(partial(Sparse.write, words=words, element=element, write_child=self.write))
         if base is not None:

@@ -31,8 +31,8 @@ CPU = torch.device("cpu")
 ReadBytes = Callable[[int, int, int], None]
 
 _CHUNK = 1 << 21  # elements decoded at a time when only some of them are wanted
-_HEAD = 96  # bytes; enough for the headers up to rank 7
-_CODE = FIELDS.size + MAX_TIERS  # bytes of a tiered node's fields and widths
+_HEAD_SIZE = 96  # bytes that `decode_in_one_call` reads first: enough for a blob's headers up to rank 7
+_CODE_SIZE = FIELDS.size + MAX_TIERS  # bytes of a tiered node's fields and widths
 
 if sys.byteorder != "little":
     raise ImportError("ptwm_hf needs a little-endian machine")
@@ -160,15 +160,15 @@ def decode_in_one_call(start: int, size: int, engine: Engine, expected: object =
     takes as long again. Here Python validates only the headers, whose few distinct values it remembers; the kernel
     checks the checksums and the sizes as it goes. On any doubt it returns None, and `Blob` says what is wrong.
     """
-    if size < _HEAD:
+    if size < _HEAD_SIZE:
         return None
-    head = ctypes.string_at(start, _HEAD)
+    head = ctypes.string_at(start, _HEAD_SIZE)
     version, rank = head[4], head[7]
     node = 8 + 8 * rank
     code = node + NODE_HEADER.size
-    if code + _CODE > _HEAD or head[node] != Tiered.KIND or version != Tiered.VERSION:
+    if code + _CODE_SIZE > _HEAD_SIZE or head[node] != Tiered.KIND or version != Tiered.VERSION:
         return None
-    headers = _parse_headers(head[:node], head[code : code + _CODE])
+    headers = _parse_headers(head[:node], head[code : code + _CODE_SIZE])
     pages = -(-size // (PAGE + 4))
     body, end = size - 4 * pages, code + int.from_bytes(head[node + 1 : code], "little")
     if headers is None or not 0 <= body - end < blobs.MAX_PADDING or body <= (pages - 1) * PAGE:

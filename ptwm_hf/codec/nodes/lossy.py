@@ -32,11 +32,11 @@ from ptwm_hf.dtypes import BY_NAME, BYTE, ElementType
 from ptwm_hf.errors import CorruptCheckpointError
 
 FLOATS = {str(dtype).removeprefix("torch."): dtype for dtype in DTYPES}
-_STEP = 1 << 18  # elements that format 1's nodes convert at a time
+_WINDOW = 1 << 18  # elements that format 1's nodes convert at a time
+_CALIBRATED_WINDOW = 1 << 20  # the same for a calibrated node
 _HEADER = struct.Struct("<II")  # of a calibrated node: columns, and the most rows in a band
 _HEIGHT = struct.Struct("<I")
 _HAS_SHIFTS, _HAS_HEIGHT = 1, 2  # a band's flags
-_WINDOW = 1 << 20  # the same for a calibrated node
 
 
 class Lossy(Node):
@@ -53,7 +53,7 @@ class Lossy(Node):
         self.dtype = FLOATS[self.element.name]
 
     def read(self, start: int, stop: int, out: int, engine: Engine) -> None:
-        for low, high in windows(start // self.unit, stop // self.unit, _STEP):
+        for low, high in windows(start // self.unit, stop // self.unit, _WINDOW):
             words = to_words(self._values(low, high, engine), self.dtype)
             memory_at(out + low * self.unit - start, words.nbytes)[:] = words.view(np.uint8)
 
@@ -100,7 +100,7 @@ class FixedPoint(Lossy):
         cls, rows: np.ndarray, element: ElementType, bits: int, exact: bool, write_child: ChildWriter
     ) -> Callable[[Sink], None] | None:
         words, integers, dtype = rows.reshape(-1), np.empty(rows.size, np.uint32), FLOATS[element.name]
-        for low, high in windows(0, len(words), _STEP):
+        for low, high in windows(0, len(words), _WINDOW):
             values = from_words(words[low:high], dtype)
             scaled, fits = multiply_if_max_below(values, 2.0 ** (31 - bits), 2.0**bits, torch.int32)
             if not fits:
@@ -151,7 +151,7 @@ class Rowwise(Lossy):
     ) -> Callable[[Sink], None] | None:
         top, dtype = (1 << bits) - 1, FLOATS[element.name]
         levels, bounds = np.empty(rows.shape, np.uint8), np.empty((2, len(rows)), rows.dtype)
-        for first, last in windows(0, len(rows), max(_STEP // rows.shape[1], 1)):
+        for first, last in windows(0, len(rows), max(_WINDOW // rows.shape[1], 1)):
             words = rows[first:last]
             values = from_words(words, dtype).double().numpy()
             if not np.isfinite(values).all():
@@ -253,7 +253,7 @@ class Calibrated(Node):
     def read(self, start: int, stop: int, out: int, engine: Engine) -> None:
         width, unit = self.columns, self.unit
         for number, first, last, done in self._cuts.spans(start // unit, stop // unit):
-            for low, high in windows(first, last, max(_WINDOW // width, 1) * width):
+            for low, high in windows(first, last, max(_CALIBRATED_WINDOW // width, 1) * width):
                 values = self._band(number, engine, low // width, -(-high // width)).values(self._dtype).view(-1)
                 wanted = values[low % width :][: high - low].view(torch.uint8).numpy()
                 memory_at(out + (done + low - first) * unit, len(wanted))[:] = wanted
