@@ -27,7 +27,9 @@ endef
 demo: $(VENV)/with-plot
 	$(BIN)/python docs/demo.py
 
+# Tests start many processes, which should not each compile the package where PYTHONDONTWRITEBYTECODE is set.
 test: lint
+	$(BIN)/python -m compileall -q ptwm_hf tests/support
 	$(BIN)/python $(PYTEST)
 
 lint: $(VENV)/with-dev

@@ -18,6 +18,7 @@ from ptwm_hf.tensor.subclass import CompressedTensor
 from ptwm_hf.tensor.view import is_dense, is_kept
 
 _EXCLUDED = "_ptwm_hf_excluded"  # a module's attribute: the keys of its parameters that stay plain
+_FUSED = "_ptwm_hf_fused"  # a module's attribute: its kept weights were fused, so new ones are to be too
 
 
 class Slot(NamedTuple):
@@ -136,8 +137,21 @@ def exclude(model: torch.nn.Module, names: Collection[str], besides_earlier: boo
             vars(module)[_EXCLUDED] = sorted(own)
 
 
-def is_fused(model: torch.nn.Module) -> bool:
-    return any(is_kept(slot.tensor) and slot.tensor.store.role.fused for slot in slots(model))
+def is_fused(places: Iterable[Slot]) -> bool:
+    """Say whether any of these weights is fused, or has replaced one that was."""
+    return any(
+        (is_kept(slot.tensor) and slot.tensor.store.role.fused) or getattr(slot.module, _FUSED, False)
+        for slot in places
+    )
+
+
+def note_fused(places: Iterable[Slot], fused: bool) -> None:
+    """Note `fused` on the modules of these places, where it outlasts a weight that is replaced."""
+    for slot in places:
+        if slot.module is not None and fused:
+            vars(slot.module)[_FUSED] = True
+        elif slot.module is not None:
+            vars(slot.module).pop(_FUSED, None)
 
 
 @torch.inference_mode(False)
@@ -157,6 +171,8 @@ def keep_weights(
     adapters, everything = adapter_prefixes(model), slots(model)
     if excluded is not None:
         exclude(model, excluded)
+    if fused is not None:
+        note_fused(everything, fused)
 
     def is_wanted(slot: Slot) -> bool:
         is_parameter = slot.module is not None and type(slot.tensor) is torch.nn.Parameter
@@ -166,9 +182,9 @@ def keep_weights(
     for store, tied in _by_storage(everything).items():
         if any(is_excluded(slot, None) for slot in tied):
             release_weights(tied)
-        elif store.role != (role := role_of(tied, store.role.fused if fused is None else fused)):
+        elif store.role != (role := role_of(tied, is_fused(tied) if fused is None else fused)):
             store.set_role(role)
-    fused = is_fused(model) if fused is None else fused
+    fused = is_fused(everything) if fused is None else fused
     for tied in _by_memory(everything):
         if all(map(is_wanted, tied)):
             _keep(tied, role_of(tied, fused), steps)

@@ -64,7 +64,7 @@ def quantize_model(
 
     check_module(model)
     recipe = pipeline.recipe_for(bits, config)
-    fused, excluded = config.fused if config else nn.is_fused(model), excluded_by(config, model)
+    fused, excluded = config.fused if config else nn.is_fused(nn.slots(model)), excluded_by(config, model)
     request = pipeline.Request(recipe, data, tokenizer, excluded, pipeline.work_device(device))
     # The model itself is among them in any case: it may be a part of one that saves.
     savers = [part for part in model.modules() if part is model or hasattr(type(part), "save_pretrained")]
@@ -99,7 +99,9 @@ def round_as_loaded(model: torch.nn.Module, config: "PtwmConfig", recipe: Recipe
 
 def decompress_model(model: Model) -> Model:
     """Make every compressed weight of `model` an ordinary one, in place, and return the model. Ties hold."""
-    nn.release_weights(nn.slots(_as_module(model)))
+    slots = nn.slots(_as_module(model))
+    nn.release_weights(slots)
+    nn.note_fused(slots, False)
     return model
 
 

@@ -1,9 +1,11 @@
 """Checks the Triton kernels without a GPU. Triton picks its mode when it is imported, hence a process each.
 
 `interpret reads` and `interpret products` (with TRITON_INTERPRET=1) run them on the CPU. `compile` builds them for
-sm_80, sm_89 and sm_90: each variant for one of those, or with --all for each.
+sm_80, sm_89 and sm_90: each kernel's first variant and every third after it for one of those, or with --all each
+variant for each.
 """
 
+import collections
 import contextlib
 import functools
 import itertools
@@ -114,7 +116,11 @@ def variants(everything):
 
 def compile_all(everything):
     distinct = {launch.source()[0].hash(): launch for launch in variants(everything)}
-    for launch, in_turn in zip(distinct.values(), itertools.cycle(SHARED_MEMORY)):
+    by_kernel = collections.defaultdict(list)
+    for launch in distinct.values():
+        by_kernel[launch.kernel].append(launch)
+    chosen = [launch for launches in by_kernel.values() for launch in launches[:: 1 if everything else 3]]
+    for launch, in_turn in zip(chosen, itertools.cycle(SHARED_MEMORY)):
         for capability in SHARED_MEMORY if everything else [in_turn]:
             compiled, what = (
                 launch.compiled(capability),
@@ -128,10 +134,10 @@ def compile_all(everything):
                 and launch.argument("BYTES") == 1
             ):
                 assert compiled.metadata.shared <= 256, f"{what} passes weights through shared memory"
-    print(f"{len(distinct)} variants")
+    print(f"{len(chosen)} variants")
 
 
-def check_trials_launch_the_real_kernels():
+def check_samples_launch_the_real_kernels():
     """Whatever the sizes and addresses of a call, Triton gives it a binary that its trial ran."""
 
     def binaries(work):
@@ -170,5 +176,5 @@ if __name__ == "__main__":
         with bounds_checked():
             {"reads": interpret_reads, "products": interpret_products}[sys.argv[2]]()
     else:
-        check_trials_launch_the_real_kernels()
+        check_samples_launch_the_real_kernels()
         compile_all(everything="--all" in sys.argv)

@@ -77,6 +77,25 @@ def test_weights_that_stay_as_they_are_fuse_again_after_a_round_trip(how, saved,
     assert not decoded and all(part.is_mapped == (how == "mapped") for part in layouts.parts(layer.weight))
 
 
+@needs_vectors
+@pytest.mark.parametrize("keep", [False, True], ids=["by plain ones", "by kept ones"])
+@pytest.mark.parametrize("made", ["compressed", "loaded"])
+def test_fusing_outlasts_weights_that_are_replaced(saved, made, keep, decoded):
+    config = PtwmConfig(keep_compressed=True, fused=True)
+    model = Auto.from_pretrained(saved(), quantization_config=config if made == "loaded" else None)
+    model = model if made == "loaded" else ptwm_hf.compress_model(model, config)
+    state = ptwm_hf.load_file(saved(seed=1) / "model.safetensors", keep_compressed=keep)
+    model.load_state_dict(state | {"lm_head.weight": state["model.embed_tokens.weight"]}, assign=True)
+    layer = ptwm_hf.compress_model(model).model.layers[0].mlp.up_proj
+    decoded.clear()
+    layer(weights(1, 64))
+    assert is_kept(layer.weight) and not decoded
+    ptwm_hf.compress_model(ptwm_hf.decompress_model(model))
+    decoded.clear()
+    layer(weights(1, 64))
+    assert decoded
+
+
 def test_a_round_trip_changes_what_it_changes_in_a_plain_tensor():
     values = with_outliers(weights(256, 256))
     values.view(torch.int16)[0, 0] = 0x7FA1  # a NaN, which torch makes its own

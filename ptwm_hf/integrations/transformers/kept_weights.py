@@ -101,6 +101,7 @@ class KeptLoad:
             if is_kept(slot.tensor) and not slot.tensor.is_cpu:
                 slot.tensor.store.layout()  # nothing more will be joined to it, so it can go to its device
         nn.exclude(self.model, self._config.modules_to_not_convert or ())
+        nn.note_fused(slots, self._config.fused)
         self._reader.finish((slot.tensor for slot in slots), self._checkpoint)
 
     def _read(self, stored: StoredTensor, device: torch.device) -> torch.Tensor | None:
