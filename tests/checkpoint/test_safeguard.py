@@ -22,7 +22,7 @@ from ptwm_hf.hub import cache
 from ptwm_hf.integrations import saving
 from tests.support.commands import command
 from tests.support.files import contents, damage, is_compressed
-from tests.support.kills import interleaved, killed_at
+from tests.support.kills import before_renaming_to, interleaved, killed_at
 from tests.support.stores import cached, holds, is_guarded, linked, plant, state, tiny, weights
 
 
@@ -177,7 +177,7 @@ def test_a_base_is_found_after_its_conversion_was_killed(tmp_path):
         tuned = difference(tmp_path / f"tuned {config}", base)
 
         def killed_with_the_files_aside(base=base):
-            meanwhile(pytest.MonkeyPatch(), commit, "_clear", lambda: os._exit(9))
+            before_renaming_to("cleared", lambda: os._exit(9))
             in_place(base)
 
         assert killed_at(-1, killed_with_the_files_aside) and not list(base.glob("model*"))
@@ -230,6 +230,32 @@ def test_a_file_that_is_converted_into_a_folder_spares_a_base_there(tmp_path):
     with pytest.raises(PtwmError, match=r"it is the base model of .*tuned"):
         ptwm_hf.compress_checkpoint(source / "model.safetensors", model)
     assert holds(below, 1)
+
+
+@pytest.mark.parametrize("name", ["", "config.json", "model.safetensors.index.json"])
+def test_a_converted_file_never_hides_the_model_in_its_folder(tmp_path, name):
+    model, source = plant(tmp_path / "model", sharded=True), plant(tmp_path / "source", 5)
+    before = state(model)
+    with pytest.raises(PtwmError, match="choose another destination"):
+        ptwm_hf.compress_checkpoint(source / "model.safetensors", model / name)
+    assert state(model) == before
+
+
+def test_a_refusal_names_the_difference_that_needs_the_model(tmp_path):
+    tuned = difference(tmp_path / "tuned", plant(tmp_path / "model"))
+    assert f"the base model of {tuned}" in in_place(tmp_path / "model", tuned)[0].skipped[0]
+
+
+def test_a_folder_that_is_named_like_weights_is_no_model(tmp_path):
+    plant(tmp_path / "model.safetensors")
+    assert [outcome.name for outcome in in_place(tmp_path)] == ["model.safetensors"]
+
+
+def test_links_beside_a_repos_snapshots_keep_it_plain(tmp_path):
+    snapshot = cached(tmp_path, "model")
+    shutil.copytree(snapshot, snapshot.parents[1] / "old/copy", symlinks=True)
+    before = state(tmp_path)
+    assert "would stay on disk" in in_place(tmp_path)[0].skipped[0] and state(tmp_path) == before
 
 
 def test_shards_may_be_converted_into_a_folder_one_by_one(tmp_path):

@@ -25,11 +25,9 @@ from typing import Any
 from numba import types
 
 from ptwm_hf.codec.jobs import Kernel
-from ptwm_hf.codec.language import floats
 from ptwm_hf.codec.language import vector as v
-from ptwm_hf.codec.language.floats import as_floats, as_integers, from_signed
 from ptwm_hf.codec.language.memory import fill, get8, get32, move, popcount, prefetch, put32, routine
-from ptwm_hf.codec.language.vector import fma, store
+from ptwm_hf.codec.language.vector import as_floats, as_integers, fma, from_signed, store
 from ptwm_hf.layouts.levels import jobs
 from ptwm_hf.layouts.levels import tile_kernels as tiles
 from ptwm_hf.layouts.levels.jobs import BLOCK_ROWS, GROUP_COLUMNS, PART_BYTES, TILE_ROWS, FusedMatmul, PackedBand
@@ -43,7 +41,7 @@ _load1, _load4, _load32, _load64 = (v.loader(types.float32, lanes) for lanes in 
 _fill1, _fill4, _fill32, _fill64 = (v.repeater(types.float32, lanes) for lanes in (1, 4, 32, 64))
 _bits1, _bits32 = (v.repeater(types.uint32, lanes) for lanes in (1, 32))
 _spread4, _spread32, _spread64 = (v.shuffler([0] * lanes) for lanes in (4, 32, 64))
-_factors1, _factors32, _factors64 = (floats.float_loader("bfloat16", lanes) for lanes in (1, 32, 64))
+_factors1, _factors32, _factors64 = (v.float_loader("bfloat16", lanes) for lanes in (1, 32, 64))
 
 # Preparing an input
 
@@ -199,7 +197,7 @@ def _block_factors(band: PackedBand, first: int) -> Any:
     """A block's `scale` and `shift`, where a weight is `(scale * level + shift * column shift) * column scale`."""
     if band.kind == jobs.ROWWISE:
         minimum = _load64(band.row_scales + 4 * first)
-        scale = floats.quotient(_load64(band.row_shifts + 4 * first) - minimum, _fill64(band.top))
+        scale = v.quotient(_load64(band.row_shifts + 4 * first) - minimum, _fill64(band.top))
         return scale, fma(scale, _fill64((band.top + 1) >> 1), minimum)
     scale = _factors64(band.row_scales + 2 * first)
     if band.kind == jobs.SHIFTED:
@@ -278,10 +276,10 @@ def _dot_tile(band: PackedBand, tile: int, batch: int, inputs: int, scratch: int
 
 
 def kernels(variant: str, vectorised: bool) -> dict[Kernel, Any]:
-    size, narrow = 4 if variant == "float32" else 2, floats.narrower(variant)
+    size, narrow = 4 if variant == "float32" else 2, v.narrower(variant)
     precision = {"bfloat16": 9, "float16": 12, "float32": 25}[variant]  # a bit more than the dtype's own
     is_precise = variant == "float32"
-    load_group, load_block = floats.float_loader(variant, GROUP_COLUMNS), floats.float_loader(variant, BLOCK_ROWS)
+    load_group, load_block = v.float_loader(variant, GROUP_COLUMNS), v.float_loader(variant, BLOCK_ROWS)
 
     @routine
     def prepare(band: PackedBand, x: int, out: int, shift_sum: int, spare: int) -> bool:
