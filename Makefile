@@ -27,7 +27,9 @@ endef
 demo: $(VENV)/with-plot
 	$(BIN)/python docs/demo.py
 
+# Tests start many processes, which should not each compile the package where PYTHONDONTWRITEBYTECODE is set.
 test: lint
+	$(BIN)/python -m compileall -q ptwm_hf tests/support
 	$(BIN)/python $(PYTEST)
 
 lint: $(VENV)/with-dev
@@ -37,6 +39,7 @@ lint: $(VENV)/with-dev
 	$(BIN)/lint-imports
 
 sweep: $(VENV)/with-dev
+	$(BIN)/python -m pytest -q -m sweep
 	PYTHONPATH=. $(BIN)/python tests/scripts/operators.py
 	PYTHONPATH=. $(BIN)/python tests/scripts/architectures.py
 	PYTHONPATH=. $(BIN)/python tests/scripts/architectures.py --calibrated
