@@ -33,7 +33,7 @@ def report(location: Location, against: Location, text: Path | None, tokens: int
     plain.float()
     if given is not None:
         batches = _start_of(given, plain, tokens)
-    elif texts.writes_text(plain):
+    elif texts.is_causal_lm(plain):
         batches = generation.text_to_compare_on(plain, tokens)
     else:
         raise PtwmError(f"{against.name}: {type(plain).__name__} cannot write a text to be judged on; pass --text FILE")

@@ -1,1 +1,15 @@
-"""Calibrated rounding: which weights matter, the steps that follow, and the search for a size. Start at `model`."""
+"""Calibrated rounding: finds how much each weight matters, and rounds a model to a size by that. Start at `model`.
+
+A weight is rounded to an integer *level*, and decodes as `(level + row shift * column shift) * row scale * column
+scale`. A weight's *importance* is how much the model's loss grows with the square of its error. As in GPTQ, the
+*Hessian* of a matrix is the sum of `x.T @ x` over its inputs. The *base scale* is the one number that sets the size.
+
+| Step | Modules |
+|---|---|
+| The whole run | `model` for a module in memory; `checkpoints` and `loading` for files |
+| Data | `data` reads `data=`, `texts` tokenizes, and `generation` has a model write its own |
+| Statistics | `calibration` runs the passes, `uses` finds the weights' matmuls, and `statistics` sums them up |
+| Rounding | `rounding` rounds one weight, `search` finds the base scale, and `file_size` counts all other bytes |
+| Checking | `comparison` |
+| Used by all | `weights` reads a weight from where it lies, `running` calls the model, and `scratch` holds the rest |
+"""

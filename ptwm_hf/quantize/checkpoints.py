@@ -42,13 +42,13 @@ _COMPARED_ROWS = 16  # of each matrix that is read back
 def calibrated_copy(
     source: Folder, file_names: list[str], models: list[WeightSet], label: str, request: Request, destination: Path
 ) -> Iterator[Path]:
-    """A temporary folder like `source`, with its model rounded. It and all scratch files lie beside `destination`."""
+    """Make a temporary folder like `source`, with its model rounded. It and all scratch lie beside `destination`."""
     weights, beside = main_weights(source, models, label), _room_beside(destination)
     if any(shard.manifest and shard.manifest.recipe.lossy for shard in weights.shards.values()):
         warn_of_second_rounding()
     with Scratch(beside) as scratch:
         model, unused = loading.load_streamed(source.path, label, weights, models, scratch)
-        if request.data is None and not texts.writes_text(model):
+        if request.data is None and not texts.is_causal_lm(model):
             raise PtwmError(
                 f"{label}: {type(model).__name__} is not a causal language model, so it cannot write its own "
                 "calibration data; pass --calibration-text, or data= in Python"
@@ -86,7 +86,7 @@ def calibrated_copy(
 
 
 def main_weights(source: Folder, models: list[WeightSet], label: str) -> WeightSet:
-    """The weights that transformers loads from the folder."""
+    """Find the weights that transformers loads from the folder."""
     entries = {weights.entry: weights for weights in models}
     wanted = [discovery.named_by_config(source), *names.entries_of("model")]
     if not (entry := next((entry for entry in wanted if entry in entries), None)):
@@ -95,7 +95,7 @@ def main_weights(source: Folder, models: list[WeightSet], label: str) -> WeightS
 
 
 def _room_beside(destination: Path) -> Path:
-    """An existing folder on the destination's disk: its parent, unless it is a mount point or that is read-only."""
+    """Find a folder on the destination's disk: its parent, unless it is a mount point or that is read-only."""
     destination = destination.resolve()
     parent = next(folder for folder in destination.parents if folder.is_dir())
     is_apart = destination.is_dir() and (os.path.ismount(destination) or not os.access(parent, os.W_OK))
@@ -103,7 +103,7 @@ def _room_beside(destination: Path) -> Path:
 
 
 def _items_to_save(model: "PreTrainedModel", scratch: Scratch) -> dict[str, Item]:
-    """What `save_pretrained` would write. It converts all weights at once; here one layer is in memory at a time."""
+    """List what `save_pretrained` would write. That converts all weights at once, and this a layer at a time."""
     from transformers.modeling_utils import remove_tied_weights_from_state_dict
 
     layers: dict[str, dict[str, torch.Tensor]] = {}
@@ -167,7 +167,7 @@ def _check_reload(folder: Path, label: str, written: WeightSet, model: "PreTrain
     def sample(tensor: torch.Tensor) -> torch.Tensor:
         if nn.is_matrix(tensor):
             rows = tensor.reshape(-1, tensor.shape[-1])
-            tensor = torch.stack([nn.plain(rows[n]) for n in texts.spread(range(len(rows)), _COMPARED_ROWS)])
+            tensor = torch.stack([nn.plain(rows[n]) for n in texts.pick_evenly(range(len(rows)), _COMPARED_ROWS)])
         return nn.plain(tensor).reshape(-1).view(torch.uint8)
 
     with Scratch(beside) as scratch:

@@ -1,4 +1,4 @@
-"""Measures how far one model's outputs are from another's."""
+"""Measures how far one model's outputs are from another's: for `compare_models`, and to check a rounded model."""
 
 import functools
 import math
@@ -11,7 +11,7 @@ import torch
 from ptwm_hf import progress
 from ptwm_hf.quantize import generation, running, texts
 from ptwm_hf.quantize.data import Batches, Data, batches_of
-from ptwm_hf.quantize.running import Batch, QuickProducts
+from ptwm_hf.quantize.running import Batch, FastMatmuls
 from ptwm_hf.quantize.weights import Weight, streamed, warn
 
 if TYPE_CHECKING:
@@ -64,7 +64,7 @@ def compare(
 
 
 def _next_tokens(batch: Batch, logits: torch.Tensor) -> torch.Tensor | None:
-    """The token that each position should predict, or -1."""
+    """Return the token that each position should predict, or -1."""
     tokens = batch.args[0] if batch.args else batch.named("input_ids")
     if not isinstance(tokens, torch.Tensor) or tokens.shape != logits.shape[:-1] or tokens.is_floating_point():
         return None
@@ -79,12 +79,12 @@ class _Totals:
     own: float = 0
     plain: float = 0
     both: float = 0
-    choices: int = 0  # positions with logits
+    logit_positions: int = 0  # positions with logits
     divergence: float = 0
     agreed: int = 0
     predictions: int = 0  # positions with a next token
-    surprise: float = 0
-    plain_surprise: float = 0
+    cross_entropy: float = 0
+    plain_cross_entropy: float = 0
 
     def add(
         self,
@@ -117,15 +117,15 @@ class _Totals:
 
     def _add_logits(self, own: torch.Tensor, plain: torch.Tensor, targets: torch.Tensor | None) -> None:
         own, plain = own.log_softmax(1), plain.log_softmax(1)
-        chances = plain.exp()
-        self.choices += len(plain)
-        self.divergence += float((chances * (plain - own)).where(chances > 0, 0).sum())
+        probabilities = plain.exp()
+        self.logit_positions += len(plain)
+        self.divergence += float((probabilities * (plain - own)).where(probabilities > 0, 0).sum())
         self.agreed += int((own.argmax(1) == plain.argmax(1)).sum())
         if targets is not None:
             known = (targets >= 0) & (targets < plain.shape[1])
             self.predictions += int(known.sum())
-            self.surprise -= float(own[known].gather(1, targets[known, None]).sum())
-            self.plain_surprise -= float(plain[known].gather(1, targets[known, None]).sum())
+            self.cross_entropy -= float(own[known].gather(1, targets[known, None]).sum())
+            self.plain_cross_entropy -= float(plain[known].gather(1, targets[known, None]).sum())
 
     def result(self) -> Comparison | None:
         if not self.positions:
@@ -133,13 +133,15 @@ class _Totals:
         lengths = math.sqrt(self.own * self.plain)
         relative_error = math.sqrt(self.error / self.plain) if self.plain else (math.inf if self.error else 0.0)
         cosine = self.both / lengths if lengths else float(self.own == self.plain)
-        if not self.choices:
+        if not self.logit_positions:
             return Comparison(relative_error, cosine)
-        kl, top1 = self.divergence / self.choices, self.agreed / self.choices
+        kl, top1 = self.divergence / self.logit_positions, self.agreed / self.logit_positions
         if not self.predictions:
             return Comparison(relative_error, cosine, kl, top1)
-        surprises = torch.tensor([self.surprise, self.plain_surprise], dtype=torch.float64, device="cpu")
-        return Comparison(relative_error, cosine, kl, top1, *(surprises / self.predictions).exp().tolist())
+        cross_entropies = torch.tensor(
+            [self.cross_entropy, self.plain_cross_entropy], dtype=torch.float64, device="cpu"
+        )
+        return Comparison(relative_error, cosine, kl, top1, *(cross_entropies / self.predictions).exp().tolist())
 
 
 def compare_models(
@@ -157,7 +159,7 @@ def compare_models(
     running.check_module(plain)
     if data is not None:
         batches = batches_of(plain, data, tokenizer, rows=1).batches
-    elif texts.writes_text(plain):
+    elif texts.is_causal_lm(plain):
         batches = generation.text_to_compare_on(plain, COMPARED_TOKENS)
     else:
         raise ValueError(f"{type(plain).__name__} is not a causal language model, so it needs data= to be compared on")
@@ -165,18 +167,22 @@ def compare_models(
 
 
 def compare_on(model: torch.nn.Module, plain: torch.nn.Module, batches: list[Batch]) -> Comparison:
+    """Compare two models on these batches."""
+
     def run(module: torch.nn.Module, batch: Batch) -> object:
-        with running.evaluating(module), running.configured(module, "use_cache", False), QuickProducts():
+        with running.evaluating(module), running.config_overridden(module, "use_cache", False), FastMatmuls():
             return running.call(module, batch)
 
     with torch.compiler.set_stance("force_eager"):
-        found = compare(functools.partial(run, model), functools.partial(run, plain), batches, texts.writes_text(plain))
+        found = compare(
+            functools.partial(run, model), functools.partial(run, plain), batches, texts.is_causal_lm(plain)
+        )
     if found is None:
         raise ValueError(f"{type(plain).__name__} has no finite floating-point output for this data to compare with")
     return found
 
 
-def judge_result(
+def check_result(
     model: torch.nn.Module,
     weights: Sequence[Weight],
     changes: Mapping[Weight, torch.Tensor],
@@ -188,7 +194,11 @@ def judge_result(
     """Report what the model loses by these `changes`, and warn if that is far more than `bits` should cost."""
 
     def run(values: Mapping[Weight, torch.Tensor], batch: Batch) -> object:
-        with running.standing_in(model, values, device), running.configured(model, "use_cache", False), QuickProducts():
+        with (
+            running.standing_in(model, values, device),
+            running.config_overridden(model, "use_cache", False),
+            FastMatmuls(),
+        ):
             return running.call(model, batch)
 
     plain: dict[Weight, torch.Tensor] = {weight: weight.values for weight in weights}
@@ -212,10 +222,10 @@ def judge_result(
 
 
 def _kl_limit(bits: float) -> float:
-    """About ten times the KL divergence of a small language model of that size."""
+    """Return about ten times the KL divergence of a small language model of that size."""
     return min(max(100 * 4**-bits, 0.02), 3)
 
 
 def _error_limit(bits: float) -> float:
-    """About six times the relative error of a single matrix of that size."""
+    """Return about six times the relative error of a single matrix of that size."""
     return min(max(8 * 2**-bits, 0.08), 0.9)

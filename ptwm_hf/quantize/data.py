@@ -31,14 +31,14 @@ _TEXT_FIELDS = ("messages", "text")
 
 
 class Batches(NamedTuple):
-    """`counts` has each batch's share of what a checkpoint records: its tokens, or 1."""
+    """Batches to run, and what each adds to the count that a checkpoint records: its tokens, or 1."""
 
     batches: list[Batch]
     counts: list[int]
     source: str  # a key of `recipe.CALIBRATION_SOURCES`
 
     def split(self) -> "tuple[Batches, Batches]":
-        """Those to calibrate on, and about a sixteenth to check the result on. A single batch is not split."""
+        """Split into those to calibrate on, and about a sixteenth to check the result on. One batch is not split."""
         total = len(self.batches)
         count = min(max(total // 16, 1), _MOST_HELD_OUT, total - 1)
         held_out = [(2 * number + 1) * (total - 1) // (2 * count) for number in range(count)]
@@ -49,7 +49,7 @@ class Batches(NamedTuple):
 
 
 def batches_of(model: torch.nn.Module, data: Data, tokenizer: "Tokenizer", rows: int) -> Batches:
-    """`rows` is how many rows of text make a batch."""
+    """Make batches of `data`, in whichever form it has. Of text, `rows` rows make a batch."""
     items = _items_of(data, model)
     if not items or all(torch.is_tensor(leaf) and not leaf.numel() for item in items for leaf in tree_leaves(item)):
         raise ValueError("data is empty")
@@ -70,7 +70,7 @@ def batches_of(model: torch.nn.Module, data: Data, tokenizer: "Tokenizer", rows:
         elif _is_conversation(text):
             conversations.append(text)
         else:
-            batches += [texts.completed(model, batch) for batch in _batches_in(item, model)]
+            batches += [texts.with_decoder_inputs(model, batch) for batch in _batches_in(item, model)]
     if plain_texts or conversations:
         tokenizer = texts.tokenizer_of(model) if tokenizer is None else tokenizer
         inner = getattr(tokenizer, "tokenizer", tokenizer)  # of a processor
@@ -83,7 +83,7 @@ def batches_of(model: torch.nn.Module, data: Data, tokenizer: "Tokenizer", rows:
 
 
 def _items_of(data: Data, model: torch.nn.Module) -> list[object]:
-    """`data` as a list, with each text file read."""
+    """Make a list of `data`, with each text file read."""
     items: Sequence[object]
     if isinstance(data, Mapping):
         items = _rows_of_columns(data)
@@ -98,7 +98,7 @@ def _items_of(data: Data, model: torch.nn.Module) -> list[object]:
     ):
         items = [data]
     elif isinstance(data, Sized) and len(data) > _MOST_ITEMS and hasattr(data, "__getitem__"):
-        items = [data[number] for number in texts.spread(range(len(data)), _MOST_ITEMS)]
+        items = [data[number] for number in texts.pick_evenly(range(len(data)), _MOST_ITEMS)]
     elif isinstance(data, Iterable) and not isinstance(data, bytes):
         items = list(itertools.islice(data, _MOST_ITEMS))
     else:
@@ -107,7 +107,7 @@ def _items_of(data: Data, model: torch.nn.Module) -> list[object]:
 
 
 def _rows_of_columns(columns: Mapping[str, object]) -> list[object]:
-    """A slice of a data set, or a tokenizer's output without tensors, as its rows. Anything else is one batch."""
+    """Cut a slice of a data set, or a tokenizer's output without tensors, into rows. Anything else is one batch."""
     for name in ("input_ids", *_TEXT_FIELDS):
         column = columns.get(name)
         if isinstance(column, list) and column and isinstance(column[0], str | list):
@@ -120,7 +120,7 @@ def _rows_of_columns(columns: Mapping[str, object]) -> list[object]:
 
 
 def _tokens_of(item: object) -> Tokens | None:
-    """The ids of a single row, without its padding."""
+    """Return the ids of a single row, without its padding; or None if the item is not one."""
     row, mask = (item.get("input_ids"), item.get("attention_mask")) if isinstance(item, Mapping) else (item, None)
     if isinstance(row, torch.Tensor | np.ndarray) and row.ndim == 1:
         row = row.tolist()
@@ -130,7 +130,7 @@ def _tokens_of(item: object) -> Tokens | None:
 
 
 def _text_of(item: object, model: torch.nn.Module) -> object:
-    """A row's text or conversation; or else the item, which may be one itself."""
+    """Return a row's text or conversation; or else the item, which may be one itself."""
     if isinstance(item, Mapping):
         for name in _TEXT_FIELDS:
             is_argument = name in inspect.signature(model.forward).parameters
@@ -151,7 +151,7 @@ def _is_call(item: object, model: torch.nn.Module) -> TypeGuard[Batch]:
     if not isinstance(args, tuple) or not isinstance(kwargs, Mapping):
         return False
     try:
-        inspect.signature(running.runnable(model).forward).bind(*args, **kwargs)
+        inspect.signature(running.forward_module(model).forward).bind(*args, **kwargs)
     except TypeError:
         return False
     return True
@@ -175,7 +175,7 @@ def _is_processed(item: object) -> "TypeGuard[BatchEncoding | BatchFeature]":
 
 
 def _samples_of(processed: "BatchEncoding | BatchFeature") -> list[dict[str, object]]:
-    """The output of a processor or a tokenizer, which may be a whole data set, in batches of a few samples.
+    """Cut the output of a processor or a tokenizer, which may be a whole data set, into batches of a few samples.
 
     It stays whole unless each of its tensors has one entry for each sample.
     """
@@ -188,7 +188,7 @@ def _samples_of(processed: "BatchEncoding | BatchFeature") -> list[dict[str, obj
 
 
 def _is_sentence_transformer(model: torch.nn.Module) -> "TypeGuard[SentenceTransformer]":
-    """Such a model tokenizes for itself, and takes one dictionary of features."""
+    """Whether it is a model that tokenizes for itself, and takes one dictionary of features."""
     is_theirs = any(kind.__module__.startswith("sentence_transformers.") for kind in type(model).__mro__)
     return is_theirs and isinstance(model, torch.nn.Sequential)
 
@@ -201,7 +201,7 @@ def _of_sentences(model: "SentenceTransformer", sentences: Sequence[Sentence]) -
     if len(single := [sentence for sentence in sentences if isinstance(sentence, str)]) == len(sentences):
         sentences = texts.pieces_of(single, 4 * texts.ROW)
     characters = sum(len("".join(sentence)) for sentence in sentences)
-    chosen = texts.spread(sentences, len(sentences) * 4 * texts.MOST_TOKENS // max(characters, 1))
+    chosen = texts.pick_evenly(sentences, len(sentences) * 4 * texts.MOST_TOKENS // max(characters, 1))
     size = min(max(len(chosen) // 2, 1), _SENTENCES)
     tokenize = getattr(model, "preprocess" if hasattr(model, "preprocess") else "tokenize")  # the latter before 5.4
     features = [dict(tokenize(chosen[at : at + size])) for at in range(0, len(chosen), size)]

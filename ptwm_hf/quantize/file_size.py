@@ -14,8 +14,8 @@ from ptwm_hf.container.header import Spec
 from ptwm_hf.quantize.weights import Weight, place_of
 
 
-class Ledger:
-    """The sizes in one file that holds the model's state, with tied weights once, and the `carried` tensors too."""
+class FileSize:
+    """Counts the bytes of one file that holds the model's state, with tied weights once, and `carried` too."""
 
     def __init__(self, model: torch.nn.Module, recipe: Recipe, carried: Mapping[str, writer.Item]) -> None:
         self._model, self._how, self._carried = model, writer.Compression(recipe, Engine.default()), carried
@@ -28,20 +28,21 @@ class Ledger:
         self._saved = self._saved_shapes(self._state)
 
     def pieces(self, weight: Weight) -> Sequence[int]:
-        """The rows of each tensor that the weight is saved as."""
+        """Return the rows of each tensor that the weight is saved as."""
         matrices, rows, columns, _ = weight.shape
         saved = self._saved.get(weight.name)
         if weight.name not in self._state or (saved is not None and saved.shape == weight.values.shape):
             return [matrices * rows]
         parts = list(self._saved_shapes({weight.name: weight.values}).values())
         heights = [part.numel() // columns for part in parts]
-        fit = matrices == 1 or (len(set(heights)) == 1 and heights[0] > 0 and rows % heights[0] == 0)
-        if fit and sum(heights) == matrices * rows and all(part.shape[-1] == columns for part in parts):
+        are_whole_rows = sum(heights) == matrices * rows and all(part.shape[-1] == columns for part in parts)
+        divide_each_matrix = len(set(heights)) == 1 and heights[0] > 0 and rows % heights[0] == 0
+        if are_whole_rows and (matrices == 1 or divide_each_matrix):
             return heights
         return [matrices * rows]
 
-    def besides(self, weights: Sequence[Weight]) -> int:
-        """The bytes of everything but these weights' blobs."""
+    def bytes_besides(self, weights: Sequence[Weight]) -> int:
+        """Count the bytes of everything but these weights' blobs."""
         specs = {name: item.spec for name, item in self._carried.items()}
         specs |= {name: _spec(tensor) for name, tensor in self._saved.items()}
         if hasattr(self._model, "save_pretrained"):
@@ -57,8 +58,8 @@ class Ledger:
     def exact_size(self, weight: Weight) -> int:
         return self._size(weight.name, weight.slots[0].tensor)
 
-    def bias_growth(self, bias: Weight, shift: torch.Tensor) -> int:
-        return self._size(bias.name, shifted(bias, shift)) - self.exact_size(bias)
+    def bias_growth(self, bias: Weight, correction: torch.Tensor) -> int:
+        return self._size(bias.name, corrected(bias, correction)) - self.exact_size(bias)
 
     def _size(self, name: str, tensor: torch.Tensor) -> int:
         return writer.stored_size(name, writer.Item(_spec(tensor), functools.partial(bytes_of, tensor)), self._how)
@@ -69,7 +70,7 @@ class Ledger:
 
 
 def as_saved(model: torch.nn.Module, state: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
-    """The state in the form of transformers' checkpoints, in which each expert may be a tensor of its own."""
+    """Convert a state to the form of transformers' checkpoints, in which each expert may be a tensor of its own."""
     if not hasattr(type(model), "can_generate"):
         return state
     from transformers.core_model_loading import revert_weight_conversion
@@ -78,16 +79,16 @@ def as_saved(model: torch.nn.Module, state: dict[str, torch.Tensor]) -> dict[str
 
 
 def item_of(tensor: torch.Tensor) -> writer.Item:
-    """The tensor as the writer takes it: with its blob and its levels, if it is kept."""
+    """Describe a tensor to the writer, with its blob and its levels if it is kept."""
     item = writer.Item(_spec(tensor), functools.partial(bytes_of, tensor))
     layout = nn.own_layout(tensor)
     return item._replace(blob=layout.blob, levels=layout.levels()) if layout else item
 
 
-def shifted(bias: Weight, shift: torch.Tensor) -> torch.Tensor:
-    """The bias plus a flat shift, on the device that the model has it on."""
+def corrected(bias: Weight, correction: torch.Tensor) -> torch.Tensor:
+    """Add a flat correction to a bias, on the device that the model has it on."""
     values = nn.plain(bias.slots[0].tensor.detach())
-    return (values.float() + shift.to(values.device).view(values.shape)).to(values.dtype)
+    return (values.float() + correction.to(values.device).view(values.shape)).to(values.dtype)
 
 
 def _identity(tensor: torch.Tensor) -> object:

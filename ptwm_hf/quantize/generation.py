@@ -14,7 +14,7 @@ from ptwm_hf.layouts.base import Decoder, Layout
 from ptwm_hf.layouts.device.layout import decode_to
 from ptwm_hf.layouts.source import Source
 from ptwm_hf.quantize import running, texts
-from ptwm_hf.quantize.running import Batch, QuickProducts
+from ptwm_hf.quantize.running import Batch, FastMatmuls
 from ptwm_hf.quantize.scratch import Scratch, ScratchTensor
 from ptwm_hf.quantize.weights import Weight
 
@@ -23,18 +23,20 @@ if TYPE_CHECKING:
 
 CALIBRATION_SEED, _COMPARISON_SEED = 0, 1
 _UNTRAINED = 1 / 16  # of the median length of an embedding
+_RESERVE = 3 << 30  # bytes of a GPU that are left for the work
+_WINDOW = 1 << 24  # elements converted at a time
 
 
 @torch.no_grad()
 def write_text(model: torch.nn.Module, count: int, seed: int, scratch: Scratch) -> torch.Tensor:
-    """About `count` tokens in rows, drawn from the model's own distribution. Its attention cache lies in `scratch`.
+    """Draw about `count` tokens in rows from the model's own distribution. Its attention cache lies in `scratch`.
 
     A row starts from a random token, for variety. In every other row the model's start token comes before that,
     since some models are always given one and others never.
     """
     from transformers import GenerationConfig, LogitsProcessorList
 
-    owner = cast("PreTrainedModel", running.runnable(model))
+    owner = cast("PreTrainedModel", running.forward_module(model))
     owner = owner.get_base_model() if hasattr(owner, "get_base_model") else owner  # of a PEFT model
     generator, length = torch.Generator().manual_seed(seed), texts.row_length(owner)
     config = owner.config.get_text_config()
@@ -46,14 +48,15 @@ def write_text(model: torch.nn.Module, count: int, seed: int, scratch: Scratch) 
     def choose(tokens: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
         """Draw with a generator of our own, and leave a greedy search no other choice."""
         chosen = running.draw(scores.softmax(-1).nan_to_num_(1), generator)
-        chosen = starts.where(prompts != starts, chosen) if tokens.shape[1] == 1 else chosen
+        if tokens.shape[1] == 1:  # after the start token comes the row's random one
+            chosen = starts.where(prompts != starts, chosen)
         advance()
         return scores.zero_().scatter_(1, chosen, 1)
 
     options = {"max_new_tokens": length - 1, "logits_processor": LogitsProcessorList([choose]), "use_cache": True}
     own, owner.generation_config = owner.generation_config, GenerationConfig()  # which has no penalty and no end
     try:
-        with progress.stage("Writing text", length - 1) as advance, _cache_in(scratch, owner, length), QuickProducts():
+        with progress.stage("Writing text", length - 1) as advance, _cache_in(scratch, owner, length), FastMatmuls():
             return owner.generate(input_ids=prompts, attention_mask=torch.ones_like(prompts), **options).cpu()
     except (PtwmError, OSError, MemoryError):
         raise
@@ -67,13 +70,13 @@ def write_text(model: torch.nn.Module, count: int, seed: int, scratch: Scratch) 
 
 
 def text_to_compare_on(model: torch.nn.Module, count: int) -> list[Batch]:
-    """About `count` tokens that the model writes from another seed than its calibration text, a row a batch."""
+    """Write about `count` tokens from another seed than the calibration text's, a row a batch."""
     with running.evaluating(model), Scratch() as scratch:
         return [Batch((), {"input_ids": row[None]}) for row in write_text(model, count, _COMPARISON_SEED, scratch)]
 
 
 def _trained_tokens(model: "PreTrainedModel", count: int, generator: torch.Generator) -> torch.Tensor:
-    """Random tokens, as [count, 1]. Untrained ones, whose embedding is near zero, are passed over."""
+    """Draw random tokens, as [count, 1]. Untrained ones, whose embedding is near zero, are passed over."""
     vocabulary = model.config.get_text_config().vocab_size
     tokens = torch.randint(vocabulary, (2 * count, 1), generator=generator, device="cpu").to(model.device)
     lengths = model.get_input_embeddings()(tokens).float().flatten(1).norm(dim=1).to(tokens.device)
@@ -102,6 +105,7 @@ def _cache_in(scratch: Scratch, model: torch.nn.Module, length: int) -> Iterator
 
 @functools.cache
 def _scratch_layer_class() -> type:
+    """Define the class of a cache layer in scratch space. Its base needs transformers, which is slow to import."""
     from transformers.cache_utils import DynamicLayer
 
     class ScratchLayer(DynamicLayer):
@@ -136,10 +140,6 @@ def _scratch_layer_class() -> type:
     return ScratchLayer
 
 
-_RESERVE = 3 << 30  # bytes of a GPU that are left for the work
-_WINDOW = 1 << 24  # elements converted at a time
-
-
 class EightBitLayout(Layout):
     """A weight as int8, with a scale for each row."""
 
@@ -169,7 +169,11 @@ class EightBitLayout(Layout):
 
 
 def values_for_writing(weights: Sequence[Weight]) -> dict[Weight, torch.Tensor]:
-    """The values of each weight. Those that would be sent from the host get a copy, for as long as there is room."""
+    """Give the weights that would be sent to a GPU 8-bit copies there, for as long as there is room.
+
+    Each token reads every weight, and sending them all each time would take longer than the rest of calibration. A
+    text that is drawn at random is as good from 8 bits.
+    """
     room = free_memory(weights[0].values.device) - _RESERVE
     values: dict[Weight, torch.Tensor] = {weight: weight.values for weight in weights}
     for weight in weights:

@@ -29,7 +29,7 @@ _WINDOW = 1 << 24  # elements copied at a time
 
 
 def describe(folder: Path, label: str) -> "tuple[type[PreTrainedModel], PreTrainedConfig]":
-    """The class that the checkpoint's config names, and that config."""
+    """Find the class that the checkpoint's config names, and that config."""
     import transformers
 
     if not (folder / names.CONFIG).is_file():
@@ -45,7 +45,7 @@ def describe(folder: Path, label: str) -> "tuple[type[PreTrainedModel], PreTrain
 
 
 def load_kept(folder: Path, label: str, base_model: str | None) -> "PreTrainedModel":
-    """The model, with its weights compressed in memory."""
+    """Load the model, with its weights compressed in memory."""
     config = PtwmConfig(keep_compressed=True, base_model=base_model)
     return _load(describe(folder, label)[0], folder, label, dtype="auto", quantization_config=config)
 
@@ -58,7 +58,7 @@ def load_streamed(
     scratch: Scratch,
     is_read_often: bool = True,
 ) -> "tuple[PreTrainedModel, list[str]]":
-    """The model, with its matrices left in their files; and the names of the tensors that it does not load.
+    """Load the model, with its matrices left in their files; and name the tensors that it does not load.
 
     What transformers converts as it loads goes to `scratch`, and so does what is slow to read and `is_read_often`.
     The class may take further tensors from the folder's `others`.
@@ -76,7 +76,7 @@ def load_streamed(
 
 
 def in_scratch(tensor: torch.Tensor, scratch: Scratch) -> torch.Tensor:
-    """The tensor, contiguous. If it is a matrix whose values take memory, they move to `scratch`."""
+    """Make the tensor contiguous. If it is a matrix whose values take memory, they move to `scratch`."""
     is_on_disk = is_kept(tensor) and not any(part.nbytes for part in parts_of(tensor.store.source))
     if not nn.is_matrix(tensor) or (is_on_disk and tensor.is_contiguous()):
         return tensor.contiguous()
@@ -95,7 +95,7 @@ def _load(kind: "type[PreTrainedModel]", folder: Path | None, label: str, **opti
 
 
 def _first_float_dtype(homes: Mapping[str, Shard]) -> torch.dtype:
-    """The dtype that transformers takes if the config names none."""
+    """Find the dtype that transformers takes if the config names none."""
     in_order = sorted(homes, key=lambda name: (homes[name].source.name, name))
     specs = (homes[name].specs[name] for name in in_order)
     dtypes = (dtype_of(spec.element) for spec in specs if not spec.is_opaque)

@@ -1,9 +1,9 @@
-"""Calibrates and rounds a whole model, and checks the result. The model itself does not change here.
+"""Calibrates and rounds a whole model, and checks the result.
 
 1. `data` becomes batches, or the model writes its own (`data`, `generation`). A few are held out.
 2. The model runs forwards and backwards on stand-ins for its weights (`running`, `calibration`).
-3. Each weight is rounded by its importance, at the base step that meets the size (`task`, `search`).
-4. The rounded model is compared with the plain one on the held-out batches (`checks`).
+3. Each weight is rounded by its importance, at the base scale that meets the size (`rounding`, `search`).
+4. The rounded model is compared with the plain one on the held-out batches (`comparison`).
 
 A weight is read from where it lies whenever it is needed, and all else that grows with the model goes to scratch
 space. So neither the process nor the device ever holds the model.
@@ -39,13 +39,13 @@ from ptwm_hf.layouts.source import Source
 from ptwm_hf.quantize import calibration, comparison, generation, running, texts
 from ptwm_hf.quantize.calibration import Findings
 from ptwm_hf.quantize.data import Batches, Data, batches_of
-from ptwm_hf.quantize.file_size import Ledger, shifted
-from ptwm_hf.quantize.rounding import Task
+from ptwm_hf.quantize.file_size import FileSize, corrected
+from ptwm_hf.quantize.rounding import Rounder
 from ptwm_hf.quantize.running import Batch
 from ptwm_hf.quantize.scratch import Scratch, ScratchBlob
-from ptwm_hf.quantize.search import OutOfReach, Search
+from ptwm_hf.quantize.search import TOLERANCE, OutOfReach, Search
 from ptwm_hf.quantize.statistics import Importance, Statistics
-from ptwm_hf.quantize.weights import Weight, listed, warn, weights_of
+from ptwm_hf.quantize.weights import Weight, some_names, warn, weights_of
 
 if TYPE_CHECKING:
     from ptwm_hf.config import PtwmConfig
@@ -54,7 +54,7 @@ if TYPE_CHECKING:
 OWN_TOKENS = 16_384  # that a model writes to be calibrated on. It writes a sixteenth more, to be checked on
 # Rows of text in a batch. A device takes more, since each batch sends it all the weights twice.
 _CPU_ROWS, _DEVICE_ROWS = 2, 4
-# The smallest matrices, up to this share of all, get finer steps for next to nothing. Routers are among them, whose
+# The smallest matrices, up to this share of all, get finer scales for next to nothing. Routers are among them, whose
 # choices of experts no gradient sees.
 _SMALL_SHARE, _SMALL_BITS = 0.003, 3
 
@@ -75,22 +75,22 @@ class Request:
 class Rounded:
     """What is to change in the model. Its blobs lie in scratch space."""
 
-    recipe: Recipe  # with what it was calibrated on, and its steps
+    recipe: Recipe  # with what it was calibrated on, and its scales
     matrices: dict[Weight, list[ScratchBlob]]
     biases: dict[Weight, torch.Tensor]
 
     def values(self) -> dict[Weight, torch.Tensor]:
-        """The new values of each weight that changes. Matrices are read from their blobs when they are used."""
+        """Return the new values of each weight that changes. Matrices are read from their blobs when used."""
         return {weight: nn.adopt(joined(blobs, weight)) for weight, blobs in self.matrices.items()} | self.biases
 
 
 def joined(pieces: Sequence[Layout], weight: Weight) -> Source:
-    """The source of a weight that has these pieces."""
+    """Join a weight's pieces into one source."""
     return join([Segment(Source(piece), 0, piece.numel) for piece in pieces], tuple(weight.values.shape))
 
 
 def work_device(name: str | int | torch.device | None) -> torch.device | None:
-    """The device that the user named, with its index, if it works."""
+    """Return the device that the user named, with its index, once it is seen to work."""
     if name is None:
         return None
     try:
@@ -103,20 +103,20 @@ def work_device(name: str | int | torch.device | None) -> torch.device | None:
 
 
 def round_model(model: torch.nn.Module, request: Request, scratch: Scratch) -> Rounded:
-    """Calibrate, round and check. The results lie in `scratch`, and other scratch space is made beside it."""
+    """Calibrate, round and check. The model does not change: the results lie in `scratch`."""
     with _plain_torch(model, request.device):
         weights = _weights(model, request)
         for_calibration, held_out = _batches(model, weights, request, scratch.folder).split()
         record = for_calibration.source, sum(for_calibration.counts)
         recipe = dataclasses.replace(request.recipe, calibration=record)
-        with Scratch(scratch.folder) as for_moments:
-            findings = calibration.calibrate(model, weights, for_calibration.batches, request.device, for_moments)
-            calibration.judge_data(findings, for_calibration, request.data)
+        with Scratch(scratch.folder) as for_hessians:
+            findings = calibration.calibrate(model, weights, for_calibration.batches, request.device, for_hessians)
+            calibration.check_data(findings, for_calibration, request.data)
             heap.trim()
-            tasks = _round(weights, findings, recipe.lossy_bits, Ledger(model, recipe, request.carried), scratch)
-        rounded = _results(tasks, recipe)
+            rounders = _round(weights, findings, recipe.lossy_bits, FileSize(model, recipe, request.carried), scratch)
+        rounded = _results(rounders, recipe)
         heap.trim()
-        comparison.judge_result(
+        comparison.check_result(
             model, weights, rounded.values(), recipe.lossy_bits, for_calibration, held_out, request.device
         )
     return rounded
@@ -137,6 +137,7 @@ def _plain_torch(model: torch.nn.Module, device: torch.device | None) -> Iterato
 
 
 def _weights(model: torch.nn.Module, request: Request) -> list[Weight]:
+    """List the model's weights, or refuse a model that cannot be rounded."""
     names = [slot.name for slot in nn.slots(model)]
     if unknown := [part for part in request.excluded or () if not any(nn.is_named(name, [part]) for name in names)]:
         warn(f"modules_to_not_convert has {unknown[0]!r}, which names no weight")
@@ -149,11 +150,12 @@ def _weights(model: torch.nn.Module, request: Request) -> list[Weight]:
 
 
 def _batches(model: torch.nn.Module, weights: list[Weight], request: Request, folder: Path | None) -> Batches:
+    """Make batches of the user's data, or else of a text that the model writes."""
     device = weights[0].values.device
     rows = _CPU_ROWS if device.type == "cpu" else _DEVICE_ROWS
     if request.data is not None:
         return batches_of(model, request.data, request.tokenizer, rows)
-    if not texts.writes_text(model):
+    if not texts.is_causal_lm(model):
         raise ValueError(
             f"{type(model).__name__} is not a causal language model, so it cannot write its own calibration "
             "data; call quantize_model(model, bits, data=...) with texts or batches of its inputs"
@@ -167,79 +169,94 @@ def _batches(model: torch.nn.Module, weights: list[Weight], request: Request, fo
     return Batches([Batch((), {"input_ids": part}) for part in parts], [part.numel() for part in parts], "generated")
 
 
-def _round(weights: list[Weight], findings: Findings, bits: float, ledger: Ledger, scratch: Scratch) -> list[Task]:
-    informed = {weight: found for weight, found in findings.statistics.items() if found.is_informed}
-    biases = {use.bias for found in informed.values() for use in found.means}
+def _round(
+    weights: list[Weight], findings: Findings, bits: float, file_size: FileSize, scratch: Scratch
+) -> list[Rounder]:
+    """Round the weights, so that the whole file takes `bits` a parameter."""
+    usable = {weight: found for weight, found in findings.statistics.items() if found.is_usable}
+    biases = {use.bias for found in usable.values() for use in found.input_sums}
     chosen = [weight for weight in weights if weight.is_wanted and weight.shape.is_roundable and weight not in biases]
     broken = [weight for weight in chosen if not weight.is_in_range]
-    tasks = [_task(weight, informed.get(weight), ledger) for weight in chosen if weight.is_in_range]
-    cause = f"values that are not finite, or far out of range, keep {listed(broken)} exact" if broken else ""
-    if not tasks:
+    rounders = [_rounder(weight, usable.get(weight), file_size) for weight in chosen if weight.is_in_range]
+    cause = f"values that are not finite, or far out of range, keep {some_names(broken)} exact" if broken else ""
+    if not rounders:
         raise ValueError(printable(f"there is no matrix to round: {cause or 'all are too narrow'}"))
-    _boost(tasks, {task for task in tasks if task.weight not in informed})
-    fixed = ledger.besides([task.weight for task in tasks])
+    _boost(rounders, {rounder for rounder in rounders if rounder.weight not in usable})
+    fixed = file_size.bytes_besides([rounder.weight for rounder in rounders])
     try:
-        with progress.stage("Rounding", sum(task.count for task in tasks)) as advance:
-            Search(tasks, bits * ledger.parameters / 8 - fixed, ledger.parameters, scratch).run(advance)
+        with progress.stage("Rounding", sum(rounder.numel for rounder in rounders)) as advance:
+            Search(rounders, bits * file_size.parameters / 8 - fixed, file_size.parameters, scratch).run(advance)
     except OutOfReach as error:
-        least = math.ceil(800 * (fixed + error.args[0]) / ledger.parameters + 5) / 100
+        least_bits = 8 * (fixed + error.least_bytes) / file_size.parameters + TOLERANCE
+        least = math.ceil(100 * least_bits) / 100
         message = (
             f"{bits:g} bits is too few for this model, which needs about {least:g}: "
-            f"the header and the tensors that stay exact take {8 * fixed / ledger.parameters:.2f}"
+            f"the header and the tensors that stay exact take {8 * fixed / file_size.parameters:.2f}"
         )
         raise ValueError(printable(f"{message}; {cause}" if cause else message)) from None
     if broken:
         warn(f"The other weights have fewer bits, as {cause}")
-    return tasks
+    return rounders
 
 
-def _task(weight: Weight, found: Statistics | None, ledger: Ledger) -> Task:
+def _rounder(weight: Weight, found: Statistics | None, file_size: FileSize) -> Rounder:
     if not found:
-        importance = functools.partial(_by_size, weight)
+        importance = functools.partial(_importance_by_size, weight)
     elif found.lookups:
-        importance = functools.partial(_sparing_short_rows, found, weight.mean_squares(0))
+        importance = functools.partial(_importance_of_embedding, found, weight.mean_squares(0))
     else:
         importance = functools.partial(found.importance)
-    exact_size = functools.cache(functools.partial(ledger.exact_size, weight))
-    return Task(weight, importance, ledger.pieces(weight), found.means if found else {}, exact_size, ledger.bias_growth)
+    exact_size = functools.cache(functools.partial(file_size.exact_size, weight))
+    return Rounder(
+        weight,
+        importance,
+        file_size.pieces(weight),
+        found.input_sums if found else {},
+        exact_size,
+        file_size.bias_growth,
+    )
 
 
-def _by_size(weight: Weight, matrix: int, with_moments: bool) -> Importance:
-    """Where nothing is known, each row's error is in proportion to its size."""
+def _importance_by_size(weight: Weight, matrix: int, with_hessian: bool) -> Importance:
+    """Give the importance of a weight of which nothing is known: each row's error follows its size."""
     sizes = weight.mean_squares(matrix)
     return Importance(1 / (sizes + 0.01 * sizes.mean()).clamp(min=1e-30), sizes.new_ones(weight.shape.inputs))
 
 
-def _sparing_short_rows(found: Statistics, sizes: torch.Tensor, matrix: int, with_moments: bool) -> Importance:
-    """An embedding's shortest rows get finer steps: normalisation enlarges their errors with them."""
-    importance = found.importance(matrix, with_moments)
-    shortness = (calibration.FAINT**2 * sizes.median() / sizes).nan_to_num(1).clamp(1, 1e8)
+def _importance_of_embedding(found: Statistics, sizes: torch.Tensor, matrix: int, with_hessian: bool) -> Importance:
+    """Give an embedding's shortest rows more importance: normalisation enlarges their errors with them."""
+    importance = found.importance(matrix, with_hessian)
+    shortness = (calibration.FAINT_INPUT**2 * sizes.median() / sizes).nan_to_num(1).clamp(1, 1e8)
     return importance._replace(rows=importance.rows * shortness)
 
 
-def _boost(tasks: list[Task], unknown: set[Task]) -> None:
-    """Weights that calibration never reached get more bits than the average one: the fewer they are, the more."""
-    total, known = sum(task.count for task in tasks), [task for task in tasks if task not in unknown]
-    if unknown and known:
-        octaves = sum(task.count * float(task.spreads().mean().clamp(min=1e-30).log2()) for task in known)
-        share = sum(task.count for task in unknown) / total
-        for task in unknown:
-            task.boost = 2 ** (octaves / (total - share * total) + min(max(0.05 / share, 1), 6))
-    counts = [task.count for task in tasks]
-    for task in known:
-        if sum(count for count in counts if count <= task.count) <= _SMALL_SHARE * total:
-            task.boost = 2**_SMALL_BITS
+def _boost(rounders: list[Rounder], unreached: set[Rounder]) -> None:
+    """Give finer scales to the weights that calibration never reached, and to the smallest ones."""
+    total = sum(rounder.numel for rounder in rounders)
+    reached = [rounder for rounder in rounders if rounder not in unreached]
+    if unreached and reached:
+        # They get the average weight's bits, and from 1 to 6 more: the fewer they are, the more.
+        octaves = sum(rounder.numel * float(rounder.spreads().mean().clamp(min=1e-30).log2()) for rounder in reached)
+        share = sum(rounder.numel for rounder in unreached) / total
+        average, extra_bits = octaves / (total - share * total), min(max(0.05 / share, 1), 6)
+        for rounder in unreached:
+            rounder.boost = 2 ** (average + extra_bits)
+    counts = [rounder.numel for rounder in rounders]
+    for rounder in reached:
+        if sum(count for count in counts if count <= rounder.numel) <= _SMALL_SHARE * total:
+            rounder.boost = 2**_SMALL_BITS
 
 
-def _results(tasks: list[Task], recipe: Recipe) -> Rounded:
-    steps, shifts = StepBook(), dict[Weight, torch.Tensor]()
-    for task in tasks:
-        for blob in task.blobs:
+def _results(rounders: list[Rounder], recipe: Recipe) -> Rounded:
+    steps = StepBook()
+    corrections: dict[Weight, torch.Tensor] = {}
+    for rounder in rounders:
+        for blob in rounder.blobs:
             blob.parsed().remember_steps(steps, Engine.default())
-        for bias, shift in task.shifts.items():
-            shifts[bias] = shifts.get(bias, 0) + shift
-    matrices = {task.weight: task.blobs for task in tasks if task.blobs}
-    biases = {bias: shifted(bias, shift) for bias, shift in shifts.items()}
+        for bias, correction in rounder.bias_corrections.items():
+            corrections[bias] = corrections.get(bias, 0) + correction
+    matrices = {rounder.weight: rounder.blobs for rounder in rounders if rounder.blobs}
+    biases = {bias: corrected(bias, correction) for bias, correction in corrections.items()}
     return Rounded(dataclasses.replace(recipe, steps=steps), matrices, biases)
 
 
@@ -269,22 +286,24 @@ def warn_of_second_rounding() -> None:
 
 
 def recipe_for(bits: float, config: "PtwmConfig | None") -> Recipe:
-    is_given, bits = bits is not DEFAULT_BITS, checked_bits(bits)
+    """Make the recipe that `bits` and `config` ask for. If both name a size, they must agree."""
+    is_given = bits is not DEFAULT_BITS
+    bits = checked_bits(bits)
     if config is not None and getattr(config, "quant_method", None) != "ptwm":
         raise TypeError(f"config must be a PtwmConfig or None, not {type(config).__name__}")
     if config and config.lossy:
-        chosen = {config.lossy_bits} - {DEFAULT_BITS} | ({bits} if is_given else set())
-        if config.lossy != CALIBRATED or len(chosen) > 1:
+        disagree = is_given and config.lossy_bits not in (bits, DEFAULT_BITS)
+        if config.lossy != CALIBRATED or disagree:
             raise ValueError(
                 f"config asks for {config.lossy} at {config.lossy_bits} bits, not {CALIBRATED} at {bits:g}"
             )
-        bits = chosen.pop() if chosen else bits
+        bits = bits if is_given else config.lossy_bits
     return Recipe(config.method if config else "huffman", CALIBRATED, bits, already_rounded=True)
 
 
 @contextlib.contextmanager
 def _uninterrupted() -> Iterator[None]:
-    """Ctrl-C waits until the block is done."""
+    """Make Ctrl-C wait until the block is done."""
     if threading.current_thread() is not threading.main_thread() or not signal.getsignal(signal.SIGINT):
         yield
         return

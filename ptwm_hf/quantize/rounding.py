@@ -1,8 +1,10 @@
-"""Rounds one matrix to uniform steps, with no clipping: the entropy coder pays for the levels that are used.
+"""Rounds one weight to levels, with no clipping: the entropy coder pays only for the levels that are used.
 
-A weight's step is `base_step / sqrt(row importance * column importance)`, which gives every weight of a model the
-same share of the damage. The inputs are rounded in turn, and those still to come make up for the errors so far; a
-column's importance is then only the part of its input that they cannot stand in for.
+An element's scale is `base scale / sqrt(row importance * column importance)`, which gives every element of a model
+the same share of the damage. As in GPTQ, the columns are rounded in turn, and those still to come make up for the
+errors so far. A column's importance is then only the part of its input that they cannot stand in for.
+
+The functions here work on a matrix as [outputs, inputs]. `Rounder` applies them to a weight, a band at a time.
 """
 
 import itertools
@@ -18,221 +20,244 @@ from ptwm_hf.codec.levels import CENTRE_LIMIT, LARGEST_LEVEL, STEP_LIMIT, Band, 
 from ptwm_hf.codec.native.engine import Engine
 from ptwm_hf.codec.nodes.node import windows
 from ptwm_hf.quantize.scratch import Scratch, ScratchBlob
-from ptwm_hf.quantize.statistics import BiasUse, Importance, Mean
+from ptwm_hf.quantize.statistics import BiasUse, Importance, InputSum
 from ptwm_hf.quantize.weights import Weight
 
-_KEPT_BITS = 3  # of a factor's mantissa: finer ones cost more to store than they gain
-_AT_ONCE = 32  # columns, between two matrix products
-_CENTRE_BITS = 8  # about what a centre takes in a file
-_SAMPLED_ROWS = 1024
+_MANTISSA_BITS = 3  # of a scale or a shift: finer ones cost more to store than they gain
+_LAZY_COLUMNS = 32  # are rounded between two large matmuls, as in GPTQ's lazy batches
+_SHIFT_BITS = 8  # about what a shift takes in a file
+_ROWS_FOR_SHIFTS, _ROWS_FOR_SPREADS = 1024, 512  # are sampled
+_QUANTILES = 16
+_ABOUT_EXACT = 10  # bits a weight; with more, levels may be larger than the weight itself
 
 
-class Feedback(NamedTuple):
-    """How to go through the inputs. They are padded to equal blocks, which do not affect one another."""
+class ErrorFeedback(NamedTuple):
+    """How to go through a matrix's columns. They are padded to equal blocks, which do not affect one another."""
 
-    column_steps: torch.Tensor  # [inputs]; steps here are about 1, so `unit` goes to the rows
-    unit: float
-    order: torch.Tensor | None = None  # [blocks * size]
-    shares: torch.Tensor | None = None  # [blocks, size, size]: of the error in level j, what level k > j takes on
+    column_scales: torch.Tensor  # [inputs], about 1
+    unit: float  # what was divided out of those, and goes to the rows' scales
+    order: torch.Tensor | None = None  # [blocks * size]; None to round each element to its nearest level
+    shares: torch.Tensor | None = None  # [blocks, size, size]: of the error in column j, what column k > j takes on
 
 
-def feedback_of(importance: Importance) -> Feedback:
-    columns, moments = importance.columns, importance.moments
-    if moments is None:
-        return Feedback(*_column_steps(columns.rsqrt()))
-    count, size, _ = moments.shape
-    diagonal = torch.nn.functional.pad(columns, (0, count * size - len(columns)), value=1).view(count, size)
+def error_feedback(importance: Importance) -> ErrorFeedback:
+    """Find the columns' scales, order and shares, from the Cholesky factor of the Hessian."""
+    columns, hessian = importance.columns, importance.hessian
+    if hessian is None:
+        return ErrorFeedback(*_column_scales(columns.rsqrt()))
+    blocks, size, _ = hessian.shape
+    diagonal = torch.nn.functional.pad(columns, (0, blocks * size - len(columns)), value=1).view(blocks, size)
     # The least important come last, so a factorisation in the opposite order has the variances that remain.
     backwards = diagonal.argsort(stable=True)
-    ordered = moments.gather(1, backwards[..., None].expand_as(moments)).gather(
-        2, backwards[:, None].expand_as(moments)
-    )
+    ordered = hessian.gather(1, backwards[:, :, None].expand_as(hessian))
+    ordered = ordered.gather(2, backwards[:, None, :].expand_as(hessian))
     ordered.diagonal(0, 1, 2).copy_(diagonal.gather(1, backwards))
     factor, failed = torch.linalg.cholesky_ex(ordered)
     if failed.any():
-        return feedback_of(importance._replace(moments=None))
+        return error_feedback(importance._replace(hessian=None))
     factor = factor.flip(1, 2)
     remaining = factor.diagonal(0, 1, 2)
-    order = (backwards.flip(1) + size * torch.arange(count, device=factor.device)[:, None]).flatten()
-    steps, unit = _column_steps(1 / remaining.flatten()[order.argsort()])
-    in_order = steps[order].view(count, size)
-    return Feedback(steps[: len(columns)], unit, order, factor * in_order[..., None] / (remaining * in_order)[:, None])
+    block_starts = size * torch.arange(blocks, device=factor.device)
+    order = (backwards.flip(1) + block_starts[:, None]).flatten()
+    scales, unit = _column_scales(1 / remaining.flatten()[order.argsort()])
+    in_order = scales[order].view(blocks, size)
+    shares = factor * in_order[:, :, None] / (remaining * in_order)[:, None, :]
+    return ErrorFeedback(scales[: len(columns)], unit, order, shares)
 
 
-def rounded(values: torch.Tensor, rows: torch.Tensor, feedback: Feedback, base_step: float) -> Band:
-    """The band of `values`, [outputs, inputs], whose outputs have the importance `rows`. It is on their device."""
-    exact = values.float() / feedback.column_steps
-    wanted = (base_step * feedback.unit * rows.rsqrt()).maximum(exact.abs().amax(1) * (16 / LARGEST_LEVEL))
-    # Rows move to the next step one after another as the base step grows, so that the size has no jumps.
-    thresholds = (torch.arange(len(rows), device=rows.device) + 0.5) / len(rows)
-    row_steps = _shortened(wanted, thresholds).clamp(1 / STEP_LIMIT, STEP_LIMIT)
-    exact /= row_steps[:, None]
-    if centres := _centres(exact):
-        exact.addcmul_(centres[0][:, None], centres[1], value=-1)
-    peaks, places = exact.abs().max(1)
-    signs = exact.gather(1, places[:, None])[:, 0].sign()
-    levels = exact.round_() if feedback.order is None else _with_feedback(exact, feedback)
+def round_band(values: torch.Tensor, row_importance: torch.Tensor, feedback: ErrorFeedback, base_scale: float) -> Band:
+    """Round some rows of a matrix. The band is on their device."""
+    rows = len(values)
+    exact = values.float() / feedback.column_scales  # the levels, before they are rounded
+    finest = exact.abs().amax(1) * (16 / LARGEST_LEVEL)
+    wanted = (base_scale * feedback.unit * row_importance.rsqrt()).maximum(finest)
+    # Rows move to the next scale one after another as the base scale grows, so that the size has no jumps.
+    thresholds = (torch.arange(rows, device=values.device) + 0.5) / rows
+    row_scales = _storable_scales(wanted, thresholds)
+    exact /= row_scales[:, None]
+    row_shifts, column_shifts = _shifts(exact) or (None, None)
+    if row_shifts is not None and column_shifts is not None:
+        exact.addcmul_(row_shifts[:, None], column_shifts, value=-1)
+    peaks, peak_columns = exact.abs().max(1)
+    peak_signs = exact.gather(1, peak_columns[:, None])[:, 0].sign()
+    levels = exact.round_() if feedback.order is None else _round_with_feedback(exact, feedback)
+
     # A row that would vanish keeps its largest weight: DoRA and weight norm divide by a row's length.
-    lost = (~levels.any(1) & (peaks > 0) & (centres[0] == 0 if centres else True)).nonzero()[:, 0]
-    levels[lost, places[lost]] = signs[lost]
-    row_steps[lost] = _shortened(row_steps[lost] * peaks[lost]).clamp(1 / STEP_LIMIT, STEP_LIMIT)
+    vanishes = ~levels.any(1) & (peaks > 0)
+    if row_shifts is not None:
+        vanishes &= row_shifts == 0
+    lost = vanishes.nonzero()[:, 0]
+    levels[lost, peak_columns[lost]] = peak_signs[lost]
+    row_scales[lost] = _storable_scales(row_scales[lost] * peaks[lost])
     integers = levels.clamp_(-LARGEST_LEVEL, LARGEST_LEVEL).int()
-    return Band(integers, row_steps, feedback.column_steps, *centres)
+    return Band(integers, row_scales, feedback.column_scales, row_shifts, column_shifts)
 
 
 def expected_bits(spreads: torch.Tensor) -> torch.Tensor:
-    """About the entropy of normal values with these deviations, rounded to integers."""
+    """Estimate the entropy of normal values with these standard deviations, once they are rounded to integers."""
     return (1 + 2 * math.pi * math.e * spreads.square()).log2() / 2
 
 
-def _with_feedback(exact: torch.Tensor, feedback: Feedback) -> torch.Tensor:
+def _round_with_feedback(exact: torch.Tensor, feedback: ErrorFeedback) -> torch.Tensor:
+    """Round `exact` in place, a column at a time. All blocks take their j-th column together."""
     assert feedback.order is not None and feedback.shares is not None
-    (count, size, _), (outputs, inputs) = feedback.shares.shape, exact.shape
-    places, takes = feedback.order.argsort()[:inputs], feedback.shares.mT.contiguous()
-    errors = exact.new_zeros((count * size, outputs))  # a column holds its exact levels until it is rounded
-    errors[places] = exact.t()
-    errors = errors.view(count, size, outputs)
+    (blocks, size, _), (outputs, inputs) = feedback.shares.shape, exact.shape
+    turns = feedback.order.argsort()[:inputs]  # of each column
+    takes = feedback.shares.mT.contiguous()
+    errors = exact.new_zeros((blocks * size, outputs))  # a column holds its exact levels until it is rounded
+    errors[turns] = exact.t()
+    errors = errors.view(blocks, size, outputs)
     levels = torch.empty_like(errors)
-    for first in range(0, size, _AT_ONCE):
-        last = min(first + _AT_ONCE, size)
+    for first, last in windows(0, size, _LAZY_COLUMNS):
         levels[:, first:last] = torch.baddbmm(errors[:, first:last], takes[:, first:last, :first], errors[:, :first])
         for j in range(first, last):
-            aim = torch.baddbmm(levels[:, j : j + 1], takes[:, j : j + 1, first:j], errors[:, first:j])
-            errors[:, j : j + 1] -= torch.round(aim, out=levels[:, j : j + 1])
-    return exact.copy_(levels.view(-1, outputs)[places].t())
+            target = torch.baddbmm(levels[:, j : j + 1], takes[:, j : j + 1, first:j], errors[:, first:j])
+            errors[:, j : j + 1] -= torch.round(target, out=levels[:, j : j + 1])
+    return exact.copy_(levels.view(-1, outputs)[turns].t())
 
 
-def _centres(exact: torch.Tensor) -> tuple[torch.Tensor, ...]:
-    """The rank-one part of the levels, if it saves more than it costs. An embedding's rows lean one way."""
-    sample = exact[:: -(-len(exact) // _SAMPLED_ROWS)]
-    widths = sample.square().mean(0).sqrt() + 0.1
-    even = sample / widths
-    even /= even.square().mean(1, keepdim=True).sqrt() + 1e-3
-    direction = even[: len(even) // 2 + 1].mean(0)
-    for _ in range(4):
-        direction = torch.nn.functional.normalize(even.t() @ (even @ direction), dim=0)
+def _shifts(exact: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor] | None:
+    """Find the rows' and the columns' shifts, if they save more than they cost.
+
+    Their product is the rank-one part of the levels. It is large in an embedding, whose rows all lean one way.
+    """
+    stride = math.ceil(len(exact) / _ROWS_FOR_SHIFTS)
+    sample = exact[::stride]
+    spreads_before = sample.square().mean(0).sqrt()
+    widths = spreads_before + 0.1
+    normalised = sample / widths
+    normalised /= normalised.square().mean(1, keepdim=True).sqrt() + 1e-3
+    direction = normalised[: len(normalised) // 2 + 1].mean(0)
+    for _ in range(4):  # power iteration
+        direction = torch.nn.functional.normalize(normalised.t() @ (normalised @ direction), dim=0)
     columns = direction * widths
-    left = torch.addr(sample, sample @ (direction / widths), columns, alpha=-1)
-    saved = (expected_bits(sample.square().mean(0).sqrt()) - expected_bits(left.square().mean(0).sqrt())).mean()
-    if not saved > 0.02 + _CENTRE_BITS * sum(exact.shape) / exact.numel():
-        return ()
+    residual = torch.addr(sample, sample @ (direction / widths), columns, alpha=-1)
+    saved_bits = (expected_bits(spreads_before) - expected_bits(residual.square().mean(0).sqrt())).mean()
+    if not saved_bits > 0.02 + _SHIFT_BITS * sum(exact.shape) / exact.numel():  # or it is not a number
+        return None
     rows = exact @ (direction / widths)
     balance = (columns.square().mean() / rows.square().mean()) ** 0.25
-    centres = (_shortened(part).clamp(-CENTRE_LIMIT, CENTRE_LIMIT) for part in (rows * balance, columns / balance))
-    return tuple(part.where(part.abs() >= 1 / 64, 0) for part in centres)
+    return _storable_shifts(rows * balance), _storable_shifts(columns / balance)
 
 
-def _column_steps(wanted: torch.Tensor) -> tuple[torch.Tensor, float]:
+def _column_scales(wanted: torch.Tensor) -> tuple[torch.Tensor, float]:
     unit = float(wanted.median())
-    return _shortened(wanted / unit).clamp(1 / STEP_LIMIT, STEP_LIMIT), unit
+    return _storable_scales(wanted / unit), unit
 
 
-def _shortened(factors: torch.Tensor, thresholds: torch.Tensor | float = 0.5) -> torch.Tensor:
-    """With a mantissa of `_KEPT_BITS`: rounded away from zero if within `thresholds` of a unit of the last place."""
-    place = 1 << 23 - _KEPT_BITS
-    raised = factors.contiguous().view(torch.int32) + (torch.as_tensor(thresholds) * (place - 1)).int()
-    return (raised & -place).view(torch.float32)
+def _storable_scales(scales: torch.Tensor, thresholds: torch.Tensor | float = 0.5) -> torch.Tensor:
+    return _shorten_mantissas(scales, thresholds).clamp(1 / STEP_LIMIT, STEP_LIMIT)
 
 
-_ABOUT_EXACT = 10  # bits a weight; with more, levels may be larger than the weight itself
-_QUANTILES = 16
-_SPREAD_ROWS = 512
+def _storable_shifts(shifts: torch.Tensor) -> torch.Tensor:
+    shifts = _shorten_mantissas(shifts, 0.5).clamp(-CENTRE_LIMIT, CENTRE_LIMIT)
+    return shifts.where(shifts.abs() >= 1 / 64, 0)
+
+
+def _shorten_mantissas(values: torch.Tensor, thresholds: torch.Tensor | float) -> torch.Tensor:
+    """Keep `_MANTISSA_BITS` of each: round away from zero if within `thresholds` of a unit of the last place."""
+    last_place = 1 << (23 - _MANTISSA_BITS)
+    raised = values.contiguous().view(torch.int32) + (torch.as_tensor(thresholds) * (last_place - 1)).int()
+    return (raised & -last_place).view(torch.float32)
 
 
 @dataclass(eq=False)
-class Task:
-    """A weight to round. `pieces` has the rows of each tensor that it is saved as; each gets a blob."""
+class Rounder:
+    """Rounds one weight to blobs, and corrects its biases. The search may ask again, with another base scale."""
 
     weight: Weight
-    importance: Callable[[int, bool], Importance]  # of a matrix; with its moments or not
-    pieces: Sequence[int]
-    means: dict[BiasUse, Mean] = field(default_factory=dict)
-    exact_size: Callable[[], float] = lambda: math.inf
-    bias_growth: Callable[[Weight, torch.Tensor], int] = lambda bias, shift: 0  # the bytes that a shift adds
-    boost: float = 1.0  # its steps are this many times finer
+    importance: Callable[[int, bool], Importance]  # of one of its matrices; with the Hessian or not
+    pieces: Sequence[int]  # the rows of each tensor that the weight is saved as; each gets a blob
+    input_sums: dict[BiasUse, InputSum] = field(default_factory=dict)
+    exact_size: Callable[[], float] = lambda: math.inf  # its bytes without loss
+    bias_growth: Callable[[Weight, torch.Tensor], int] = lambda bias, correction: 0  # the bytes that a correction adds
+    boost: float = 1.0  # its scales are this many times finer than its importance asks
     # The results of the latest rounding.
     blobs: list[ScratchBlob] = field(default_factory=list)  # none, if it stays exact
-    shifts: dict[Weight, torch.Tensor] = field(default_factory=dict)  # for each bias, flat
-    size: int = 0
+    bias_corrections: dict[Weight, torch.Tensor] = field(default_factory=dict)  # flat
+    size: int = 0  # bytes
 
     @property
-    def count(self) -> int:
+    def numel(self) -> int:
         return self.weight.values.numel()
 
     def spreads(self) -> torch.Tensor:
-        """A sample of the deviations of its levels with a base step of 1, before any boost."""
+        """Estimate quantiles of the standard deviations of its levels, at a base scale of 1 and before any boost."""
         found, shape = [], self.weight.shape
-        every = -(-shape.outputs // _SPREAD_ROWS)
-        for matrix in range(0, shape.matrices, -(-shape.matrices // _QUANTILES)):
-            sample, done = [], 0
+        row_stride = math.ceil(shape.outputs / _ROWS_FOR_SPREADS)
+        for matrix in range(0, shape.matrices, math.ceil(shape.matrices / _QUANTILES)):
+            sample, rows_read = [], 0
             for part in self.weight.in_parts(matrix):
-                sample.append(part[-done % every :: every].clone())
-                done += len(part)
-            rows, columns, _ = self.importance(matrix, False)
-            squares = torch.cat(sample).square() * columns
-            across = squares.mean(0).clamp(min=1e-30)
-            down = (squares / across).mean(1) * rows[::every]
-            found.append(torch.outer(_quantiles(down.sqrt()), _quantiles(across.sqrt())).flatten())
+                first_sampled = -rows_read % row_stride
+                sample.append(part[first_sampled::row_stride].clone())
+                rows_read += len(part)
+            importance = self.importance(matrix, False)
+            squares = torch.cat(sample).square() * importance.columns
+            by_column = squares.mean(0).clamp(min=1e-30)
+            by_row = (squares / by_column).mean(1) * importance.rows[::row_stride]
+            found.append(torch.outer(_quantiles(by_row.sqrt()), _quantiles(by_column.sqrt())).flatten())
         return _quantiles(torch.cat(found))
 
-    def round(self, base_step: float, scratch: Scratch) -> None:
-        self.shifts, self.blobs = {}, []
+    def round(self, base_scale: float, scratch: Scratch) -> None:
+        """Round the weight, and set the results. It stays exact if that is smaller."""
+        self.bias_corrections, self.blobs = {}, []
         (_, rows, columns, _), values = self.weight.shape, self.weight.values
-        starts = itertools.accumulate(self.pieces, initial=0)
-        spans = []  # of each piece's bands
-        for start, piece in zip(starts, self.pieces, strict=False):
+        spans_by_piece, start = [], 0  # the rows of each band
+        for piece in self.pieces:
             height = band_rows(min(piece, rows), columns, must_divide=piece > rows)
-            spans.append([(start + first, start + last) for first, last in windows(0, piece, height)])
-        bands = self._bands(itertools.chain(*spans), base_step / self.boost)
-        for piece, own in zip(self.pieces, spans, strict=True):
+            spans_by_piece.append([(start + first, start + last) for first, last in windows(0, piece, height)])
+            start += piece
+        bands = self._bands(itertools.chain(*spans_by_piece), base_scale / self.boost)
+        for piece, spans in zip(self.pieces, spans_by_piece, strict=True):
             shape = tuple(values.shape) if len(self.pieces) == 1 else (piece, columns)
-            heights = tuple(last - first for first, last in own)
+            heights = tuple(last - first for first, last in spans)
             levels = Levels(values.dtype, shape, columns, heights, lambda _: next(bands))  # they are asked for in turn
             self.blobs.append(ScratchBlob(scratch, encode_levels(levels, Engine.default()), values.dtype, shape))
-        self.size = sum(blob.size for blob in self.blobs) + sum(
-            itertools.starmap(self.bias_growth, self.shifts.items())
-        )
-        if 8 * self.size > _ABOUT_EXACT * self.count and self.size >= self.exact_size():
-            self.shifts, self.blobs, self.size = {}, [], int(self.exact_size())
+        self.size = sum(blob.size for blob in self.blobs)
+        self.size += sum(self.bias_growth(bias, correction) for bias, correction in self.bias_corrections.items())
+        if 8 * self.size > _ABOUT_EXACT * self.numel and self.size >= self.exact_size():
+            self.bias_corrections, self.blobs, self.size = {}, [], int(self.exact_size())
 
-    def _bands(self, spans: Iterator[tuple[int, int]], base_step: float) -> Iterator[Band]:
-        """The band of each span of rows, on the CPU."""
+    def _bands(self, spans: Iterator[tuple[int, int]], base_scale: float) -> Iterator[Band]:
+        """Yield the band of each span of the weight's rows, on the CPU."""
         shape = self.weight.shape
-        for matrix, within in itertools.groupby(spans, lambda span: span[0] // shape.rows):
+        for matrix, own_spans in itertools.groupby(spans, lambda span: span[0] // shape.rows):
             importance = self.importance(matrix, True)
-            feedback, rows, whole = feedback_of(importance), importance.rows, None
-            del importance
-            for start, stop in within:
+            feedback, rows = error_feedback(importance), importance.rows
+            del importance  # with its Hessian
+            whole = None
+            if shape.inputs_first:  # each band has some of the inputs, so all are rounded together
+                whole = self._round_outputs(matrix, 0, shape.outputs, rows, feedback, base_scale).transposed()
+            for start, stop in own_spans:
                 first, last = start - matrix * shape.rows, stop - matrix * shape.rows
-                if shape.inputs_first:
-                    whole = whole or self._rounded(matrix, 0, shape.columns, rows, feedback, base_step).transposed()
+                if whole:
                     band = whole.rows(first, last)
                 else:
-                    band = self._rounded(matrix, first, last, rows, feedback, base_step)
-                yield Band._make(part if part is None else part.cpu() for part in band)
+                    band = self._round_outputs(matrix, first, last, rows, feedback, base_scale)
+                yield Band._make(None if part is None else part.cpu() for part in band)
                 del band  # before the next is made
 
-    def _rounded(
-        self, matrix: int, first: int, last: int, rows: torch.Tensor, feedback: Feedback, base_step: float
+    def _round_outputs(
+        self, matrix: int, first: int, last: int, rows: torch.Tensor, feedback: ErrorFeedback, base_scale: float
     ) -> Band:
-        """Round these outputs, and add their mean errors to the shifts of their biases."""
+        """Round these outputs of a matrix, and add their mean errors to the corrections of their biases."""
         values = self.weight.read(matrix, first, last)
-        band = rounded(values, rows[first:last], feedback, base_step)
-        for use, mean in self.means.items():
+        band = round_band(values, rows[first:last], feedback, base_scale)
+        for use, inputs in self.input_sums.items():
             low, high = max(first, use.first), min(last, use.last)
             if use.matrix != matrix or low >= high:
                 continue
-            span = low - first, high - first
-            errors = values[slice(*span)].float() - band.rows(*span).values(values.dtype).float()
+            rounded = band.rows(low - first, high - first).values(values.dtype)
+            errors = values[low - first : high - first].float() - rounded.float()
             outputs = torch.arange(low - use.first, high - use.first, device=values.device)
-            groups = outputs // ((use.last - use.first) // len(mean.total))
-            mean_errors = (errors @ mean.total.t()).gather(1, groups[:, None])[:, 0] / mean.count.clamp(min=1)
-            shift = self.shifts.setdefault(use.bias, errors.new_zeros(use.bias.values.numel()))
-            shift[use.offset + outputs] += mean_errors
+            groups = outputs // ((use.last - use.first) // len(inputs.total))  # of a grouped convolution
+            summed_errors = (errors @ inputs.total.t()).gather(1, groups[:, None])[:, 0]
+            correction = self.bias_corrections.setdefault(use.bias, errors.new_zeros(use.bias.values.numel()))
+            correction[use.offset + outputs] += summed_errors / inputs.count.clamp(min=1)
         return band
 
 
 def _quantiles(values: torch.Tensor) -> torch.Tensor:
-    """The middles of `_QUANTILES` equal shares of the values. torch's own `quantile` refuses a long vector."""
-    places = (2 * torch.arange(_QUANTILES, device="cpu") + 1) * len(values) // (2 * _QUANTILES)
-    return values.cpu().sort().values[places]
+    """Return the middles of `_QUANTILES` equal shares of the values. torch's own `quantile` refuses a long vector."""
+    middles = (2 * torch.arange(_QUANTILES, device="cpu") + 1) * len(values) // (2 * _QUANTILES)
+    return values.cpu().sort().values[middles]

@@ -1,4 +1,4 @@
-"""Runs a model for calibration or comparison, and leaves it as it was, whatever its forward pass changes."""
+"""Runs a model for calibration or comparison, quickly, and leaves it as it was, whatever its forward pass changes."""
 
 import contextlib
 import functools
@@ -17,6 +17,20 @@ from ptwm_hf.tensor.storage import Storage
 from ptwm_hf.tensor.subclass import CompressedTensor
 from ptwm_hf.tensor.view import KeptView, is_kept
 
+aten = torch.ops.aten
+_CPU_BAND, _DEVICE_BAND = 1 << 20, 1 << 25  # elements of a weight at a time. On a CPU they stay in the cache
+_ATTENTION = aten._scaled_dot_product_flash_attention_for_cpu.default
+_MATMULS = {
+    aten.mm.default,
+    aten.addmm.default,
+    aten.bmm.default,
+    aten.baddbmm.default,
+    aten.convolution.default,
+    aten.convolution_backward.default,
+    _ATTENTION,
+    aten._scaled_dot_product_flash_attention_for_cpu_backward.default,
+}
+
 
 class Batch(NamedTuple):
     """The arguments of one call of a model."""
@@ -25,25 +39,25 @@ class Batch(NamedTuple):
     kwargs: dict[str, object]
 
     def named(self, name: str) -> torch.Tensor | None:
-        """The tensor of that name among the keywords, or in a first argument that is a dictionary of features."""
+        """Return the tensor of that name among the keywords, or in a first argument that is a dictionary."""
         features = self.args[0] if self.args and isinstance(self.args[0], Mapping) else {}
         found = self.kwargs.get(name, features.get(name))
         return found if isinstance(found, torch.Tensor) else None
 
 
-def runnable(model: torch.nn.Module) -> torch.nn.Module:
-    """The model; or if it has no forward pass, as Qwen2.5-Omni has none, its first part that takes tokens."""
+def forward_module(model: torch.nn.Module) -> torch.nn.Module:
+    """Return the model; or if it has no forward pass, as Qwen2.5-Omni has none, its first part that takes tokens."""
     if type(model).forward is not torch.nn.Module.forward:
         return model
     return next((part for part in model.children() if getattr(part, "main_input_name", None) == "input_ids"), model)
 
 
 def call(model: torch.nn.Module, batch: Batch) -> object:
-    """The model's output for a copy of the batch on its device.
+    """Call the model with a copy of the batch on its device.
 
     Inputs keep their dtypes. Only if the model refuses those do its floating-point inputs get its own.
     """
-    model = runnable(model)
+    model = forward_module(model)
     floats = [weight for weight in model.parameters() if weight.is_floating_point()]
     device = floats[0].device if floats else None
     own_dtype = max(floats, key=torch.numel).dtype if floats else None
@@ -106,7 +120,7 @@ def standing_in(
                 copies[original] = original.to(device or original.device, copy=is_buffer)
             slot.table[slot.key] = by_name[slot.name] if slot.name in by_name else copies[original]
         # Some of transformers' other ways to run experts copy the weights, or hide them in a kernel.
-        with evaluating(model), configured(model, "_experts_implementation_internal", "eager"):
+        with evaluating(model), config_overridden(model, "_experts_implementation_internal", "eager"):
             yield stand_ins
     finally:
         for module, held in attributes.items():
@@ -117,7 +131,7 @@ def standing_in(
 
 
 def _stand_in(weight: Weight, values: torch.Tensor) -> torch.Tensor:
-    """Matrices take part in autograd, though they get no gradients. What stays plain in the model is plain here."""
+    """Make a weight's stand-in. A matrix takes part in autograd, and is plain only if it stays plain in the model."""
     stays_plain = values.dim() < 2 or not (weight.is_wanted or is_kept(weight.slots[0].tensor))
     if is_kept(values) and not stays_plain:
         values = CompressedTensor.over(Storage(*values.store.snapshot()), values.shape)
@@ -127,7 +141,7 @@ def _stand_in(weight: Weight, values: torch.Tensor) -> torch.Tensor:
 
 
 @contextlib.contextmanager
-def configured(model: torch.nn.Module, name: str, value: object) -> Iterator[None]:
+def config_overridden(model: torch.nn.Module, name: str, value: object) -> Iterator[None]:
     """Change a setting in each of the model's transformers configs that has it turned on."""
     configs = {id(config): config for module in model.modules() if (config := getattr(module, "config", None))}
     candidates = [config for config in configs.values() if hasattr(config, "get_text_config")]
@@ -141,9 +155,9 @@ def configured(model: torch.nn.Module, name: str, value: object) -> Iterator[Non
             setattr(config, name, old)
 
 
-def setting(model: torch.nn.Module, name: str) -> int | None:
-    """That number or flag of a transformers model's text config, or else of its whole config."""
-    config = getattr(runnable(model), "config", None)
+def config_value(model: torch.nn.Module, name: str) -> int | None:
+    """Look up a number or a flag in a transformers model's text config, or else in its whole config."""
+    config = getattr(forward_module(model), "config", None)
     if config is None or not hasattr(config, "get_text_config"):
         return None
     own = getattr(config.get_text_config(), name, None)
@@ -152,13 +166,13 @@ def setting(model: torch.nn.Module, name: str) -> int | None:
 
 
 def logits_of(output: object) -> torch.Tensor | None:
-    """The output's `logits`, if they describe a choice among classes or tokens."""
+    """Return the output's `logits`, if they describe a choice among classes or tokens."""
     logits = output.get("logits") if isinstance(output, Mapping) else getattr(output, "logits", None)
     return logits if isinstance(logits, torch.Tensor) and logits.dim() in (2, 3) and logits.shape[-1] > 1 else None
 
 
 def tensors_of(output: object) -> list[torch.Tensor]:
-    """The floating-point tensors that a user of the model wants: its logits, its sentence embeddings, or all."""
+    """Return the floating-point outputs that a user wants: the logits, the sentence embeddings, or else all."""
     if (logits := logits_of(output)) is not None:
         return [logits]
     if isinstance(output, Mapping):
@@ -168,48 +182,36 @@ def tensors_of(output: object) -> list[torch.Tensor]:
 
 
 def counted_positions(output: torch.Tensor, batch: Batch) -> torch.Tensor:
-    """For each vector along the output's last axis, whether it belongs to a token, and not to padding."""
+    """Say for each vector along the output's last axis whether it belongs to a token, and not to padding."""
     for name in ("decoder_attention_mask", "attention_mask"):
         if (mask := batch.named(name)) is not None and mask.shape == output.shape[:-1]:
             return mask.to(output.device).bool()
     return output.new_ones(output.shape[:-1], dtype=torch.bool)
 
 
-def draw(chances: torch.Tensor, generator: torch.Generator) -> torch.Tensor:
+def draw(probabilities: torch.Tensor, generator: torch.Generator) -> torch.Tensor:
     """Draw an index for each row, as [rows, 1]. `multinomial` is far slower, and needs the device's generator."""
-    bounds = chances.cumsum(1)
+    bounds = probabilities.cumsum(1)
     points = torch.rand((len(bounds), 1), generator=generator, dtype=torch.float32, device="cpu").to(bounds.device)
     return torch.searchsorted(bounds, points * bounds[:, -1:], right=True).clamp(max=bounds.shape[1] - 1)
 
 
-aten = torch.ops.aten
-_CPU_BAND, _DEVICE_BAND = 1 << 20, 1 << 25  # elements of a weight at a time. On a CPU they stay in the cache
-_ATTENTION = aten._scaled_dot_product_flash_attention_for_cpu.default
-_PRODUCTS = {
-    aten.mm.default,
-    aten.addmm.default,
-    aten.bmm.default,
-    aten.baddbmm.default,
-    aten.convolution.default,
-    aten.convolution_backward.default,
-    _ATTENTION,
-    aten._scaled_dot_product_flash_attention_for_cpu_backward.default,
-}
+class FastMatmuls(TorchDispatchMode):
+    """Runs matmuls quickly, though not with torch's bits.
 
-
-class QuickProducts(TorchDispatchMode):
-    """Multiplies a kept weight a band at a time, and in float32 on a CPU that only emulates 16-bit arithmetic."""
+    A kept weight is multiplied a band at a time, and a CPU that only emulates 16-bit arithmetic works in float32.
+    """
 
     def __torch_dispatch__(
         self, func: OpOverload, types: object, args: Sequence[object] = (), kwargs: dict[str, object] | None = None
     ) -> object:
         kwargs = kwargs or {}
-        if func not in _PRODUCTS:
+        if func not in _MATMULS:
             return func(*args, **kwargs)
         tensors = [argument for argument in args if isinstance(argument, torch.Tensor)]
         if func in (aten.mm.default, aten.addmm.default) and not kwargs:
             *bias, x, weight = tensors
-            if is_kept(weight) and _fits(x, weight):
+            if is_kept(weight) and _suits_bands(x, weight):
                 return _in_bands(x, weight, *bias)
         first = tensors[0]
         # Operands that disagree are left to torch, whose error says that an input has the wrong dtype.
@@ -218,15 +220,16 @@ class QuickProducts(TorchDispatchMode):
         return _in_float32(func, args, kwargs, first.dtype)
 
 
-def _fits(x: torch.Tensor, weight: KeptView) -> bool:
+def _suits_bands(x: torch.Tensor, weight: KeptView) -> bool:
     agree = (x.dtype, x.device, x.shape[-1]) == (weight.store.dtype, weight.device, len(weight))
     is_dense = weight.is_contiguous() or weight.stride() == (1, len(weight))
     return agree and is_dense and weight.dtype == x.dtype and not is_kept(x) and weight.numel() > 0
 
 
 def _in_bands(x: torch.Tensor, weight: KeptView, bias: torch.Tensor | None = None) -> torch.Tensor:
-    """`x @ weight + bias`. A band is some of the weight's rows as they lie, which are its inputs or its outputs."""
-    (inputs, outputs), start, inputs_first = weight.shape, int(weight.storage_offset()), weight.is_contiguous()
+    """Compute `x @ weight + bias`. A band is some of the weight's rows as they lie: its inputs, or its outputs."""
+    inputs, outputs = weight.shape
+    start, inputs_first = int(weight.storage_offset()), weight.is_contiguous()
     rows, length = (inputs, outputs) if inputs_first else (outputs, inputs)
     spans = windows(0, rows, max((_CPU_BAND if x.is_cpu else _DEVICE_BAND) // length, 256))
     x = x.float() if _is_emulated(x) else x
@@ -240,12 +243,17 @@ def _in_bands(x: torch.Tensor, weight: KeptView, bias: torch.Tensor | None = Non
 
     if inputs_first:
         parts = (x[:, first:last] @ band(first, last) for first, last in spans)
-        return finished(functools.reduce(lambda total, part: total.float().add_(part), parts), slice(None))
+        total = next(parts)
+        for part in parts:
+            total = total.float().add_(part)
+        return finished(total, slice(None))
     results = [finished(x @ band(first, last).t(), slice(first, last)) for first, last in spans]
     return torch.cat(results, 1) if len(results) > 1 else results[0]
 
 
 def _in_float32(func: OpOverload, args: Sequence[object], kwargs: dict[str, object], dtype: torch.dtype) -> object:
+    """Run an operator in float32, and give its results in `dtype`."""
+
     def widened(value: object) -> object:
         return nn.plain(value).float() if isinstance(value, torch.Tensor) and value.dtype == dtype else value
 

@@ -1,4 +1,4 @@
-"""Scratch space for all that grows with a model's depth: activations, moments, attention caches and results.
+"""Holds all that grows with a model's depth in scratch space: activations, Hessians, attention caches and results.
 
 It is read and written, never mapped, so the process holds only what it is working on.
 """
@@ -25,6 +25,9 @@ from ptwm_hf.codec.tensors import CPU, bytes_of, extent
 from ptwm_hf.layouts.base import Decoder, Layout
 from ptwm_hf.layouts.device.layout import decode_to
 
+Saved = Callable[[], torch.Tensor]  # gives the tensor back
+_SMALLEST = 4096  # bytes; a smaller tensor stays where it is
+
 
 class Scratch:
     """A file in `folder` that has no name, so that not even a kill leaves it behind. Without a folder, host memory."""
@@ -41,6 +44,7 @@ class Scratch:
         self._file.close()
 
     def reserve(self, shape: Sequence[int], dtype: torch.dtype) -> "ScratchTensor":
+        """Make room for a tensor, which is not written yet."""
         with self._lock:
             start, self._end = self._end, self._end + math.prod(shape) * dtype.itemsize
         return ScratchTensor(self, start, tuple(shape), dtype)
@@ -114,19 +118,15 @@ class ScratchBlob(Layout):
         return lambda out: self.parsed().read(start * unit, stop * unit, out.data_ptr(), Engine.default())
 
     def parsed(self) -> Blob:
-        """It is parsed for each use, since a parsed blob holds some of its pages."""
+        """Parse the blob. That is done for each use, since a parsed blob holds some of its pages."""
         return Blob(RemotePages(self._read, self.size, Engine.default()))
 
     def _read(self, start: int, stop: int) -> np.ndarray:
         return bytes_of(self._bytes.decode(start, stop))
 
 
-Saved = Callable[[], torch.Tensor]  # gives the tensor back
-_SMALLEST = 4096  # bytes; a smaller tensor stays where it is
-
-
 class Activations:
-    """Those of one batch. A tensor that several operators save is written once."""
+    """Holds what one forward pass saves for its backward pass. A tensor that several operators save is written once."""
 
     def __init__(self, scratch: Scratch) -> None:
         scratch.clear()
@@ -135,7 +135,7 @@ class Activations:
         self._written = weakref.WeakKeyDictionary()
 
     def saving(self) -> torch.autograd.graph.saved_tensors_hooks:
-        """The context in which autograd saves its tensors here."""
+        """Return the context in which autograd saves its tensors here."""
         return torch.autograd.graph.saved_tensors_hooks(self.save, lambda saved: saved())
 
     def save(self, tensor: torch.Tensor) -> Saved:

@@ -1,6 +1,6 @@
-"""Searches for the base step at which the blobs have the size that was asked for.
+"""Searches for the base scale at which the blobs have the size that was asked for: of a model, or of one matrix.
 
-A model of the sizes predicts it. The weights are rounded in groups, each like the whole in its make-up, and each
+The spreads of the levels predict it. The weights are rounded in groups, each like the whole in its make-up, and each
 group's real size corrects the prediction for the rest. So most weights are rounded only once.
 """
 
@@ -17,117 +17,136 @@ from ptwm_hf.codec.native.engine import Engine
 from ptwm_hf.codec.recipe import Recipe, checked_bits
 from ptwm_hf.codec.tensors import bytes_of, check_dense, element_of
 from ptwm_hf.quantize import rounding
-from ptwm_hf.quantize.rounding import Task
+from ptwm_hf.quantize.rounding import Rounder
 from ptwm_hf.quantize.scratch import Scratch
 from ptwm_hf.quantize.statistics import Importance
-from ptwm_hf.quantize.weights import MatrixShape, Weight, has_range, streamed
+from ptwm_hf.quantize.weights import MatrixShape, Weight, is_in_range, streamed
 
 TOLERANCE = 0.05  # bits a parameter by which a result may fall short
 _MARGIN = 0.004  # bits a parameter, for the headers of further shards
 _FEWEST_BITS = 0.5  # a weight; with less, most of a model is zeros
-_COLUMN_FLOOR = 0.05  # of the median importance, so that no column of a lone matrix is given up
 _ATTEMPTS = 20
 _GROUPS, _SMALLEST_GROUP = 8, 1 << 21  # the most groups, and the fewest weights that are worth one
-_CLOSE_ENOUGH = 0.06  # octaves between a group's base step and the best one
+_CLOSE_ENOUGH = 0.06  # octaves between a group's base scale and the best one
+_COLUMN_FLOOR = 0.05  # of the median importance, so that no column of a lone matrix is given up
 
 
 class OutOfReach(Exception):
-    """The size cannot be met. Its argument is the least number of bytes that can."""
+    """The size cannot be met."""
+
+    def __init__(self, least_bytes: float) -> None:
+        super().__init__(least_bytes)
+        self.least_bytes = least_bytes
 
 
 class Search:
-    """The tasks share `budget` bytes, for a model of `parameters`. Their blobs go to `scratch`."""
+    """Rounds weights so that they take `budget` bytes, in a model of `parameters`. Their blobs go to `scratch`."""
 
-    def __init__(self, tasks: Sequence[Task], budget: float, parameters: int, scratch: Scratch) -> None:
-        self._spreads = {task: task.spreads().double() * task.boost for task in tasks}  # of the tasks still to come
-        self._surpluses: dict[Task, float] = {}  # bits a weight above the prediction, once a task was rounded
+    def __init__(self, rounders: Sequence[Rounder], budget: float, parameters: int, scratch: Scratch) -> None:
+        self._spreads = {
+            rounder: rounder.spreads().double() * rounder.boost for rounder in rounders
+        }  # of those to come
+        self._surpluses: dict[Rounder, float] = {}  # bits a weight above the prediction, once it was rounded
         self._budget, self._spent, self._scratch = budget, 0, scratch
-        self._bit = parameters / 8  # the bytes of one bit a parameter
+        self._bytes_per_bit = parameters / 8  # the bytes of one bit a parameter
 
-    def run(self, advance: Callable[[int], object] = lambda weights: None) -> None:
-        """Round every task. `advance` is told of the weights that are rounded for the first time."""
+    def run(self, advance: Callable[[int], object] = lambda elements: None) -> None:
+        """Round every weight. `advance` is told of the elements that are rounded for the first time."""
         self._advance = advance
         *groups, last = _in_groups(list(self._spreads))
-        for group in groups:  # those to come make up for a small miss
-            self._round(group, step := self._predict(self._left))
-            if abs(math.log2((better := self._predict(self._left)) / step)) > _CLOSE_ENOUGH:
+        for group in groups:
+            scale = self._predict(self._bytes_left)
+            self._round(group, scale)
+            better = self._predict(self._bytes_left)
+            if abs(math.log2(better / scale)) > _CLOSE_ENOUGH:  # the groups to come make up for a smaller miss
                 self._round(group, better)
-            for task in group:
-                self._spent += task.size
-                del self._spreads[task]
-        self._meet(last)
+            for rounder in group:
+                self._spent += rounder.size
+                del self._spreads[rounder]
+        self._fill_budget(last)
 
     @property
-    def _left(self) -> float:
+    def _bytes_left(self) -> float:
         return self._budget - self._spent
 
-    def _round(self, group: Sequence[Task], step: float) -> float:
+    def _round(self, group: Sequence[Rounder], scale: float) -> float:
         """Round the group, and return the bits a parameter that it leaves."""
-        for task in group:
-            task.round(step, self._scratch)
-            if task not in self._surpluses:
-                self._advance(task.count)
-            predicted = float(_expected_bits([task], self._spreads[task][None] / step))
-            self._surpluses[task] = 8 * task.size / task.count - predicted
-        return (self._left - sum(task.size for task in group)) / self._bit
+        for rounder in group:
+            rounder.round(scale, self._scratch)
+            if rounder not in self._surpluses:
+                self._advance(rounder.numel)
+            predicted = float(_expected_bits([rounder], self._spreads[rounder][None] / scale))
+            self._surpluses[rounder] = 8 * rounder.size / rounder.numel - predicted
+        return (self._bytes_left - sum(rounder.size for rounder in group)) / self._bytes_per_bit
 
-    def _meet(self, group: Sequence[Task]) -> None:
-        """Fill the budget with the last group: by prediction, then by halving, as small tensors' sizes jump about."""
-        too_fine, fitting = 0.0, math.inf
+    def _fill_budget(self, group: Sequence[Rounder]) -> None:
+        """Fill the budget with the last group: by prediction, then by bisection, as small tensors' sizes jump about."""
+        too_fine, fitting = 0.0, math.inf  # the nearest scales so far that gave too large a size, and one that fits
         for attempt in range(_ATTEMPTS):
-            step = self._predict(self._left - (0.01 if attempt < 2 else 0.025) * self._bit)
-            if too_fine and fitting < math.inf and (attempt > 2 or not too_fine < step < fitting):
-                step = math.sqrt(too_fine * fitting)
-            if _MARGIN <= (spare := self._round(group, step)) <= (TOLERANCE - _MARGIN if attempt else 0.02):
+            aim = 0.01 if attempt < 2 else 0.025  # bits a parameter to leave
+            scale = self._predict(self._bytes_left - aim * self._bytes_per_bit)
+            is_bracketed = too_fine > 0 and fitting < math.inf
+            if is_bracketed and (attempt > 2 or not too_fine < scale < fitting):
+                scale = math.sqrt(too_fine * fitting)
+            spare = self._round(group, scale)
+            most_spare = TOLERANCE - _MARGIN if attempt else 0.02  # a second attempt is worth a closer fit
+            if _MARGIN <= spare <= most_spare:
                 return
-            if spare > 0 and step == fitting:  # the weights hold no more bits than this
+            if spare > 0 and scale == fitting:  # the weights hold no more bits than this
                 return
-            too_fine, fitting = (too_fine, step) if spare > _MARGIN else (step, fitting)
+            if spare > _MARGIN:
+                fitting = scale
+            else:
+                too_fine = scale
         if fitting == math.inf:
-            raise OutOfReach(self._budget - spare * self._bit)
+            raise OutOfReach(self._budget - spare * self._bytes_per_bit)
         self._round(group, fitting)
 
     def _predict(self, budget: float) -> float:
-        """The base step at which the tasks still to come take `budget` bytes."""
-        tasks, spreads = list(self._spreads), torch.stack(list(self._spreads.values()))
-        counts, usual = spreads.new_tensor([task.count for task in tasks]), self._usual_surplus()
-        surplus = float(counts @ spreads.new_tensor([self._surpluses.get(task, usual) for task in tasks]))
+        """Predict the base scale at which the weights still to come take `budget` bytes."""
+        rounders, spreads = list(self._spreads), torch.stack(list(self._spreads.values()))
+        counts, usual = spreads.new_tensor([rounder.numel for rounder in rounders]), self._usual_surplus()
+        surplus = float(counts @ spreads.new_tensor([self._surpluses.get(rounder, usual) for rounder in rounders]))
         bits, fewest = 8 * budget - surplus, _FEWEST_BITS * float(counts.sum())
         if bits < fewest:
             raise OutOfReach(self._spent + (fewest + surplus) / 8)
         largest = math.log2(float(spreads.max()) or 1)
-        low, high = math.log2(float(spreads.where(spreads > 0, 2**largest).min())) - 24, largest + 4
+        smallest = math.log2(float(spreads.where(spreads > 0, 2**largest).min()))
+        low, high = smallest - 24, largest + 4  # bisect the scale's logarithm
         for _ in range(28):
             middle = (low + high) / 2
-            is_over = float(counts @ _expected_bits(tasks, spreads / 2**middle)) > bits
-            low, high = (middle, high) if is_over else (low, middle)
+            if float(counts @ _expected_bits(rounders, spreads / 2**middle)) > bits:
+                low = middle
+            else:
+                high = middle
         return 2**high
 
     def _usual_surplus(self) -> float:
-        """The mean over the rounded tasks that are no larger than those to come: an embedding is unlike the rest."""
-        largest = max((task.count for task in self._spreads if task not in self._surpluses), default=0)
-        alike = [task for task in self._surpluses if task.count <= largest] or list(self._surpluses)
-        return sum(self._surpluses[task] * task.count for task in alike) / max(sum(task.count for task in alike), 1)
+        """Average the surpluses of the weights that are no larger than those to come: an embedding is unlike them."""
+        largest = max((rounder.numel for rounder in self._spreads if rounder not in self._surpluses), default=0)
+        alike = [rounder for rounder in self._surpluses if rounder.numel <= largest] or list(self._surpluses)
+        elements = sum(rounder.numel for rounder in alike)
+        return sum(self._surpluses[rounder] * rounder.numel for rounder in alike) / max(elements, 1)
 
 
-def _in_groups(tasks: Sequence[Task]) -> list[list[Task]]:
-    """Deal the tasks out evenly, largest first.
+def _in_groups(rounders: Sequence[Rounder]) -> list[list[Rounder]]:
+    """Deal the weights out to groups of like size, largest first.
 
-    The first group and the last may be rounded several times, so those with the largest tasks come between.
+    The first group and the last may be rounded several times, so those with the largest weights come between.
     """
-    count = min(max(sum(task.count for task in tasks) // _SMALLEST_GROUP, 1), _GROUPS, len(tasks))
-    groups: list[list[Task]] = [[] for _ in range(count)]
+    count = min(max(sum(rounder.numel for rounder in rounders) // _SMALLEST_GROUP, 1), _GROUPS, len(rounders))
+    groups: list[list[Rounder]] = [[] for _ in range(count)]
     sizes = [0] * count
-    for task in sorted(tasks, key=lambda task: -task.count):
+    for rounder in sorted(rounders, key=lambda rounder: -rounder.numel):
         smallest = sizes.index(min(sizes))
-        groups[smallest].append(task)
-        sizes[smallest] += task.count
+        groups[smallest].append(rounder)
+        sizes[smallest] += rounder.numel
     return [groups[-1], *groups[:-1]]
 
 
-def _expected_bits(tasks: Sequence[Task], spreads: torch.Tensor) -> torch.Tensor:
-    """For a weight of each task. None takes more than its dtype."""
-    widths = spreads.new_tensor([8 * task.weight.values.itemsize for task in tasks])
+def _expected_bits(rounders: Sequence[Rounder], spreads: torch.Tensor) -> torch.Tensor:
+    """Estimate the bits that an element of each weight takes. None takes more than its dtype."""
+    widths = spreads.new_tensor([8 * rounder.weight.values.itemsize for rounder in rounders])
     return rounding.expected_bits(spreads).mean(1).minimum(widths)
 
 
@@ -146,7 +165,7 @@ def quantize_tensor(tensor: torch.Tensor, bits: float, importance: torch.Tensor 
     given = torch.ones(length) if importance is None else torch.as_tensor(importance).detach().cpu().double()
     if given.shape != (length,) or (given < 0).any():
         raise ValueError(f"importance must have one number, not negative, for each of the {length} columns")
-    if not (given.isfinite().all() and has_range(tensor)):
+    if not (given.isfinite().all() and is_in_range(tensor)):
         warnings.warn(
             "The tensor is left exact, as it or its importance is not finite, or far out of range", stacklevel=2
         )
@@ -154,16 +173,17 @@ def quantize_tensor(tensor: torch.Tensor, bits: float, importance: torch.Tensor 
             bytes_of(tensor), element_of(tensor.dtype), tuple(tensor.shape), Recipe("rans"), Engine.default()
         )
         return torch.from_numpy(exact)
-    columns = (given / (given[given > 0].median() if given.any() else 1) + _COLUMN_FLOOR).clamp(max=1e8)
+    median = given[given > 0].median() if given.any() else 1
+    columns = (given / median + _COLUMN_FLOOR).clamp(max=1e8)
     shape = MatrixShape(1, tensor.numel() // length, length)
     ones = torch.ones(shape.rows, dtype=torch.float32, device=tensor.device)
     weight = Weight("", streamed(tensor, tensor.device), seen_as=shape)
-    task = Task(weight, lambda *_: Importance(ones, columns.to(ones)), [shape.rows])
+    rounder = Rounder(weight, lambda *_: Importance(ones, columns.to(ones)), [shape.rows])
     with Scratch() as scratch:
         try:
-            Search([task], bits * tensor.numel() / 8, tensor.numel(), scratch).run()
+            Search([rounder], bits * tensor.numel() / 8, tensor.numel(), scratch).run()
         except OutOfReach:
             raise ValueError(
-                f"a matrix of shape {list(tensor.shape)} is too small to hold its steps in {bits:g} bits"
+                f"a matrix of shape {list(tensor.shape)} is too small to hold its scales in {bits:g} bits"
             ) from None
-        return torch.from_numpy(task.blobs[0].blob())
+        return torch.from_numpy(rounder.blobs[0].blob())

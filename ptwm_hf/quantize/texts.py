@@ -10,7 +10,7 @@ import torch
 
 from ptwm_hf.errors import PtwmError
 from ptwm_hf.quantize import running
-from ptwm_hf.quantize.running import Batch, QuickProducts
+from ptwm_hf.quantize.running import Batch, FastMatmuls
 
 if TYPE_CHECKING:
     from transformers import PreTrainedModel, PreTrainedTokenizerBase
@@ -19,25 +19,30 @@ Item = TypeVar("Item")
 Conversation = Sequence[Mapping[str, object]]
 Tokens = list[int]
 ROW = 256  # tokens
-MOST_TOKENS = 65_536
+MOST_TOKENS = 65_536  # of a text that are calibrated on
 _PIECE = 1 << 14  # characters; a long text is sampled in such pieces
 _CHARACTERS = 16  # for each token that is wanted: so many are tokenized
+_DECODER_INPUTS = {"decoder_input_ids", "decoder_inputs_embeds", "labels"}
+_TRANSCRIPT_TOKENS = 64  # of a transcript or a caption
 
 
 def takes_tokens(model: torch.nn.Module) -> bool:
-    return getattr(running.runnable(model), "main_input_name", None) == "input_ids"
+    return getattr(running.forward_module(model), "main_input_name", None) == "input_ids"
 
 
-def writes_text(model: torch.nn.Module) -> bool:
+def is_causal_lm(model: torch.nn.Module) -> bool:
     """Whether it is a causal language model."""
-    can_generate = getattr(running.runnable(model), "can_generate", None)
+    can_generate = getattr(running.forward_module(model), "can_generate", None)
     return bool(
-        can_generate and can_generate() and takes_tokens(model) and not running.setting(model, "is_encoder_decoder")
+        can_generate
+        and can_generate()
+        and takes_tokens(model)
+        and not running.config_value(model, "is_encoder_decoder")
     )
 
 
 def row_length(model: torch.nn.Module) -> int:
-    positions = running.setting(model, "max_position_embeddings")
+    positions = running.config_value(model, "max_position_embeddings")
     return min(positions, ROW) if positions is not None and positions > 1 else ROW
 
 
@@ -53,7 +58,7 @@ def read_text(path: Path, most: int = -1) -> str:
 
 
 def tokenizer_of(model: torch.nn.Module) -> "PreTrainedTokenizerBase":
-    """The tokenizer in the place that the model was loaded from. No code of the checkpoint's is run."""
+    """Load the tokenizer from where the model was loaded. No code of the checkpoint's is run."""
     from transformers import AutoTokenizer
 
     if not takes_tokens(model):
@@ -76,7 +81,7 @@ def tokenizer_of(model: torch.nn.Module) -> "PreTrainedTokenizerBase":
 
 
 def pieces_of(texts: Sequence[str], size: int) -> list[str]:
-    """The texts, cut into pieces of at most `size` characters."""
+    """Cut the texts into pieces of at most `size` characters."""
     pieces = [piece for text in texts for at in range(0, len(text), size) if (piece := text[at : at + size]).strip()]
     if not pieces:
         raise ValueError("the text is empty")
@@ -84,15 +89,15 @@ def pieces_of(texts: Sequence[str], size: int) -> list[str]:
 
 
 def sample_of(texts: Sequence[str]) -> list[str]:
-    """Pieces from all over the texts: enough for `MOST_TOKENS`, so that a huge file need not be tokenized."""
+    """Take pieces from all over the texts: enough for `MOST_TOKENS`, so that a huge file need not be tokenized."""
     pieces = pieces_of(texts, _PIECE)
-    return spread(pieces, len(pieces) * _CHARACTERS * MOST_TOKENS // sum(map(len, pieces)) + 1)
+    return pick_evenly(pieces, len(pieces) * _CHARACTERS * MOST_TOKENS // sum(map(len, pieces)) + 1)
 
 
 def tokens_of_texts(model: torch.nn.Module, tokenizer: "PreTrainedTokenizerBase", texts: Sequence[str]) -> list[Tokens]:
-    """For a causal model the texts run together, as one sequence. Other models get one for each short piece."""
+    """Tokenize texts. For a causal model they run together; other models get a sequence for each short piece."""
     length = row_length(model)
-    if not writes_text(model):
+    if not is_causal_lm(model):
         return tokenizer(pieces_of(texts, 4 * length), truncation=True, max_length=length - 2).input_ids
     start = [token for token in tokenizer("a").input_ids[:1] if token == tokenizer.bos_token_id]
     encoded = tokenizer(list(texts), add_special_tokens=False, verbose=False).input_ids
@@ -104,7 +109,7 @@ def tokens_of_conversations(
 ) -> list[Tokens]:
     if not tokenizer.chat_template:
         raise ValueError("data holds conversations, but the tokenizer has no chat template; pass texts instead")
-    chosen = spread(conversations, MOST_TOKENS // 16)
+    chosen = pick_evenly(conversations, MOST_TOKENS // 16)
     texts = [tokenizer.apply_chat_template(list(messages), tokenize=False) for messages in chosen]
     return tokenizer(texts, add_special_tokens=False, verbose=False).input_ids
 
@@ -115,27 +120,27 @@ def rows_of(model: torch.nn.Module, sequences: Sequence[Tokens]) -> list[Tokens]
     For a causal model they run together first; and if they begin with its start token, so does each row.
     """
     length = row_length(model)
-    if not writes_text(model):
+    if not is_causal_lm(model):
         return [tokens[at : at + length] for tokens in sequences for at in range(0, len(tokens), length)]
     tokens = list(itertools.chain.from_iterable(sequences))
-    prefix = tokens[:1] if tokens[:1] == [running.setting(model, "bos_token_id")] else []
-    step = length - len(prefix)
-    return [prefix + tokens[at : at + step] for at in range(len(prefix), len(tokens), step)]
+    prefix = tokens[:1] if tokens[:1] == [running.config_value(model, "bos_token_id")] else []
+    room = length - len(prefix)
+    return [prefix + tokens[at : at + room] for at in range(len(prefix), len(tokens), room)]
 
 
 def batches_of(model: torch.nn.Module, sequences: Sequence[Tokens], rows: int) -> tuple[list[Batch], list[int]]:
-    """Up to `MOST_TOKENS` from all over the sequences, `rows` rows at a time; and the tokens of each batch."""
+    """Batch up to `MOST_TOKENS` from all over the sequences, `rows` rows at a time; and count each batch's tokens."""
     if not (found := rows_of(model, sequences)):
         raise ValueError("data holds no tokens")
-    found = spread(found, len(found) * MOST_TOKENS // sum(map(len, found)))
+    found = pick_evenly(found, len(found) * MOST_TOKENS // sum(map(len, found)))
     rows = min(rows, max(len(found) // 8, 1))  # a batch is held out, which must not be much of a short text
     parts = [found[at : at + rows] for at in range(0, len(found), rows)]
     return [batch_of(model, part) for part in parts], [sum(map(len, part)) for part in parts]
 
 
 def batch_of(model: torch.nn.Module, rows: Sequence[Tokens]) -> Batch:
-    """The rows, padded, as the arguments that the model takes."""
-    vocabulary, padding = running.setting(model, "vocab_size") or 0, running.setting(model, "pad_token_id")
+    """Pad the rows, and make them the arguments that the model takes."""
+    vocabulary, padding = running.config_value(model, "vocab_size") or 0, running.config_value(model, "pad_token_id")
     lowest, highest = min(map(min, rows)), max(map(max, rows))
     if lowest < 0 or 0 < vocabulary <= highest:
         raise ValueError(f"data has the token {lowest if lowest < 0 else highest}, which the model does not know")
@@ -147,28 +152,26 @@ def batch_of(model: torch.nn.Module, rows: Sequence[Tokens]) -> Batch:
         takes_mask = "attention_mask" in inspect.signature(model.forward).parameters
         return Batch((tokens,), {"attention_mask": mask} if takes_mask else {})
     arguments: dict[str, object] = {"input_ids": tokens}
-    if not (writes_text(model) and mask.all()):
+    if not (is_causal_lm(model) and mask.all()):
         arguments["attention_mask"] = mask
-    return completed(model, Batch((), arguments))
+    return with_decoder_inputs(model, Batch((), arguments))
 
 
-def spread(items: Sequence[Item], most: int) -> list[Item]:
-    """At most so many of the items, and at least one, evenly from all over them."""
+def pick_evenly(items: Sequence[Item], most: int) -> list[Item]:
+    """Pick at most so many of the items, and at least one, evenly from all over them."""
     count = min(len(items), max(most, 1))
     return [items[number * len(items) // count] for number in range(count)]
 
 
-_GIVEN = {"decoder_input_ids", "decoder_inputs_embeds", "labels"}
-_TRANSCRIPT_TOKENS = 64  # of a transcript or a caption
-
-
-def completed(model: torch.nn.Module, batch: Batch) -> Batch:
-    """The batch; with `decoder_input_ids` if it needs them. The decoder repeats a text, and describes anything else."""
-    if batch.args or batch.kwargs.keys() & _GIVEN or not running.setting(model, "is_encoder_decoder"):
+def with_decoder_inputs(model: torch.nn.Module, batch: Batch) -> Batch:
+    """Add `decoder_input_ids` if the batch needs them. The decoder repeats a text, and describes anything else."""
+    if batch.args or batch.kwargs.keys() & _DECODER_INPUTS or not running.config_value(model, "is_encoder_decoder"):
         return batch
-    owner = cast("PreTrainedModel", running.runnable(model))
+    owner = cast("PreTrainedModel", running.forward_module(model))
     if (tokens := batch.named("input_ids")) is not None:
-        start = running.setting(model, "decoder_start_token_id") or running.setting(model, "pad_token_id") or 0
+        start = (
+            running.config_value(model, "decoder_start_token_id") or running.config_value(model, "pad_token_id") or 0
+        )
         written = torch.nn.functional.pad(tokens[:, :-1], (1, 0), value=start)
     elif owner.can_generate():
         written = _generated(owner, batch)
@@ -185,6 +188,6 @@ def _generated(model: "PreTrainedModel", batch: Batch) -> torch.Tensor:
         return value.to(model.device, model.dtype if value.is_floating_point() else None)
 
     inputs = {name: placed(value) for name, value in batch.kwargs.items()}
-    with running.evaluating(model), QuickProducts():
+    with running.evaluating(model), FastMatmuls():
         output = model.generate(**inputs, max_new_tokens=_TRANSCRIPT_TOKENS, num_beams=1, return_dict_in_generate=True)
     return output["sequences"][:, :-1].cpu()

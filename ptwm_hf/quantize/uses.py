@@ -34,6 +34,8 @@ class Part(NamedTuple):
 
 @dataclass(eq=False)
 class Use:
+    """One operator that read a weight."""
+
     weight: Weight
     operand: Saved  # what the weight was multiplied by; for a lookup, the rows that it gave
     parts: list[Part]
@@ -58,10 +60,10 @@ class Recorder(TorchDispatchMode):
     def __torch_dispatch__(self, func: OpOverload, types: object, args: Any = (), kwargs: Any = None) -> Any:
         self.note_edge()
         if func in (aten.add.Tensor, aten.add_.Tensor) and self._last and not kwargs:
-            last, product = self._last
-            if is_ordinary(args[0]) and args[0].data_ptr() == product.data_ptr() and last.bias is None:
+            last, output = self._last
+            if is_ordinary(args[0]) and args[0].data_ptr() == output.data_ptr() and last.bias is None:
                 self._note_bias(last, args[1], args[0].shape[-1] if args[0].dim() else 0)
-        output = func(*args, **kwargs or {})
+        output = func(*args, **(kwargs or {}))
         if func in _FINDERS and (use := _FINDERS[func](self, output, *args)):
             self._pending = self._last = use, output
         return output
@@ -74,7 +76,7 @@ class Recorder(TorchDispatchMode):
                 self.uses[use] = get_gradient_edge(output)
 
     def _find(self, view: object) -> tuple[Weight, int] | None:
-        """The parameter that `view` lies in, and the element where it starts."""
+        """Find the parameter that `view` lies in, and the element where it starts."""
         if not isinstance(view, torch.Tensor) or not (is_kept(view) or is_ordinary(view)) or not view.numel():
             return None
         weight = self._known.get(identity(view))
@@ -88,19 +90,21 @@ class Recorder(TorchDispatchMode):
         return weight.seen_as == shape
 
     def _note_bias(self, use: Use, bias: object, length: int) -> None:
+        """Note that `bias` is added to the use's outputs, if it is a parameter with an element for each."""
         found = self._find(bias) if len(use.parts) == 1 else None
         if found and isinstance(bias, torch.Tensor) and bias.is_contiguous():
             matrix, first, last, _ = use.parts[0]
             if bias.numel() == length == last - first and bias.shape[-1] == length:
                 use.bias = BiasUse(*found, matrix, first, last)
 
-    def _product(self, operand: torch.Tensor, shares: Sequence[tuple[torch.Tensor, Select]]) -> Use | None:
-        """Each share is `select(operand) @ view`. The same `select` takes its tokens from the output's gradient."""
+    def _matmul(self, operand: torch.Tensor, shares: Sequence[tuple[torch.Tensor, Select]]) -> Use | None:
+        """Record a matmul. Each share is `select(operand) @ view`, and `select` also fits the output's gradient."""
         use = None
         for view, select in shares:
             if not (found := self._find(view)) or not is_ordinary(operand) or not len(select(operand)):
                 continue
-            (weight, offset), (inputs, outputs) = found, view.shape
+            weight, offset = found
+            inputs, outputs = view.shape
             inputs_first = view.stride() == (outputs, 1) and outputs > 1
             if not inputs_first and not view.t().is_contiguous():
                 continue
@@ -108,7 +112,7 @@ class Recorder(TorchDispatchMode):
             matrices = math.prod(size[:-2]) if size[-1:] == (columns,) else 1
             shape = MatrixShape(matrices, weight.values.numel() // matrices // columns, columns, inputs_first)
             matrix, first = divmod(offset // columns, max(shape.rows, 1))
-            fits = first == 0 and inputs == shape.rows if inputs_first else first + outputs <= shape.rows
+            fits = (first == 0 and inputs == shape.rows) if inputs_first else (first + outputs <= shape.rows)
             if fits and offset % columns == 0 and self._accepts(weight, shape):
                 use = use or Use(weight, self._activations.save(operand), [])
                 use.parts.append(Part(matrix, first, first + outputs, functools.partial(_selected, select)))
@@ -116,8 +120,8 @@ class Recorder(TorchDispatchMode):
 
     def _mm(self, output: torch.Tensor, left: torch.Tensor, right: torch.Tensor) -> Use | None:
         if self._find(right):
-            return self._product(left, [(right, torch.Tensor.detach)])
-        return self._product(right, [(left.t(), torch.Tensor.t)])
+            return self._matmul(left, [(right, torch.Tensor.detach)])
+        return self._matmul(right, [(left.t(), torch.Tensor.t)])
 
     def _addmm(self, output: torch.Tensor, bias: torch.Tensor, left: torch.Tensor, right: torch.Tensor) -> Use | None:
         if use := self._mm(output, left, right):
@@ -133,8 +137,9 @@ class Recorder(TorchDispatchMode):
         def select(run: slice, tensor: torch.Tensor) -> torch.Tensor:
             return (tensor if is_right else tensor.mT)[run].flatten(0, 1)
 
-        runs = [slice(n, n + 1) for n in range(len(views))] if views.stride(0) else [slice(0, len(views))]
-        return self._product(operand, [(views[run.start], functools.partial(select, run)) for run in runs])
+        is_one_matrix = views.stride(0) == 0  # expanded over the batch
+        runs = [slice(0, len(views))] if is_one_matrix else [slice(n, n + 1) for n in range(len(views))]
+        return self._matmul(operand, [(views[run.start], functools.partial(select, run)) for run in runs])
 
     def _grouped_mm(
         self, output: torch.Tensor, x: torch.Tensor, stack: torch.Tensor, ends: torch.Tensor | None = None, *_: object
@@ -146,9 +151,7 @@ class Recorder(TorchDispatchMode):
             return tensor[start:stop]
 
         runs = itertools.pairwise([0, *ends.tolist()])
-        return self._product(
-            x, [(view, functools.partial(select, *run)) for run, view in zip(runs, stack, strict=True)]
-        )
+        return self._matmul(x, [(view, functools.partial(select, *run)) for run, view in zip(runs, stack, strict=True)])
 
     def _embedding(self, output: torch.Tensor, table: torch.Tensor, indices: torch.Tensor, *_: object) -> Use | None:
         found = self._find(table)
@@ -167,7 +170,7 @@ class Recorder(TorchDispatchMode):
             return None
         use = Use(found[0], self._activations.save(x), [])
         if is_transposed:
-            use.parts.append(Part(0, 0, shape.columns, functools.partial(_spread_out, kernel.shape[1:])))
+            use.parts.append(Part(0, 0, shape.columns, functools.partial(_transposed_pairs, kernel.shape[1:])))
         else:
             pairs = functools.partial(_patches, kernel.shape[2:], stride, padding, dilation, groups)
             use.parts.append(Part(0, 0, shape.rows, pairs))
@@ -186,7 +189,7 @@ _FINDERS: dict[OpOverload, Callable[..., Use | None]] = {
 
 
 def identity(tensor: torch.Tensor) -> object:
-    """What a stand-in and all its views have in common."""
+    """Return what a stand-in and all its views have in common."""
     return tensor.store.source if is_kept(tensor) else tensor.untyped_storage()
 
 
@@ -203,7 +206,7 @@ def _patches(
     x: torch.Tensor,
     gradient: torch.Tensor,
 ) -> Pairs:
-    """A convolution is a product with the patches of its input."""
+    """Yield a convolution's inputs as patches, with which it is a matmul."""
     rank = len(sizes)
     stride, padding, dilation = (option * (rank // len(option)) for option in (stride, padding, dilation))
     x = torch.nn.functional.pad(x, [side for side in reversed(padding) for _ in range(2)])
@@ -216,8 +219,8 @@ def _patches(
         yield x[where].flatten(0, rank).flatten(1).unflatten(1, (groups, -1)), gradient[where].flatten(0, -2)
 
 
-def _spread_out(shape: Sequence[int], x: torch.Tensor, gradient: torch.Tensor) -> Pairs:
-    """A transposed convolution sends each input to many places. They count as its channels' average one."""
+def _transposed_pairs(shape: Sequence[int], x: torch.Tensor, gradient: torch.Tensor) -> Pairs:
+    """Yield a transposed convolution's inputs. Each goes to many places, which count as its channels' average."""
     tokens = x.movedim(1, -1).flatten(0, -2)
     channels = gradient.movedim(1, -1).reshape(-1, shape[0]).float().square().nanmean(0).sqrt()
     yield tokens[:, None], channels.repeat_interleave(math.prod(shape[1:])).expand(len(tokens), -1)

@@ -1,4 +1,4 @@
-"""The weights to round. Each is read from where it lies, a part at a time, onto the device that does the work."""
+"""Lists the weights to round. Each is read from where it lies, a part at a time, onto the device that does the work."""
 
 import math
 import warnings
@@ -22,7 +22,7 @@ from ptwm_hf.tensor.storage import Casts, Storage
 from ptwm_hf.tensor.subclass import CompressedTensor
 from ptwm_hf.tensor.view import is_kept
 
-_FEWEST, _SHORTEST_ROW = 256, 8  # below these, steps cost what rounding saves
+_FEWEST_ELEMENTS, _SHORTEST_ROW = 256, 8  # below these, scales cost what rounding saves
 _WINDOW = 1 << 22  # elements that a survey reads at a time
 
 
@@ -45,7 +45,7 @@ class MatrixShape(NamedTuple):
     @property
     def is_roundable(self) -> bool:
         fits = self.columns <= limits.BAND_ELEMENTS and self.matrices <= limits.BANDS
-        return fits and self.rows > 1 and self.columns >= _SHORTEST_ROW and math.prod(self[:3]) >= _FEWEST
+        return fits and self.rows > 1 and self.columns >= _SHORTEST_ROW and math.prod(self[:3]) >= _FEWEST_ELEMENTS
 
 
 class StreamedLayout(Layout):
@@ -74,7 +74,7 @@ class StreamedLayout(Layout):
 
 
 def streamed(tensor: torch.Tensor, device: torch.device) -> CompressedTensor:
-    """A contiguous kept tensor on `device` that reads the values of `tensor`. A write to it does not reach those."""
+    """Make a contiguous kept tensor on `device` that reads the values of `tensor`. A write does not reach those."""
     casts: Casts = ()
     if is_kept(tensor) and tensor.is_contiguous() and tensor.dtype == tensor.store.dtype:
         (source, casts), start = tensor.store.snapshot(), int(tensor.storage_offset())
@@ -101,7 +101,7 @@ class Weight:
         return self.seen_as or MatrixShape(1, self.values.numel() // columns, columns)
 
     def read(self, matrix: int, first: int, last: int) -> torch.Tensor:
-        """Outputs `first` to `last` of a matrix, as an ordinary tensor [outputs, inputs]."""
+        """Read outputs `first` to `last` of a matrix, as an ordinary tensor [outputs, inputs]."""
         _, rows, columns, inputs_first = self.shape
         start = matrix * rows * columns
         if inputs_first:
@@ -109,19 +109,19 @@ class Weight:
         return self.values.store.read(start + first * columns, start + last * columns).view(-1, columns)
 
     def in_parts(self, matrix: int) -> Iterator[torch.Tensor]:
-        """All outputs of a matrix, in order, a few at a time and as float32."""
+        """Yield all outputs of a matrix, in order, a few at a time and as float32."""
         shape = self.shape
         at_once = shape.outputs if shape.inputs_first else max(_WINDOW // shape.inputs, 1)
         for first, last in windows(0, shape.outputs, at_once):
             yield self.read(matrix, first, last).float()
 
     def mean_squares(self, matrix: int) -> torch.Tensor:
-        """The mean square of each output's weights."""
+        """Compute the mean square of each output's weights."""
         return torch.cat([part.square().mean(1) for part in self.in_parts(matrix)])
 
 
 def weights_of(model: torch.nn.Module, excluded: Collection[str] | None, device: torch.device | None) -> list[Weight]:
-    """One for each floating-point parameter; tied ones are one. Without a `device`, each is read onto its own.
+    """List the floating-point parameters; tied ones are one. Without a `device`, each is read onto its own.
 
     Non-finite elements of a matrix read as zero, so that the other weights can still be calibrated.
     """
@@ -139,16 +139,16 @@ def weights_of(model: torch.nn.Module, excluded: Collection[str] | None, device:
     for slots in tied.values():
         tensor = slots[0].tensor
         is_spared = any(nn.is_excluded(slot, excluded) or slot.name.startswith(adapters) for slot in slots)
-        is_in_range = tensor.dim() < 2 or has_range(tensor)
-        finite = tensor if is_in_range else nn.plain(tensor.detach()).nan_to_num(0, 0, 0)
+        in_range = tensor.dim() < 2 or is_in_range(tensor)
+        finite = tensor if in_range else nn.plain(tensor.detach()).nan_to_num(0, 0, 0)
         values = streamed(finite, device or tensor.device)
-        weights.append(Weight(slots[0].name, values, slots, tensor.dim() > 1 and not is_spared, is_in_range))
+        weights.append(Weight(slots[0].name, values, slots, tensor.dim() > 1 and not is_spared, in_range))
     _spare_overlapping(weights)
     return weights
 
 
-def has_range(tensor: torch.Tensor) -> bool:
-    """Whether its values are finite, and neither too small nor too large for steps, or to be rounded up."""
+def is_in_range(tensor: torch.Tensor) -> bool:
+    """Whether its values are finite, and neither too small nor too large for scales, or to be rounded up."""
     store = streamed(tensor, tensor.device).store
     peaks = [store.read(start, stop).abs().max() for start, stop in windows(0, tensor.numel(), _WINDOW)]
     peak = float(torch.stack(peaks).max())
@@ -169,13 +169,14 @@ def _spare_overlapping(weights: list[Weight]) -> None:
 
 
 def place_of(tensor: torch.Tensor) -> tuple[str, int]:
-    """The memory that a tensor lies in, and its first byte there."""
+    """Name the memory that a tensor lies in, and its first byte there."""
     if is_kept(tensor):
         return f"kept {tensor.store.token}", int(tensor.storage_offset()) * tensor.itemsize
     return str(tensor.device), tensor.data_ptr()
 
 
-def listed(weights: Sequence[Weight]) -> str:
+def some_names(weights: Sequence[Weight]) -> str:
+    """Name the first few of the weights, for a message."""
     names = ", ".join(repr(weight.name) for weight in weights[:3])
     return f"{names} and {len(weights) - 3} more" if len(weights) > 3 else names
 

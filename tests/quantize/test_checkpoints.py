@@ -52,7 +52,7 @@ def test_scratch_files_lie_beside_the_destination_and_never_stay(plain, tmp_path
     folders, begin, before = set(), scratch.Scratch.__init__, sorted(tmp_path.rglob("*"))
     monkeypatch.setattr(scratch.Scratch, "__init__", lambda own, folder: (folders.add(folder), begin(own, folder))[1])
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(rounding.Task, "round", lambda *_: (_ for _ in ()).throw(KeyboardInterrupt))
+        patch.setattr(rounding.Rounder, "round", lambda *_: (_ for _ in ()).throw(KeyboardInterrupt))
         ptwm_hf.compress_checkpoint(plain, destination, SIX_BITS)
     assert folders == {plain} and sorted(tmp_path.rglob("*")) == before
     ptwm_hf.compress_checkpoint(plain, destination, SIX_BITS, data=BATCHES[:2])

@@ -60,8 +60,8 @@ def test_feedback_makes_up_for_errors_where_inputs_are_correlated(monkeypatch):
     moments /= moments.diag().median()
     costs = []
     for given in (None, moments[None]):
-        feedback = rounding.feedback_of(Importance(torch.ones(64), moments.diag() + 0.01, given))
-        band = rounding.rounded(matrix, torch.ones(64), feedback, 0.002 / feedback.unit)
+        feedback = rounding.error_feedback(Importance(torch.ones(64), moments.diag() + 0.01, given))
+        band = rounding.round_band(matrix, torch.ones(64), feedback, 0.002 / feedback.unit)
         error = band.values(torch.float32) - matrix
         costs.append(float((error @ moments * error).sum() * band.integers.float().var()))
     assert costs[1] < 0.4 * costs[0]

@@ -162,7 +162,9 @@ def test_a_run_repeats_and_leaves_the_rest_alone():
 
 
 @pytest.mark.parametrize("error", [KeyboardInterrupt, RuntimeError])
-@pytest.mark.parametrize(("owner", "name"), [(statistics.Sums, "add"), (rounding.Task, "round"), (pipeline, "joined")])
+@pytest.mark.parametrize(
+    ("owner", "name"), [(statistics.UseSums, "add"), (rounding.Rounder, "round"), (pipeline, "joined")]
+)
 def test_an_error_leaves_the_model_as_it_was(error, owner, name, monkeypatch):
     (model, data), original, calls = stack(), getattr(owner, name), []
     before, parameters = state(model), list(model.parameters())

@@ -74,7 +74,7 @@ def calibrate(plain, auto, source, folder):
         return rounded
     config = ptwm_hf.PtwmConfig(lossy="calibrated", lossy_bits=BITS)
     try:
-        ptwm_hf.compress_checkpoint(source, folder, config, data=None if texts.writes_text(plain) else data)
+        ptwm_hf.compress_checkpoint(source, folder, config, data=None if texts.is_causal_lm(plain) else data)
     except ptwm_hf.PtwmError as error:
         if "cannot write its own text" not in str(error):
             raise

@@ -17,6 +17,10 @@ Each row of x is first *prepared* in scratch, as:
 Invariants: an input has at most 15 bits, so four products with 16-bit words fit an int32. Inputs that cannot be held so
 are `DECLINED`. The order of the additions depends neither on the instruction set nor on the number of threads.
 
+A weight counts as it is before its final rounding to the dtype. For calibrated weights, a result is about as close to
+the true one as torch's own. With bfloat16 `rowwise` weights of few bits, those roundings lean one way along a row, so a
+long sum of positive inputs can differ from the decoded weight's by a few percent.
+
 `weighted_rows` is `x @ weight`, as in GPT-2's Conv1D. It unpacks each tile, and multiplies in float32.
 """
 
