@@ -14,11 +14,13 @@ from pathlib import Path
 from typing import Self
 
 import numpy as np
+import psutil
 import torch
 from torch.utils._python_dispatch import _disable_current_modes
 
 from ptwm_hf.codec.blob import Blob
 from ptwm_hf.codec.levels import Levels, reopening
+from ptwm_hf.codec.native import heap
 from ptwm_hf.codec.native.engine import Engine, memory_at
 from ptwm_hf.codec.pages import RemotePages
 from ptwm_hf.codec.tensors import CPU, bytes_of, extent
@@ -27,6 +29,28 @@ from ptwm_hf.layouts.device.layout import decode_to
 
 Saved = Callable[[], torch.Tensor]  # gives the tensor back
 _SMALLEST = 4096  # bytes; a smaller tensor stays where it is
+_CHECK_EVERY, _HEAP_SLACK = 1 << 20, 48 << 20  # bytes
+
+
+class _HeapTrimmer:
+    """Has malloc return its free memory, whenever the process has grown by `_HEAP_SLACK`.
+
+    Each layer leaves a few small objects among its freed tensors, and malloc neither reuses nor returns the holes
+    between them. Without this, a process grows by almost a byte for each byte of model.
+    """
+
+    def __init__(self) -> None:
+        self._process, self._unchecked = psutil.Process(), 0
+        self._limit = self._process.memory_info().rss + _HEAP_SLACK
+
+    def note_traffic(self, size: int) -> None:
+        self._unchecked += size
+        if self._unchecked < _CHECK_EVERY:
+            return
+        self._unchecked = 0
+        if self._process.memory_info().rss > self._limit:
+            heap.trim()
+            self._limit = max(self._limit, self._process.memory_info().rss + _HEAP_SLACK)
 
 
 class Scratch:
@@ -36,6 +60,7 @@ class Scratch:
         self.folder = folder
         self._file = tempfile.TemporaryFile(dir=folder) if folder else io.BytesIO()  # noqa: SIM115
         self._end, self._lock = 0, threading.Lock()
+        self._trimmer = _HeapTrimmer()
 
     def __enter__(self) -> Self:
         return self
@@ -59,6 +84,7 @@ class Scratch:
         self._end = 0
 
     def write(self, offset: int, data: np.ndarray) -> None:
+        self._trimmer.note_traffic(len(data))
         try:
             with self._lock:
                 self._file.seek(offset)
@@ -70,6 +96,7 @@ class Scratch:
             ) from None
 
     def read_into(self, offset: int, out: np.ndarray) -> None:
+        self._trimmer.note_traffic(len(out))
         with self._lock:
             self._file.seek(offset)
             if self._file.readinto(out.data) != len(out):
