@@ -16,7 +16,7 @@ from typing import NamedTuple
 import torch
 
 from ptwm_hf.codec.blob import encode_levels
-from ptwm_hf.codec.levels import CENTRE_LIMIT, LARGEST_LEVEL, STEP_LIMIT, Band, Levels, band_rows
+from ptwm_hf.codec.levels import SHIFT_LIMIT, LARGEST_LEVEL, SCALE_LIMIT, Band, Levels, band_rows
 from ptwm_hf.codec.native.engine import Engine
 from ptwm_hf.codec.nodes.node import windows
 from ptwm_hf.quantize.scratch import Scratch, ScratchBlob
@@ -146,11 +146,11 @@ def _column_scales(wanted: torch.Tensor) -> tuple[torch.Tensor, float]:
 
 
 def _storable_scales(scales: torch.Tensor, thresholds: torch.Tensor | float = 0.5) -> torch.Tensor:
-    return _shorten_mantissas(scales, thresholds).clamp(1 / STEP_LIMIT, STEP_LIMIT)
+    return _shorten_mantissas(scales, thresholds).clamp(1 / SCALE_LIMIT, SCALE_LIMIT)
 
 
 def _storable_shifts(shifts: torch.Tensor) -> torch.Tensor:
-    shifts = _shorten_mantissas(shifts, 0.5).clamp(-CENTRE_LIMIT, CENTRE_LIMIT)
+    shifts = _shorten_mantissas(shifts, 0.5).clamp(-SHIFT_LIMIT, SHIFT_LIMIT)
     return shifts.where(shifts.abs() >= 1 / 64, 0)
 
 

@@ -19,10 +19,10 @@ from ptwm_hf.checkpoint.safeguard import Safeguard
 from ptwm_hf.codec.recipe import Recipe
 from ptwm_hf.container import writer
 from ptwm_hf.hub import cache
-from ptwm_hf.integrations import writing
+from ptwm_hf.integrations import saving
 from tests.support.commands import command
 from tests.support.files import contents, damage, is_compressed
-from tests.support.kills import interleaved, killed_at
+from tests.support.kills import before_renaming_to, interleaved, killed_at
 from tests.support.stores import cached, holds, is_guarded, linked, plant, state, tiny, weights
 
 
@@ -126,7 +126,7 @@ def test_a_base_that_changes_while_the_difference_is_written(tmp_path, monkeypat
         "a copy over it": lambda: shutil.copyfile(source / file, base / file),
         "removal": lambda: shutil.rmtree(base),
     }
-    meanwhile(monkeypatch, writing if work == "save" else writer, "write_compressed", changes[change])
+    meanwhile(monkeypatch, saving if work == "save" else writer, "write_compressed", changes[change])
     if work == "in place":
         assert "base model was changed" in in_place(model, base)[0].failures[0]
     else:
@@ -177,7 +177,7 @@ def test_a_base_is_found_after_its_conversion_was_killed(tmp_path):
         tuned = difference(tmp_path / f"tuned {config}", base)
 
         def killed_with_the_files_aside(base=base):
-            meanwhile(pytest.MonkeyPatch(), commit, "_clear", lambda: os._exit(9))
+            before_renaming_to("cleared", lambda: os._exit(9))
             in_place(base)
 
         assert killed_at(-1, killed_with_the_files_aside) and not list(base.glob("model*"))
@@ -232,6 +232,32 @@ def test_a_file_that_is_converted_into_a_folder_spares_a_base_there(tmp_path):
     assert holds(below, 1)
 
 
+@pytest.mark.parametrize("name", ["", "config.json", "model.safetensors.index.json"])
+def test_a_converted_file_never_hides_the_model_in_its_folder(tmp_path, name):
+    model, source = plant(tmp_path / "model", sharded=True), plant(tmp_path / "source", 5)
+    before = state(model)
+    with pytest.raises(PtwmError, match="choose another destination"):
+        ptwm_hf.compress_checkpoint(source / "model.safetensors", model / name)
+    assert state(model) == before
+
+
+def test_a_refusal_names_the_difference_that_needs_the_model(tmp_path):
+    tuned = difference(tmp_path / "tuned", plant(tmp_path / "model"))
+    assert f"the base model of {tuned}" in in_place(tmp_path / "model", tuned)[0].skipped[0]
+
+
+def test_a_folder_that_is_named_like_weights_is_no_model(tmp_path):
+    plant(tmp_path / "model.safetensors")
+    assert [outcome.name for outcome in in_place(tmp_path)] == ["model.safetensors"]
+
+
+def test_links_beside_a_repos_snapshots_keep_it_plain(tmp_path):
+    snapshot = cached(tmp_path, "model")
+    shutil.copytree(snapshot, snapshot.parents[1] / "old/copy", symlinks=True)
+    before = state(tmp_path)
+    assert "would stay on disk" in in_place(tmp_path)[0].skipped[0] and state(tmp_path) == before
+
+
 def test_shards_may_be_converted_into_a_folder_one_by_one(tmp_path):
     model, source = plant(tmp_path / "model", sharded=True), plant(tmp_path / "source", 5, sharded=True)
     for shard in source.glob("*.safetensors"):
@@ -258,7 +284,7 @@ def test_new_weights_are_read_back_before_old_ones_go(tmp_path, monkeypatch, wor
         damage(path, "b")
         return checksum
 
-    for module in (writer, writing, ptwm_hf.api.files):
+    for module in (writer, saving, ptwm_hf.api.files):
         monkeypatch.setattr(module, "write_compressed", on_a_bad_disk)
     with pytest.raises(CorruptCheckpointError, match=r"the new .*model\.safetensors: tensor 'b'"):
         {

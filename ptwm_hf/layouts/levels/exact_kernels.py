@@ -18,11 +18,9 @@ from typing import Any
 from numba import types
 
 from ptwm_hf.codec.jobs import Kernel
-from ptwm_hf.codec.language import floats
 from ptwm_hf.codec.language import vector as v
-from ptwm_hf.codec.language.floats import from_signed
 from ptwm_hf.codec.language.memory import get8, get16, get32, prefetch, put16, put32, routine
-from ptwm_hf.codec.language.vector import fma, store
+from ptwm_hf.codec.language.vector import fma, from_signed, store
 from ptwm_hf.layouts.levels import jobs
 from ptwm_hf.layouts.levels import tile_kernels as tiles
 from ptwm_hf.layouts.levels.jobs import GROUP_COLUMNS, HALF_GROUP, TILE_ROWS, TILE_WORD_BYTES, ExactMatmul, PackedBand
@@ -47,7 +45,7 @@ _load_column, _as_pairs = v.loader(types.uint64, 1), v.viewer(types.uint32)
 _join2, _join4, _join8 = (v.shuffler(list(range(lanes))) for lanes in (2, 4, 8))
 _load1, _load4, _load8, _load16 = (v.loader(types.float32, lanes) for lanes in (1, 4, 8, 16))
 _fill16 = v.repeater(types.float32, 16)
-_factors1, _factors8 = floats.float_loader("bfloat16", 1), floats.float_loader("bfloat16", 8)
+_factors1, _factors8 = v.float_loader("bfloat16", 1), v.float_loader("bfloat16", 8)
 _low8, _low4, _low2 = (v.shuffler(list(range(lanes))) for lanes in (8, 4, 2))
 _high8, _high4, _high2 = (v.shuffler(list(range(lanes, 2 * lanes))) for lanes in (8, 4, 2))
 # Eight columns' numbers are listed as 0 4 1 5 2 6 3 7: doubling them then takes the cheapest shuffles.
@@ -157,7 +155,7 @@ def _to_float16(x: Any) -> Any:
 
 def kernels(variant: str, vectorised: bool) -> dict[Kernel, Any]:
     rounded = _to_bfloat16 if variant == "bfloat16" else _to_float16
-    load_inputs, emit, verdict = floats.float_loader(variant, 8), emitter(variant), judge(variant)
+    load_inputs, emit, verdict = v.float_loader(variant, 8), emitter(variant), judge(variant)
 
     def tile_summer(is_shifted: bool) -> Any:
         @routine
