@@ -14,11 +14,12 @@ if TYPE_CHECKING:
     from ptwm_hf import utils
     from ptwm_hf.api.checkpoints import compress_checkpoint, decompress_checkpoint
     from ptwm_hf.api.files import load_file, safe_open, save_file
-    from ptwm_hf.api.models import compress_model, decompress_model, memory_footprint, quantize_model
+    from ptwm_hf.api.models import compress_model, decompress_model, memory_footprint
     from ptwm_hf.api.tensors import decode, encode
     from ptwm_hf.config import PtwmConfig
     from ptwm_hf.integrations.transformers.callback import PtwmCallback
     from ptwm_hf.quantize.comparison import compare_models
+    from ptwm_hf.quantize.model import quantize_model
     from ptwm_hf.quantize.search import quantize_tensor
 
 __version__ = "0.3.0"
@@ -60,7 +61,7 @@ _HOMES = {
     "decompress_model": "api.models",
     "memory_footprint": "api.models",
     "compare_models": "quantize.comparison",
-    "quantize_model": "api.models",
+    "quantize_model": "quantize.model",
     "quantize_tensor": "quantize.search",
 }
 

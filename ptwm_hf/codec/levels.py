@@ -28,26 +28,26 @@ class Band(NamedTuple):
     """Some rows of a rounded tensor."""
 
     integers: torch.Tensor  # int32 [rows, columns]
-    row_steps: torch.Tensor  # float32, as the rest
-    column_steps: torch.Tensor
-    row_centres: torch.Tensor | None = None  # both or neither
-    column_centres: torch.Tensor | None = None
+    row_scales: torch.Tensor  # float32, as the rest
+    column_scales: torch.Tensor
+    row_shifts: torch.Tensor | None = None  # both or neither
+    column_shifts: torch.Tensor | None = None
 
     def values(self, dtype: torch.dtype) -> torch.Tensor:
         """Compute the values. This is their definition: every back end gives these bits."""
         levels = self.integers.float()
-        if self.row_centres is not None and self.column_centres is not None:
-            levels.addcmul_(self.row_centres[:, None], self.column_centres)
-        return levels.mul_(self.row_steps[:, None] * self.column_steps).to(dtype)
+        if self.row_shifts is not None and self.column_shifts is not None:
+            levels.addcmul_(self.row_shifts[:, None], self.column_shifts)
+        return levels.mul_(self.row_scales[:, None] * self.column_scales).to(dtype)
 
     def rows(self, first: int, last: int) -> "Band":
-        centres = None if self.row_centres is None else self.row_centres[first:last]
+        centres = None if self.row_shifts is None else self.row_shifts[first:last]
         return self._replace(
-            integers=self.integers[first:last], row_steps=self.row_steps[first:last], row_centres=centres
+            integers=self.integers[first:last], row_scales=self.row_scales[first:last], row_shifts=centres
         )
 
     def transposed(self) -> "Band":
-        return Band(self.integers.t(), self.column_steps, self.row_steps, self.column_centres, self.row_centres)
+        return Band(self.integers.t(), self.column_scales, self.row_scales, self.column_shifts, self.row_shifts)
 
 
 class Levels(NamedTuple):

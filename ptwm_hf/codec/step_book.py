@@ -97,9 +97,9 @@ def _recover_band(values: torch.Tensor, factors: list[torch.Tensor]) -> Band:
     for first in range(0, len(values), step):
         part = band.rows(first, first + step)
         wanted = values[first : first + step]
-        exact = wanted.double() / (part.row_steps[:, None] * part.column_steps)
-        if part.row_centres is not None and part.column_centres is not None:
-            exact -= part.row_centres[:, None] * part.column_centres
+        exact = wanted.double() / (part.row_scales[:, None] * part.column_scales)
+        if part.row_shifts is not None and part.column_shifts is not None:
+            exact -= part.row_shifts[:, None] * part.column_shifts
         part.integers.copy_(exact.round_().nan_to_num_().clamp_(-LARGEST_LEVEL, LARGEST_LEVEL))
         # A power of two is reached from further above than from below, so the nearest level may fall short of it.
         short = _differs(part.values(values.dtype), wanted)

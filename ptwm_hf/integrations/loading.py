@@ -204,7 +204,7 @@ def finish(model: torch.nn.Module, load: Load) -> None:
         SaveSettings(recipe, base, base_files, access, excluded).attach(model)
 
     if config and config.lossy:
-        from ptwm_hf.api.models import round_as_loaded
+        from ptwm_hf.quantize.model import round_as_loaded
 
         round_as_loaded(model, config, recipe, stored)
     if stored and stored.lossy and not any(map(is_compressed, model.parameters())):

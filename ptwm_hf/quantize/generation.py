@@ -87,14 +87,15 @@ def _trained_tokens(model: "PreTrainedModel", count: int, generator: torch.Gener
 @contextlib.contextmanager
 def _cache_in(scratch: Scratch, model: torch.nn.Module, length: int) -> Iterator[None]:
     """Move the ordinary attention layers of the cache that `generate` makes to `scratch`, for rows of `length`."""
-    from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer
+    from transformers.cache_utils import Cache, DynamicLayer, DynamicSlidingWindowLayer
 
     def is_ordinary(layer: DynamicLayer) -> bool:
         is_whole = type(layer) is DynamicSlidingWindowLayer and layer.sliding_window >= length
         return (type(layer) is DynamicLayer or is_whole) and not layer.is_initialized
 
     def replace_layers(module: torch.nn.Module, args: object, kwargs: dict[str, object]) -> None:
-        layers = getattr(kwargs.get("past_key_values"), "layers", [])
+        cache = next((value for value in kwargs.values() if isinstance(value, Cache)), None)  # its name varies
+        layers = getattr(cache, "layers", [])
         for number, layer in enumerate(layers):
             if is_ordinary(layer):
                 layers[number] = _scratch_layer_class()(scratch, length, layer.is_sliding)

@@ -16,10 +16,10 @@ import math
 import signal
 import threading
 import warnings
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, TypeVar
 
 import torch
 
@@ -46,14 +46,16 @@ from ptwm_hf.quantize.scratch import Scratch, ScratchBlob
 from ptwm_hf.quantize.search import TOLERANCE, OutOfReach, Search
 from ptwm_hf.quantize.statistics import Importance, Statistics
 from ptwm_hf.quantize.weights import Weight, some_names, warn, weights_of
+from ptwm_hf.save_settings import SaveSettings, excluded_by
 
 if TYPE_CHECKING:
     from ptwm_hf.config import PtwmConfig
     from ptwm_hf.quantize.data import Tokenizer
 
+Module = TypeVar("Module", bound=torch.nn.Module)
 OWN_TOKENS = 16_384  # that a model writes to be calibrated on. It writes a sixteenth more, to be checked on
 # Rows of text in a batch. A device takes more, since each batch sends it all the weights twice.
-_CPU_ROWS, _DEVICE_ROWS = 2, 4
+CPU_ROWS, DEVICE_ROWS = 2, 4
 # The smallest matrices, up to this share of all, get finer scales for next to nothing. Routers are among them, whose
 # choices of experts no gradient sees.
 _SMALL_SHARE, _SMALL_BITS = 0.003, 3
@@ -82,6 +84,58 @@ class Rounded:
     def values(self) -> dict[Weight, torch.Tensor]:
         """Return the new values of each weight that changes. Matrices are read from their blobs when used."""
         return {weight: nn.adopt(joined(blobs, weight)) for weight, blobs in self.matrices.items()} | self.biases
+
+
+def quantize_model(
+    model: Module,
+    bits: float = DEFAULT_BITS,
+    data: Data = None,
+    config: "PtwmConfig | None" = None,
+    *,
+    tokenizer: "Tokenizer" = None,
+    device: str | int | torch.device | None = None,
+) -> Module:
+    """Round the matrices of `model`, in place, so that it saves in `bits` a parameter (2 to 8); and return it.
+
+    This is lossy. The weights are then kept small in memory too. After an error, the model is as it was.
+
+    `data` is what to calibrate on: the `Path` of a text file; texts, conversations or rows of token ids; or batches,
+    each a dictionary of the arguments of `forward`, a tuple of them, `(args, kwargs)` or a tensor. A causal language
+    model needs none, and writes its own. A part is held out, and the loss on it is reported.
+    `config` adds `fused`, `modules_to_not_convert` (which stay exact) and the `method` for what is not rounded.
+    Without it, the model keeps those that it was loaded with.
+    `tokenizer` is for texts, in place of the one where the model was loaded from.
+    `device` is where the work is done. It need not hold the model, which stays where it is.
+    """
+    running.check_module(model)
+    recipe = _recipe(bits, config)
+    fused = config.fused if config else nn.is_fused(model)
+    request = Request(recipe, data, tokenizer, excluded_by(config, model), work_device(device))
+    # The model itself is among them in any case: it may be a part of one that saves.
+    savers = [part for part in model.modules() if part is model or hasattr(type(part), "save_pretrained")]
+    settings = {part: SaveSettings.of(part, config or True) for part in savers}
+    if _was_rounded(model, savers):
+        warn_of_second_rounding()
+    with torch.inference_mode(False):
+        with Scratch() as scratch:
+            _install(round_model(model, request, scratch), fused, settings)
+        nn.keep_weights(model, fused, request.excluded)
+    return model
+
+
+def round_as_loaded(model: torch.nn.Module, config: "PtwmConfig", recipe: Recipe, earlier: Recipe | None) -> None:
+    """Do what `config.lossy` asks of a model that was just loaded, from a checkpoint that `earlier` wrote."""
+    is_stored_so = earlier and (earlier.lossy, earlier.lossy_bits) == (recipe.lossy, recipe.lossy_bits)
+    if recipe.needs_calibration:
+        quantize_model(model, config=config)
+    elif config.lossy == CALIBRATED and not config.keep_compressed:  # it was rounded before, and is to be as small
+        nn.keep_weights(model, False, config.modules_to_not_convert, recipe.steps)
+    elif config.keep_compressed and not (is_stored_so or recipe.already_rounded):
+        warnings.warn(
+            f"lossy={recipe.lossy!r} rounds weights only when they are saved: until the model is saved and loaded "
+            "again, it runs exact and at the lossless size. lossy='calibrated' is smaller in memory at once",
+            stacklevel=2,
+        )
 
 
 def joined(pieces: Sequence[Layout], weight: Weight) -> Source:
@@ -152,7 +206,7 @@ def _weights(model: torch.nn.Module, request: Request) -> list[Weight]:
 def _batches(model: torch.nn.Module, weights: list[Weight], request: Request, folder: Path | None) -> Batches:
     """Make batches of the user's data, or else of a text that the model writes."""
     device = weights[0].values.device
-    rows = _CPU_ROWS if device.type == "cpu" else _DEVICE_ROWS
+    rows = CPU_ROWS if device.type == "cpu" else DEVICE_ROWS
     if request.data is not None:
         return batches_of(model, request.data, request.tokenizer, rows)
     if not texts.is_causal_lm(model):
@@ -260,15 +314,7 @@ def _results(rounders: list[Rounder], recipe: Recipe) -> Rounded:
     return Rounded(dataclasses.replace(recipe, steps=steps), matrices, biases)
 
 
-def round_in_place(model: torch.nn.Module, request: Request, fused: bool, record: Callable[[Recipe], None]) -> None:
-    """Round a model in memory, and keep its weights small. `record` gets the recipe as the weights are replaced."""
-    with torch.inference_mode(False):
-        with Scratch() as scratch:
-            _install(round_model(model, request, scratch), fused, record)
-        nn.keep_weights(model, fused, request.excluded)
-
-
-def _install(rounded: Rounded, fused: bool, record: Callable[[Recipe], None]) -> None:
+def _install(rounded: Rounded, fused: bool, settings: dict[torch.nn.Module, SaveSettings]) -> None:
     """Put the rounded weights and the corrected biases in the model: all of them, or after an error none."""
     changes = dict(rounded.biases)
     for weight, blobs in rounded.matrices.items():
@@ -278,14 +324,23 @@ def _install(rounded: Rounded, fused: bool, record: Callable[[Recipe], None]) ->
     with _uninterrupted():
         for weight, new in changes.items():
             nn.replace(weight.slots, lambda old, new=new: new.detach())  # type: ignore[misc]
-        record(rounded.recipe)
+        for part, own in settings.items():
+            dataclasses.replace(own, recipe=rounded.recipe).attach(part)
+
+
+def _was_rounded(model: torch.nn.Module, savers: list[torch.nn.Module]) -> bool:
+    """Whether the model's settings say that it is lossy, or it holds levels."""
+    recipes = (SaveSettings.of(part, True).recipe for part in savers)
+    layouts = (nn.own_layout(weight.detach()) for weight in model.parameters())
+    is_recorded = any(recipe and recipe.lossy and recipe.already_rounded for recipe in recipes)
+    return is_recorded or any(layout and layout.levels() for layout in layouts)
 
 
 def warn_of_second_rounding() -> None:
     warnings.warn("This model was rounded before, so the errors add up; the plain one would do better", stacklevel=3)
 
 
-def recipe_for(bits: float, config: "PtwmConfig | None") -> Recipe:
+def _recipe(bits: float, config: "PtwmConfig | None") -> Recipe:
     """Make the recipe that `bits` and `config` ask for. If both name a size, they must agree."""
     is_given = bits is not DEFAULT_BITS
     bits = checked_bits(bits)

@@ -16,7 +16,7 @@ from typing import NamedTuple
 import torch
 
 from ptwm_hf.codec.blob import encode_levels
-from ptwm_hf.codec.levels import SHIFT_LIMIT, LARGEST_LEVEL, SCALE_LIMIT, Band, Levels, band_rows
+from ptwm_hf.codec.levels import LARGEST_LEVEL, SCALE_LIMIT, SHIFT_LIMIT, Band, Levels, band_rows
 from ptwm_hf.codec.native.engine import Engine
 from ptwm_hf.codec.nodes.node import windows
 from ptwm_hf.quantize.scratch import Scratch, ScratchBlob

@@ -12,6 +12,7 @@ from tests.support.calibration import TEXT, byte_tokenizer
 def little_text(monkeypatch):
     monkeypatch.setattr(texts, "ROW", 32)
     monkeypatch.setattr(pipeline, "OWN_TOKENS", 1024)
+    monkeypatch.setattr(pipeline, "CPU_ROWS", 8)  # with tiny models, the time goes by the number of batches
 
 
 @pytest.fixture(autouse=True)

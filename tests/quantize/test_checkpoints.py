@@ -101,7 +101,7 @@ def test_long_work_reports_its_progress_in_a_log(plain, tmp_path, cli, monkeypat
         "Calibrating: 50% after",
         "Rounding: ",
         "Compressing: ",
-        "on 64 held-out tokens: KL",
+        "on 256 held-out tokens: KL",
     ):
         assert line in log
     assert cli("decompress", tmp_path / "small", tmp_path / "back", "--quiet") == ""

@@ -1,8 +1,6 @@
 """A calibrated transformers model: its size, and the same bits in memory, in its file and after every reload."""
 
 import contextlib
-import subprocess
-import sys
 
 import peft
 import pytest
@@ -17,10 +15,11 @@ from ptwm_hf.layouts.levels.layout import PackedLayout
 from ptwm_hf.quantize import generation
 from ptwm_hf.quantize.scratch import Scratch
 from tests.cli.test_commands import cli  # noqa: F401
+from tests.scripts import architectures
 from tests.support import layouts, reference
 from tests.support import tensors as t
 from tests.support.calibration import BATCHES, TEXT, bits_of, manifest_of
-from tests.support.files import ROOT, contents
+from tests.support.files import contents
 from tests.support.models import PIXELS, TOKENS, build, needs_a_plain_round_trip, run, same_weights
 
 KEPT, FUSED = PtwmConfig(keep_compressed=True), PtwmConfig(keep_compressed=True, fused=True)
@@ -51,14 +50,12 @@ def test_the_size_is_met_and_nothing_changes_afterwards(name, bits, tmp_path):
         assert bits_of(folder, model) < bits_of(tmp_path, model) + 0.01 and manifest_of(folder)["calibration"]
 
 
-def test_weights_that_transformers_joins_or_transposes_keep_their_levels():
+@pytest.mark.parametrize("name", ["lara_mini", "ergo"])
+def test_weights_that_transformers_joins_or_transposes_keep_their_levels(name):
     """One saves four weights of different heights as one tensor; the other saves some transposed."""
-    names = ["lara_mini", "ergo"]
-    if not all(name in transformers.CONFIG_MAPPING for name in names):
-        pytest.skip("this transformers lacks the architectures")
-    command = [sys.executable, "-m", "tests.scripts.architectures", "--calibrated", "--in-memory", *names]
-    done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
-    assert "2 passed, 0 failed" in done.stdout, done.stderr
+    if name not in transformers.CONFIG_MAPPING:
+        pytest.skip("this transformers lacks the architecture")
+    architectures.check(name, architectures.CASES[name], calibrated=True, in_memory=True)
 
 
 def test_its_own_text_is_seeded_and_not_that_of_the_generation_config():
@@ -90,7 +87,7 @@ def test_every_way_to_ask_gives_the_same_model(plain, tmp_path, cli):  # noqa: F
     cli("compress", tmp_path / "a", tmp_path / "c", "--method", "rans")
     assert same_weights(AutoModelForCausalLM.from_pretrained(tmp_path / "c", quantization_config=config), model)
     assert bits_of(tmp_path / "c", model) <= 4.25
-    assert "calibrated on 1,024 tokens that the model wrote, 4.25 bits" in cli("info", tmp_path / "c")
+    assert "calibrated on 832 tokens that the model wrote, 4.25 bits" in cli("info", tmp_path / "c")
     assert "ptwm-hf quality" in cli("verify", tmp_path / "c", "--against", plain, status=1)
 
 
@@ -147,7 +144,7 @@ def test_quality_follows_the_bits_and_the_text(plain, tmp_path, cli):  # noqa: F
         )
         found[name] = cli("quality", tmp_path / name, "--against", plain, "--text", text, "--tokens", 256, "--json")
     assert 0 < 4 * found["5"]["kl"] < found["3"]["kl"] > 1.5 * found["own"]["kl"] and 4.95 <= found["5"]["bits"] <= 5
-    held_out = 2 * 2 * 32  # two batches
+    held_out = 8 * 32  # one batch
     assert manifest_of(tmp_path / "own")["calibration"] == {"source": "text", "count": len(TEXT) - held_out}
 
     tokens = torch.tensor(transformers.AutoTokenizer.from_pretrained(plain)(TEXT).input_ids[:256]).view(8, 32)

@@ -39,10 +39,10 @@ FAMILIES = [
     (modeling_auto.MODEL_FOR_MASKED_LM_MAPPING_NAMES, transformers.AutoModelForMaskedLM),
     (modeling_auto.MODEL_FOR_IMAGE_CLASSIFICATION_MAPPING_NAMES, transformers.AutoModelForImageClassification),
 ]
+CASES = {name: auto for names, auto in FAMILIES for name in names}
 MOST_PARAMETERS, SKIPPED = 40e6, 77
 BITS = 8
 CLOSE = 0.1  # a relative error of the logits. Random weights in bfloat16 pass on errors that trained ones would not
-texts.ROW, pipeline.OWN_TOKENS = 8, 32
 
 
 def batch(model, tokens, seed=0):
@@ -65,11 +65,11 @@ def tiny(model_type, auto, folder):
     return auto.from_pretrained(folder)
 
 
-def calibrate(plain, auto, source, folder):
+def calibrate(plain, auto, source, folder, in_memory):
     """Save the rounded model in `folder`, and return it. From files, a model that can writes its own text."""
     options = {"use_cache": False} if plain.can_generate() else {}
     data = [{plain.main_input_name: batch(plain, 40, seed)} | options for seed in (1, 2)]
-    if OPTIONS.in_memory:
+    if in_memory:
         (rounded := ptwm_hf.quantize_model(auto.from_pretrained(source), BITS, data)).save_pretrained(folder)
         return rounded
     config = ptwm_hf.PtwmConfig(lossy="calibrated", lossy_bits=BITS)
@@ -83,16 +83,16 @@ def calibrate(plain, auto, source, folder):
     return auto.from_pretrained(folder)
 
 
-def check_calibrated(plain, auto, source, expected):
+def check_calibrated(plain, auto, source, expected, in_memory):
     def saved_bits():
         return 8 * Path(folder, "model.safetensors").stat().st_size / plain.num_parameters()
 
     folder = Path(source, "small")
-    rounded = calibrate(plain, auto, source, folder)
+    rounded = calibrate(plain, auto, source, folder, in_memory)
     assert BITS - 0.05 - 8 * 512 / plain.num_parameters() <= (bits := saved_bits()) <= BITS, f"{bits:.3f} bits"
     models = [auto.from_pretrained(folder, quantization_config=ptwm_hf.PtwmConfig(keep_compressed=True))]
-    models += [auto.from_pretrained(folder)] if OPTIONS.in_memory else []
-    if OPTIONS.in_memory:
+    models += [auto.from_pretrained(folder)] if in_memory else []
+    if in_memory:
         held = ptwm_hf.memory_footprint(models[0]) / ptwm_hf.memory_footprint(rounded)
         assert held < 1.05, f"{held:.2f} times the memory after a reload"
     for model in models:
@@ -105,15 +105,15 @@ def check_calibrated(plain, auto, source, expected):
     assert error < CLOSE, f"a relative error of {error:.3f}"
 
 
-def check(model_type, auto):
+def check(model_type, auto, calibrated=False, in_memory=False):
     with tempfile.TemporaryDirectory() as folder, torch.no_grad():
         try:
             expected = logits(plain := tiny(model_type, auto, folder))
             assert same(logits(auto.from_pretrained(folder)), expected)
         except Exception:
             sys.exit(SKIPPED)  # the plain model fails, or does not repeat itself
-        if OPTIONS.calibrated:
-            return check_calibrated(plain, auto, folder, expected)
+        if calibrated:
+            return check_calibrated(plain, auto, folder, expected, in_memory)
         config = ptwm_hf.PtwmConfig(keep_compressed=True, mmap=True)
         for model in (auto.from_pretrained(folder, quantization_config=config), ptwm_hf.compress_model(plain)):
             assert same(logits(model), expected)
@@ -123,24 +123,31 @@ def check(model_type, auto):
             assert same(logits(auto.from_pretrained(folder)), expected)
 
 
-parser = argparse.ArgumentParser()
-parser.add_argument("--calibrated", action="store_true")
-parser.add_argument("--in-memory", action="store_true")
-parser.add_argument("names", nargs="*")
-OPTIONS = parser.parse_args()
-warnings.simplefilter("ignore")
-disable_progress_bars()
-transformers.logging.set_verbosity(transformers.logging.CRITICAL)
-transformers.logging.disable_progress_bar()
-torch.set_num_threads(1)
-check("llama", transformers.AutoModelForCausalLM)  # imports, once for all children
-cases, statuses = {name: auto for names, auto in FAMILIES for name in names}, {}
-for name in OPTIONS.names or cases:
-    (child := multiprocessing.get_context("fork").Process(target=check, args=(name, cases[name]))).start()
-    child.join()
-    statuses[name] = child.exitcode
-    if child.exitcode not in (0, SKIPPED):
-        print(f"{name}: exit status {child.exitcode}", flush=True)
-passed, skipped = (list(statuses.values()).count(status) for status in (0, SKIPPED))
-print(f"{passed} passed, {len(statuses) - passed - skipped} failed, {skipped} skipped")
-sys.exit(passed + skipped < len(statuses))
+def main():
+    parser = argparse.ArgumentParser()
+    parser.add_argument("--calibrated", action="store_true")
+    parser.add_argument("--in-memory", action="store_true")
+    parser.add_argument("names", nargs="*")
+    options = parser.parse_args()
+    modes = options.calibrated, options.in_memory
+    texts.ROW, pipeline.OWN_TOKENS = 8, 32
+    warnings.simplefilter("ignore")
+    disable_progress_bars()
+    transformers.logging.set_verbosity(transformers.logging.CRITICAL)
+    transformers.logging.disable_progress_bar()
+    torch.set_num_threads(1)
+    check("llama", transformers.AutoModelForCausalLM, *modes)  # imports, once for all children
+    statuses = {}
+    for name in options.names or CASES:
+        (child := multiprocessing.get_context("fork").Process(target=check, args=(name, CASES[name], *modes))).start()
+        child.join()
+        statuses[name] = child.exitcode
+        if child.exitcode not in (0, SKIPPED):
+            print(f"{name}: exit status {child.exitcode}", flush=True)
+    passed, skipped = (list(statuses.values()).count(status) for status in (0, SKIPPED))
+    print(f"{passed} passed, {len(statuses) - passed - skipped} failed, {skipped} skipped")
+    sys.exit(passed + skipped < len(statuses))
+
+
+if __name__ == "__main__":
+    main()

@@ -139,6 +139,12 @@ for _func in {*_operators(), aten._grouped_mm.default} - {aten.copy_.default, at
         _library.impl(_func, lambda *args, _func=_func, **kwargs: _compute(_func, *args, **kwargs), "PrivateUse1")
 _library.impl("_to_copy", _converted, "PrivateUse1")
 _library.impl("histc", lambda x, *args: _compute(aten.histc.default, x.float(), *args).to(x.dtype), "PrivateUse1")
+_library.impl("convolution_overrideable", lambda *args: _compute(aten.convolution.default, *args), "PrivateUse1")
+_library.impl(
+    "convolution_backward_overrideable",
+    lambda gradient, x, w, *rest: _compute(aten.convolution_backward.default, gradient, x, w, [len(w)], *rest),
+    "PrivateUse1",
+)
 torch.accelerator.empty_cache = lambda: None
 torch.serialization.register_package(0, lambda storage: None, _restore_storage)
 _library.impl("copy_", _copy, "PrivateUse1")

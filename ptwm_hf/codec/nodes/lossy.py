@@ -293,7 +293,7 @@ class Calibrated(Node):
             sink.write(_HEADER.pack(levels.columns, highest))
             for band in levels.bands():
                 rows = len(band.integers)
-                flags = 0 if band.row_centres is None else _HAS_SHIFTS
+                flags = 0 if band.row_shifts is None else _HAS_SHIFTS
                 if rows < min(highest, left):
                     sink.write(bytes([flags | _HAS_HEIGHT]) + _HEIGHT.pack(rows))
                 else:

@@ -46,7 +46,7 @@ class Packer:
 
     def pack(self, bands: Iterable[Band]) -> tuple[torch.Tensor, Variant, Sizes]:
         for band in bands:
-            columns = _factors(band.column_steps, band.column_centres)
+            columns = _factors(band.column_scales, band.column_shifts)
             self._column_factors.append(torch.constant_pad_nd(columns, (0, self._stack.padding)))
             first = self._slots
             for top, bottom in windows(first, first + len(band.integers), self._stack.rows):
@@ -62,7 +62,7 @@ class Packer:
         matrix, first_row = divmod(self._slots, self._stack.rows)
         self._places.append((matrix, BLOCK * len(self._blocks[matrix]) + order.argsort()))
         self._offsets.append(order.short())
-        self._row_factors.append(_factors(band.row_steps, band.row_centres)[:, order])
+        self._row_factors.append(_factors(band.row_scales, band.row_shifts)[:, order])
         for (low, high), width in zip(windows(0, len(order), BLOCK), widths, strict=True):
             band_number = len(self._column_factors) - 1
             self._blocks[matrix].append(Block(self._slots, high - low, width, band_number, self._planes, first_row))

@@ -42,10 +42,9 @@ class PackedLayout(Layout):
 
     def bind_decode(self, start: int, stop: int, past_cache: bool = False) -> Decoder:
         self.check_range(start, stop)
-        engine, width = Engine.default(), self._columns
+        width = self._columns
         first, last = start // width, -(-stop // width)
-        # Without vector instructions there is none to make a float16 either.
-        dtype = torch.float32 if engine.isa == "scalar" else self.dtype
+        dtype = self._kernel_dtype()
         launches = [
             (self._bind_unpack(band, low, high, dtype, past_cache), done)
             for band, low, high, done in self._spans(first, last)
@@ -131,9 +130,13 @@ class PackedLayout(Layout):
         threads = engine.threads if (last - first) * self._columns >= _WORTH_A_THREAD else 1
         blocks_per_item, items = band.split(first, last, threads)
         as_integers = dtype == torch.int32
-        variant = "bfloat16" if as_integers else element_of(dtype).name  # every variant writes integers
+        variant = element_of(self._kernel_dtype()).name  # every variant writes integers
         job = Unpack(band.address, first, last, blocks_per_item, as_integers, past_cache, 0)
         return engine.bind(jobs.UNPACK, variant, job, items, band.scratch_bytes(jobs.UNPACK), operands=1)
+
+    def _kernel_dtype(self) -> torch.dtype:
+        """The dtype that the kernel decodes to. Without vector instructions there is none to make a float16 either."""
+        return torch.float32 if Engine.default().isa == "scalar" else self.dtype
 
     def _spans(self, first: int, last: int) -> Iterator[tuple[BandBuffer, int, int, int]]:
         """Each band with some of these rows, their range in it, and how many of them precede it."""
@@ -147,9 +150,9 @@ class LevelsLayout(PackedLayout):
     def __init__(self, levels: Levels) -> None:
         engine, bands = Engine.default(), []
         for band in levels.bands():
-            vectors = band.row_steps, band.row_centres, band.column_steps, band.column_centres
+            vectors = band.row_scales, band.row_shifts, band.column_scales, band.column_shifts
             factors = Factors(*(_NO_FACTORS if vector is None else to_words(vector) for vector in vectors))
-            kind = jobs.SCALED if band.row_centres is None else jobs.SHIFTED
+            kind = jobs.SCALED if band.row_shifts is None else jobs.SHIFTED
             bands.append(BandBuffer(band.integers.contiguous().numpy(), factors, kind, 0, engine))
         super().__init__(levels.dtype, levels.shape, bands)
         self._fixed_point = levels.fixed_point
@@ -183,9 +186,9 @@ class LevelsLayout(PackedLayout):
             band = self._bands[number]
             integers = torch.empty((band.rows, band.columns), dtype=torch.int32, device=CPU)
             self._bind_unpack(band, 0, band.rows, torch.int32)(integers.data_ptr())
-            row_steps, row_centres, column_steps, column_centres = map(from_words, band.factors)
-            shifts = (row_centres, column_centres) if len(row_centres) else ()
-            return Band(integers, row_steps, column_steps, *shifts)
+            row_scales, row_shifts, column_scales, column_shifts = map(from_words, band.factors)
+            shifts = (row_shifts, column_shifts) if len(row_shifts) else ()
+            return Band(integers, row_scales, column_scales, *shifts)
 
         heights = tuple(band.rows for band in self._bands)
         return Levels(self.dtype, self.shape, self._columns, heights, unpacked, self._fixed_point)
