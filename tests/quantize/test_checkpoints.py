@@ -52,7 +52,7 @@ def test_scratch_files_lie_beside_the_destination_and_never_stay(plain, tmp_path
     folders, begin, before = set(), scratch.Scratch.__init__, sorted(tmp_path.rglob("*"))
     monkeypatch.setattr(scratch.Scratch, "__init__", lambda own, folder: (folders.add(folder), begin(own, folder))[1])
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(rounding.Task, "round", lambda *_: (_ for _ in ()).throw(KeyboardInterrupt))
+        patch.setattr(rounding.Rounder, "round", lambda *_: (_ for _ in ()).throw(KeyboardInterrupt))
         ptwm_hf.compress_checkpoint(plain, destination, SIX_BITS)
     assert folders == {plain} and sorted(tmp_path.rglob("*")) == before
     ptwm_hf.compress_checkpoint(plain, destination, SIX_BITS, data=BATCHES[:2])
@@ -101,7 +101,7 @@ def test_long_work_reports_its_progress_in_a_log(plain, tmp_path, cli, monkeypat
         "Calibrating: 50% after",
         "Rounding: ",
         "Compressing: ",
-        "on 64 held-out tokens: KL",
+        "on 256 held-out tokens: KL",
     ):
         assert line in log
     assert cli("decompress", tmp_path / "small", tmp_path / "back", "--quiet") == ""
