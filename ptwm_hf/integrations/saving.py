@@ -124,21 +124,24 @@ class ModelSave:
 def needs_staging(destination: Path) -> bool:
     """Tell whether even a plain save into `destination` has to go through us.
 
-    It has to if compressed weights there could win over it or mix with it, or if a model below has them as its base.
+    It has to if compressed weights there could win over it or mix with it, or if a model nearby has them as its base.
     """
     if conversion.compressed_files(destination) or staging.is_pending(destination):
         return True
     weights = discovery.weight_files(destination) if destination.is_dir() else []
     if not weights:
         return False
-    below = Dependents([destination], bases.opener(), SHALLOW_DEPTH)
-    return any(use.kind is UseKind.BASE for name in weights for use in below.of(destination / name))
+    root = _whole_model_folder(destination)
+    depth = SHALLOW_DEPTH if root == destination else SHALLOW_DEPTH + 1  # a pipeline's weights lie one level down
+    nearby = Dependents([root], bases.opener(), depth)
+    return any(use.kind is UseKind.BASE for name in weights for use in nearby.of(destination / name))
 
 
 def safeguard_of(settings: SaveSettings, destination: Path, base: bases.ChosenBase | None) -> Safeguard:
     """Return the check that a save destroys neither a base model nor another model at `destination`."""
     opener = bases.opener(arguments=settings.access)
-    return Safeguard(opener, destination, base_files=settings.base_files, bases=base.sets if base else ())
+    others = _whole_model_folder(destination)
+    return Safeguard(opener, others, base_files=settings.base_files, bases=base.sets if base else ())
 
 
 def replaced_files(destination: Path, family: str) -> list[Path]:
@@ -159,6 +162,12 @@ def begin_push(
     message = options.get("commit_message") or f"Upload {'model' if 'Model' in class_name else class_name}"
     options = options | {"commit_message": message}
     return Push(api=api, **options)
+
+
+def _whole_model_folder(destination: Path) -> Path:
+    """Return the pipeline's folder if `destination` is that of one of its components, and otherwise `destination`."""
+    parent = Path(os.path.abspath(destination)).parent
+    return parent if discovery.is_pipeline(parent) else destination
 
 
 def _choose_base(settings: SaveSettings, destination: Path, family: str) -> bases.ChosenBase | None:

@@ -92,16 +92,17 @@ def test_there_and_back(kind, request):
     assert state(root) == before
 
 
+@pytest.mark.parametrize("stride", [11, pytest.param(1, marks=pytest.mark.sweep)])
 @pytest.mark.parametrize("recipe", [Recipe(), None], ids=["compress", "decompress"])
 @pytest.mark.parametrize("kind", ["models", "cache"])
-def test_a_kill_at_any_step(kind, recipe, request, tmp_path):
+def test_a_kill_at_any_step(kind, recipe, stride, request, tmp_path):
     def convert(root, to=recipe):
         assert not any(outcome.failures for outcome in Conversion(Location(str(root)), to))
 
     start = request.getfixturevalue(kind)
     convert(start, None if recipe else Recipe())
     convert(finished := shutil.copytree(start, tmp_path / "finished", symlinks=True))
-    for step in itertools.count(0, 5):
+    for step in itertools.count(0, stride):
         root = shutil.copytree(start, tmp_path / str(step), symlinks=True)
         if not killed_at(step, lambda root=root: convert(root)):
             break

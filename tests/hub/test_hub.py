@@ -1,11 +1,12 @@
 """Pushing and pulling with the real client, against a loopback Hub."""
 
 import pytest
-from huggingface_hub import ModelCard
+from huggingface_hub import ModelCard, constants
 from transformers import AutoModelForCausalLM as Auto
 
 import ptwm_hf
-from tests.support.files import contents, run_code, run_python, split
+from tests.support.commands import command
+from tests.support.files import contents, split
 from tests.support.models import build, same_weights
 
 CARD = b"---\nlicense: mit\ntags:\n- mine\n---\n# My model\n\nMy own words: \\1 {x}.\n"
@@ -22,7 +23,7 @@ def test_a_push_is_one_commit_that_removes_only_what_it_supersedes(hub, saved, t
         model.save_pretrained(tmp_path / "out", push_to_hub=True, repo_id="me/model", max_shard_size="60KB")
     else:
         source = saved(compress=False, max_shard_size="60KB")
-        run_python("-m", "ptwm_hf", "compress", source, tmp_path / "out", "--push-to-hub", "me/model")
+        command("compress", source, tmp_path / "out", "--push-to-hub", "me/model")
     files = hub.files("me/model")
     assert len(hub.history) == 1 and set(files) == {*contents(saved(max_shard_size="60KB")), *OTHERS}
     assert all(files[name] == data for name, data in OTHERS.items() if name != "README.md")
@@ -47,21 +48,17 @@ def test_pushing_again_compressed_and_plain(hub):
     assert not any(b"ptwm" in data for data in files.values())
 
 
-def test_a_branch_and_then_offline(hub, saved):
+def test_a_branch_and_then_offline(hub, saved, monkeypatch):
     model = Auto.from_pretrained(saved(), quantization_config=ptwm_hf.PtwmConfig(keep_compressed=True))
     model.push_to_hub("me/model", revision="small")
     assert (
         hub.files("me/model") == {}
         and "ptwm_hf_format" in split(hub.files("me/model", "small")["model.safetensors"])[0]["__metadata__"]
     )
-    total = Auto.from_pretrained("me/model", revision="small").lm_head.weight.double().sum().item()
+    assert same_weights(Auto.from_pretrained("me/model", revision="small"), build())
     hub.branches.clear()
-    code = """
-        import ptwm_hf, transformers
-        model = transformers.AutoModelForCausalLM.from_pretrained("me/model", revision="small")
-        print(model.lm_head.weight.double().sum().item())
-    """
-    assert float(run_code(code, env={"HF_HUB_OFFLINE": "1"}).stdout) == total == build().lm_head.weight.double().sum()
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    assert same_weights(Auto.from_pretrained("me/model", revision="small"), build())
 
 
 def test_a_failed_upload_leaves_the_repo(hub, saved):

@@ -20,7 +20,7 @@ from ptwm_hf.hub import bases
 from ptwm_hf.integrations.diffusers import loading, saving
 from ptwm_hf.integrations.loading import as_config
 from ptwm_hf.integrations.patches import LOADING, PIPELINES, require
-from ptwm_hf.integrations.saving import replaced_files, safeguard_of
+from ptwm_hf.integrations.saving import needs_staging, replaced_files, safeguard_of
 from ptwm_hf.integrations.state import COMPRESS, setting
 from ptwm_hf.save_settings import SaveSettings, family_of, saves_compressed
 
@@ -165,9 +165,13 @@ def _check_components(
         if not isinstance(component, torch.nn.Module):
             continue
         model = getattr(component, "_orig_mod", component)  # inside a compiled one
-        if not hasattr(model, "config") or (compress is None and not saves_compressed(model)):
+        if not hasattr(model, "config"):
             continue
-        settings, folder = SaveSettings.of(model, compress), destination / name
+        folder = destination / name
+        has_settings = compress is not None or saves_compressed(model)
+        if not has_settings and not (saving.uses_safetensors(arguments) and needs_staging(folder)):
+            continue
+        settings = SaveSettings.of(model, compress)
         base = None
         if settings.recipe and settings.base_model:
             opener = bases.opener(arguments=settings.access)

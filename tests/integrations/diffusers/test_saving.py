@@ -145,6 +145,21 @@ def test_a_pipeline_as_a_difference_from_its_base(pipelines, tmp_path):
     assert same(image(load(tmp_path, quantization_config=KEEP)), image(pipeline))
 
 
+@pytest.mark.parametrize("place", ["tuned", "runs/tuned"])
+def test_no_save_replaces_the_base_of_a_pipeline_below(pipelines, tmp_path, place):
+    base = shutil.copytree(pipelines("sd")[0], tmp_path / "base")
+    load(base).save_pretrained(base / place, compress=PtwmConfig(base_model=base))
+    before, other = contents(base), build("sd")
+    for saved, folder in ((other, base), (other.unet, base / "unet"), (other.text_encoder, base / "text_encoder")):
+        for compress in (None, True):
+            with pytest.raises(ptwm_hf.PtwmError, match="base model"):
+                saved.save_pretrained(folder, compress=compress)
+            assert contents(base) == before
+    shutil.rmtree(base / place)
+    other.save_pretrained(base)
+    assert formats(base) == {False}
+
+
 @pytest.mark.parametrize("how", ["push_to_hub", "save_pretrained"])
 def test_pushing_a_pipeline(pipelines, hub, tmp_path, how):
     plain, _, expected = pipelines("flux")
