@@ -10,7 +10,7 @@ from torch._ops import HigherOrderOperator, OpOverload
 from torch.utils._pytree import tree_map_only
 
 from ptwm_hf.tensor.dispatch import aten
-from ptwm_hf.tensor.refusals import needs_plain
+from ptwm_hf.tensor.storage import needs_plain
 from ptwm_hf.tensor.view import KeptView, is_kept
 
 _FIRST_KEY = torch._C.DispatchKey.PythonTLSSnapshot
@@ -22,9 +22,9 @@ _BY_KIND_OF_TENSOR = (
 
 
 def _may_assign(keys: torch._C.DispatchKeySet, tensor: torch.Tensor, values: torch.Tensor) -> bool:
-    """torch asks this before `tensor.data = values`, which takes the memory of `values`. So it is given some."""
+    """Give a kept `values` real memory. torch calls this before `tensor.data = values`, which takes that memory."""
     if is_kept(values) and not is_kept(tensor):
-        if values.store.is_traced or values.store.has_peers():
+        if values.store.is_traced or values.store.is_seen_by_other_processes():
             raise needs_plain("Sharing a weight's memory with an ordinary tensor (assign its .clone() instead)")
         torch._functionalize_unsafe_set(values, values.borrowed())
     return _MAY_ASSIGN.redispatch(keys.remove(_FIRST_KEY), tensor, values)
@@ -44,7 +44,7 @@ def _on_copies(operator: HigherOrderOperator, *args: object, **kwargs: object) -
 
 
 def serve_control_flow(kind: type[KeptView]) -> None:
-    """torch.cond and its like need a rule for each subclass."""
+    """Let torch.cond and its like run on decoded copies. They need a rule for each subclass."""
     for name in ("cond", "while_loop", "scan", "map_impl", "flex_attention"):
         if operator := getattr(torch.ops.higher_order, name, None):
             operator.py_impl(kind)(functools.partial(_on_copies, operator))

@@ -17,10 +17,10 @@ import xxhash
 with atheris.instrument_imports(include=["ptwm_hf"]):
     import ptwm_hf
     from ptwm_hf.checkpoint import guard
-    from ptwm_hf.checkpoint.index import Index
-    from ptwm_hf.checkpoint.weight_sets import Opener
-    from ptwm_hf.codec import levels, one_call
+    from ptwm_hf.checkpoint.weight_sets import Index, Opener
+    from ptwm_hf.codec import levels
     from ptwm_hf.codec.native.engine import Engine
+    from ptwm_hf.codec.tensors import decode_in_one_call
     from ptwm_hf.container import writer
     from ptwm_hf.container.source import MemorySource
     from ptwm_hf.layouts import choice
@@ -40,7 +40,7 @@ def blob(data):
     data = t.resealed(np.frombuffer(data, np.uint8).copy())
     parsed = t.parse(data, BASE, ENGINE)
     if parsed.size <= MOST:
-        one_call.decode(data.ctypes.data, len(data), ENGINE)
+        decode_in_one_call(data.ctypes.data, len(data), ENGINE)
     out = np.empty(min(parsed.size, MOST), np.uint8)
     parsed.read(0, len(out), out.ctypes.data, ENGINE)
     if parsed.is_lossy and parsed.size <= MOST:  # kept, it has to give the same values
@@ -84,7 +84,7 @@ def test_one(data):
 
 
 def seeds(folder):
-    yield from ((blob, t.encode(*specimen).tobytes()) for specimen in t.specimens(24).values())
+    yield from ((blob, t.encode(*sample).tobytes()) for sample in t.specimens(24).values())
     ptwm_hf.save_file({"w": t.weights(4, 90), "b": t.weights(2)}, folder / "plain", {"format": "pt"})
     ptwm_hf.decompress_checkpoint(folder / "plain", folder / "back")
     ptwm_hf.compress_checkpoint(folder / "back", folder / "small", ptwm_hf.PtwmConfig(lossy="rowwise"))

@@ -10,18 +10,18 @@ from ptwm_hf.codec.nodes.node import windows
 from ptwm_hf.codec.tensors import CPU
 from ptwm_hf.layouts.device import upload
 from ptwm_hf.layouts.device.layout import join_sections
+from ptwm_hf.layouts.device.rows import GROUP, Stack
 from ptwm_hf.layouts.level_rows.format import (
     BLOCK,
     FIELDS,
     NARROWEST,
     WIDTHS,
     Block,
-    Counts,
-    Kind,
+    Sizes,
+    Variant,
     column_bits,
     outlier_words,
 )
-from ptwm_hf.layouts.rows.stack import GROUP, Stack
 
 WINDOW = 1 << 21  # levels worked on at once
 _SORTED_TOGETHER = 1 << 15  # rows, so that an offset among them takes 16 bits
@@ -44,7 +44,7 @@ class Packer:
         self._outlier_counts: list[torch.Tensor] = []
         self._outliers: list[torch.Tensor] = []
 
-    def pack(self, bands: Iterable[Band]) -> tuple[torch.Tensor, Kind, Counts]:
+    def pack(self, bands: Iterable[Band]) -> tuple[torch.Tensor, Variant, Sizes]:
         for band in bands:
             columns = _factors(band.column_steps, band.column_centres)
             self._column_factors.append(torch.constant_pad_nd(columns, (0, self._stack.padding)))
@@ -55,7 +55,7 @@ class Packer:
         return self._finish()
 
     def _add(self, band: Band) -> None:
-        """Rows of one band and one matrix."""
+        """Add rows of one band and one matrix."""
         integers = upload.copy_to(band.integers.contiguous(), self._device)
         self._narrowest = self._narrowest or _best_narrowest(integers)
         order, widths = _order_and_widths(integers, self._narrowest)
@@ -74,7 +74,7 @@ class Packer:
         half = 1 << (width - 1)
         is_outlier = (integers < -half) | (integers >= half)
         rows, columns = is_outlier.nonzero().unbind(1)
-        self._outliers.append(integers[rows, columns].long() << column_bits(self._stack) | columns)
+        self._outliers.append((integers[rows, columns].long() << column_bits(self._stack)) | columns)
         self._outlier_counts.append(is_outlier.sum(1))
         fields = (integers.masked_fill(is_outlier, 0) + half).view(len(integers), FIELDS, -1)
         words = fields.new_zeros(len(integers), width, fields.shape[2])
@@ -85,7 +85,7 @@ class Packer:
                 words[:, plane + 1] |= fields[:, number] >> (16 - offset)
         self._words.append(words.short())
 
-    def _finish(self) -> tuple[torch.Tensor, Kind, Counts]:
+    def _finish(self) -> tuple[torch.Tensor, Variant, Sizes]:
         assert self._narrowest
         matrix_blocks, spare = max(map(len, self._blocks)), Block(0, 0, self._narrowest, 0, 0, 0)
         blocks = [own + [spare._replace(band=own[0].band)] * (matrix_blocks - len(own)) for own in self._blocks]
@@ -104,7 +104,7 @@ class Packer:
         data = join_sections([self._words, [join_sections([[part] for part in small]).to(self._device)], [outliers]])
         load = 8 if self._stack.groups * GROUP % (8 * FIELDS) == 0 else 2
         sizes = self._planes, matrix_blocks, len(self._column_factors), int(counts.sum()), int(counts.max()), entry_bits
-        return data, Kind(self._dtype, self._narrowest, factors, load), Counts(*sizes)
+        return data, Variant(self._dtype, self._narrowest, factors, load), Sizes(*sizes)
 
 
 def _factors(steps: torch.Tensor, centres: torch.Tensor | None) -> torch.Tensor:
@@ -112,17 +112,17 @@ def _factors(steps: torch.Tensor, centres: torch.Tensor | None) -> torch.Tensor:
 
 
 def _end_to_end(entries: torch.Tensor, fewest_bits: int) -> tuple[torch.Tensor, int]:
-    """Words that hold the signed `entries` without gaps, and the bits of each."""
+    """Return words that hold the signed `entries` without gaps, and the bits of each entry."""
     largest = int((entries ^ (entries >> 63)).max()) if len(entries) else 0
     bits = max(largest.bit_length(), fewest_bits) + 1
     first_bits, entries = bits * torch.arange(len(entries), device=entries.device), entries & ((1 << bits) - 1)
     words, places, shifts = entries.new_zeros(outlier_words(len(entries), bits)), first_bits // 64, first_bits % 64
     words.index_add_(0, places, entries << shifts)  # no two have a bit in common
-    return words.index_add_(0, places + 1, entries >> 1 >> (63 - shifts)), bits
+    return words.index_add_(0, places + 1, (entries >> 1) >> (63 - shifts)), bits
 
 
 def _costs(integers: torch.Tensor, widths: range) -> torch.Tensor:
-    """The bits that each row would take with each of the widths, as [row, width] on the CPU."""
+    """Return the bits that each row would take with each of the widths, as [row, width] on the CPU."""
     parts = []
     for rows in integers.split(max(WINDOW // integers.shape[1], 1)):
         sizes = rows ^ (rows >> 31)
@@ -131,14 +131,14 @@ def _costs(integers: torch.Tensor, widths: range) -> torch.Tensor:
 
 
 def _best_narrowest(integers: torch.Tensor) -> int:
-    """The first of the range of widths that suits these rows. Each takes kernels of its own, so it must pay."""
+    """Choose the first of the range of widths for these rows. Each range takes kernels of its own, so it must pay."""
     costs = _costs(integers[:: -(-len(integers) // _SURVEYED)], range(1, NARROWEST[-1] + WIDTHS))
     totals = {first: int(costs[:, first - 1 : first - 1 + WIDTHS].amin(1).sum()) for first in NARROWEST}
     return next(first for first, total in totals.items() if total <= 1.02 * min(totals.values()))
 
 
 def _order_and_widths(integers: torch.Tensor, narrowest: int) -> tuple[torch.Tensor, list[int]]:
-    """The rows sorted by their best width and then by their outliers, and the best width for each block of those."""
+    """Sort the rows by their best width and then by their outliers, and choose a width for each block of them."""
     costs = _costs(integers, range(narrowest, narrowest + WIDTHS))
     least, best = costs.min(1)
     order = (best * (int(least.max()) + 1) + least).argsort(stable=True)
@@ -147,7 +147,7 @@ def _order_and_widths(integers: torch.Tensor, narrowest: int) -> tuple[torch.Ten
 
 
 def _runs(order: torch.Tensor, widths: list[int], most: int) -> Iterator[tuple[int, torch.Tensor]]:
-    """Each width in turn, with at `most` so many of the rows that have it."""
+    """Yield each width in turn, with at `most` so many of the rows that have it."""
     first = 0
     for width, blocks in itertools.groupby(widths):
         last = first + BLOCK * len(list(blocks))
