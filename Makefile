@@ -86,7 +86,7 @@ VLLM := vllm==0.36.0 apache-tvm-ffi==0.1.11 runai-model-streamer==0.18.0 xgramma
 VLLM_IMPORTS := aiohttp cachetools cbor2 cloudpickle einops humanize 'llguidance<1.8' msgspec pillow prometheus_client \
   py-cpuinfo pybase64 pydantic pyzmq requests scipy sentencepiece tiktoken uvloop
 TESTS_minimum := tests
-TESTS_vllm := tests/integrations/test_vllm.py
+TESTS_vllm := tests/integrations/vllm
 
 .venv-compat/%/ready: pyproject.toml
 	$(call new_venv,$(if $(filter ptwm,$*),$(PYTHON312),$(PYTHON)),$(@D),$(TORCH))

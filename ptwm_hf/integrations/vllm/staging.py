@@ -1,0 +1,263 @@
+"""Packs each weight as soon as vLLM has loaded all of it. Nothing here imports vLLM.
+
+A model's own code cuts, joins, reorders and casts a checkpoint's tensors, and only it knows how. So it loads plain
+values as always, but into host pages that cost nothing until they are written. We watch its copies, to learn when a
+weight is complete, and which rows of a calibrated tensor went where. The packed weight is then compared with what
+was loaded, bit for bit. So a wrong guess about levels costs memory, and never changes a value.
+"""
+
+import functools
+import math
+import mmap
+from collections.abc import Callable, Collection, Iterable, Iterator
+from typing import Any, NamedTuple
+
+import torch
+import xxhash
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from ptwm_hf.codec.levels import Band, Levels
+from ptwm_hf.codec.native import heap
+from ptwm_hf.codec.nodes.node import windows
+from ptwm_hf.codec.tensors import SAME_SIZE_INTEGER
+from ptwm_hf.errors import PtwmError, printable
+from ptwm_hf.integrations.vllm.weights import PackedParameter, PackedWeight
+from ptwm_hf.layouts.base import Layout, Role
+from ptwm_hf.layouts.plain import PlainLayout
+from ptwm_hf.layouts.source import Source
+from ptwm_hf.layouts.tiered.layout import TieredLayout
+
+_TARGET = "ptwm_hf_target"  # the attribute of a staged parameter
+_COMPARED = 1 << 22  # elements at a time
+
+
+class Target(NamedTuple):
+    """Where a staged weight is to go."""
+
+    device: torch.device
+    is_embedding: bool  # or a head. Models load those twice, read them and scale them, so they are packed last
+
+
+def stage(weight: torch.nn.Parameter, is_embedding: bool = False) -> None:
+    """Give a new, uninitialised parameter untouched pages of the host in place of its memory."""
+    if weight.numel() and not weight.is_meta:
+        setattr(weight, _TARGET, Target(weight.device, is_embedding))
+        pages = mmap.mmap(-1, weight.nbytes, access=mmap.ACCESS_COPY)
+        weight.data = torch.frombuffer(pages, dtype=weight.dtype).view(weight.shape)
+
+
+def is_staged(weight: torch.Tensor) -> bool:
+    return _TARGET in vars(weight)
+
+
+def unstage(weight: torch.nn.Parameter) -> None:
+    """Make a staged parameter an ordinary one on its device."""
+    weight.data = weight.data.to(vars(weight).pop(_TARGET).device)
+
+
+class Rows(NamedTuple):
+    """Some rows of a calibrated tensor's band, or of that band's transpose."""
+
+    levels: Levels
+    band: int
+    is_transposed: bool
+    columns: slice
+    numbers: list[int]
+
+    def cut_from(self, band: Band) -> Band:
+        band, rows, columns = band.transposed() if self.is_transposed else band, self.numbers, self.columns
+        cut = Band(band.integers[:, columns][rows], band.row_steps[rows], band.column_steps[columns])
+        if band.row_centres is None or band.column_centres is None:
+            return cut
+        return cut._replace(row_centres=band.row_centres[rows], column_centres=band.column_centres[columns])
+
+
+class Calibrated:
+    """A calibrated tensor of the checkpoint. It recognises its rows by their bits, in whatever order they come."""
+
+    def __init__(self, values: torch.Tensor, levels: Levels) -> None:
+        self._values, self._levels = values, levels
+        self._indexes: dict[tuple[int, torch.dtype, bool], dict[int, tuple[Rows, dict[int, int]]]] = {}
+
+    def find(self, rows: torch.Tensor) -> list[Rows] | None:
+        """Where the rows of this matrix come from, in their order. None unless all are known."""
+        keys = _row_keys(rows)
+        for is_transposed in (False, True):
+            index = self._index(rows.shape[1], rows.dtype, is_transposed)
+            if not all(key in index for key in keys):
+                continue
+            found: list[Rows] = []
+            number_of: dict[int, int] = {}
+            for key in keys:
+                if key not in number_of:  # a row of zeros is in many bands, so stay with the present one if we can
+                    place, number_of = index[key]
+                    found.append(place._replace(numbers=[]))
+                found[-1].numbers.append(number_of[key])
+            return found
+        return None
+
+    def _index(self, width: int, dtype: torch.dtype, is_transposed: bool) -> dict[int, tuple[Rows, dict[int, int]]]:
+        """For the key of each row of that width: its band and columns, and the number of each key's row there."""
+        if (kind := (width, dtype, is_transposed)) not in self._indexes:
+            index = self._indexes[kind] = {}
+            for band, values in enumerate(self._values.view(-1, self._levels.columns).split(self._levels.heights)):
+                matrix = values.t() if is_transposed else values
+                for first in range(0, matrix.shape[1] - width + 1, width):  # each rank's columns
+                    place = Rows(self._levels, band, is_transposed, slice(first, first + width), [])
+                    keys = _row_keys(matrix[:, place.columns].to(dtype))
+                    index |= dict.fromkeys(keys, (place, {key: number for number, key in enumerate(keys)}))
+        return self._indexes[kind]
+
+
+class Arrival:
+    """What has been copied into one staged weight so far."""
+
+    def __init__(self, name: str, weight: torch.nn.Parameter) -> None:
+        self.name, self.weight, self.target = name, weight, getattr(weight, _TARGET)
+        self.width = weight.shape[-1]
+        self.is_written = torch.zeros(weight.numel() // self.width, dtype=torch.bool, device="cpu")
+        self.origins: dict[int, Rows] = {}  # by their first row here
+        self.is_calibrated = False
+
+    def note_copy(self, target: torch.Tensor, values: torch.Tensor, source: Calibrated | None) -> None:
+        if target.dim() > 2:
+            for matrix, its_values in zip(target, values, strict=True):
+                self.note_copy(matrix, its_values, source)
+            return
+        self.is_calibrated |= bool(source)
+        first, offset = divmod(int(target.storage_offset()), self.width)
+        if offset or target.shape[1:] != (self.width,) or not target.is_contiguous():
+            return
+        self.is_written[first : first + len(target)] = True
+        for rows in (source and source.find(values.cpu())) or ():
+            self.origins[first] = rows
+            first += len(rows.numbers)
+
+    def levels(self) -> Levels | None:
+        """The levels that the weight should have, if its rows all come from levels or are padding."""
+        values, first = self.weight.data.view(-1, self.width), 0
+        parts: list[Rows | int] = []  # a number stands for so many rows of zeros
+        for start, rows in sorted(self.origins.items()):
+            if start < first or values[first:start].any():
+                return None
+            parts += [start - first, rows] if start > first else [rows]
+            first = start + len(rows.numbers)
+        dtypes = {rows.levels.dtype for rows in self.origins.values()}
+        if len(dtypes) != 1 or values[first:].any():
+            return None
+        parts += [len(values) - first] if first < len(values) else []
+        read_band = functools.lru_cache(maxsize=1)(lambda read, number: read(number))
+
+        def band(number: int) -> Band:
+            if isinstance(part := parts[number], Rows):
+                return part.cut_from(read_band(part.levels.band, part.band))
+            return Band(torch.zeros(part, self.width, dtype=torch.int32), torch.ones(part), torch.ones(self.width))
+
+        # Levels are defined in float32, so from there they give any dtype. A 16-bit one must be passed through.
+        dtype = self.weight.dtype if dtypes == {torch.float32} else dtypes.pop()
+        heights = tuple(len(part.numbers) if isinstance(part, Rows) else part for part in parts)
+        return Levels(dtype, tuple(self.weight.shape), self.width, heights, band)
+
+
+class Packer(TorchDispatchMode):
+    """Packs a model's staged weights. The model loads inside it, from `watch`, and `finish` comes last."""
+
+    def __init__(self, model: torch.nn.Module, is_packing: Callable[[torch.nn.Module], bool]) -> None:
+        """Only layers that `is_packing` compute with a packed weight, so one that is tied to another stays plain."""
+        super().__init__()
+        for module in model.modules():
+            for weight in filter(is_staged, module.parameters(recurse=False)):
+                if not is_packing(module) or weight.dim() < 2 or not weight.is_contiguous():
+                    unstage(weight)
+        staged = [Arrival(name, weight) for name, weight in model.named_parameters() if is_staged(weight)]
+        self._arriving = {_address(arrival.weight): arrival for arrival in staged}
+        self._touched: set[int] = set()
+        self._source: Calibrated | None = None
+        self.packed: list[PackedWeight] = []
+        self.without_levels: list[str] = []  # calibrated weights that are held as their exact values
+
+    def __torch_dispatch__(
+        self, func: Callable[..., Any], types: Collection[type], args: tuple[Any, ...] = (), kwargs: Any = None
+    ) -> Any:
+        result = func(*args, **(kwargs or {}))
+        if func is torch.ops.aten.copy_.default and (address := _address(args[0])) in self._arriving:
+            self._arriving[address].note_copy(args[0], args[1].expand_as(args[0]), self._source)
+            self._touched.add(address)
+        return result
+
+    def watch(
+        self, tensors: Iterable[tuple[str, torch.Tensor]], levels_of: Callable[[str], Levels | None]
+    ) -> Iterator[tuple[str, torch.Tensor]]:
+        """Pass on a checkpoint's tensors. Before each is read, pack the weights that are complete."""
+        for name, tensor in tensors:
+            self._source = Calibrated(tensor, levels) if (levels := levels_of(name)) else None
+            yield name, tensor
+            self._source = None
+            del tensor
+            while self._touched:
+                arrival = self._arriving[address := self._touched.pop()]
+                if arrival.is_written.all() and not arrival.target.is_embedding:
+                    self._pack(self._arriving.pop(address))
+
+    def finish(self) -> None:
+        """Pack what is left: embeddings, padded weights, and those whose loading we could not follow."""
+        while self._arriving:
+            arrival = self._arriving.popitem()[1]
+            if not arrival.is_written.any() and not arrival.weight.data.any():
+                raise PtwmError(f"the checkpoint has no values for {printable(arrival.name)}")
+            self._pack(arrival)
+        heap.trim()
+
+    def _pack(self, arrival: Arrival) -> None:
+        weight, default_dtype = arrival.weight, torch.get_default_dtype()
+        torch.set_default_dtype(torch.float32)  # vLLM loads with the model's
+        try:
+            packed = _pack(weight.data, arrival.levels(), arrival.target.device)
+            if not packed:
+                raise PtwmError(f"{printable(arrival.name)} differs once it is packed; serve without --quantization")
+            if arrival.target.device.type != "cpu":
+                packed.check_kernels(arrival.target.is_embedding)
+        finally:
+            torch.set_default_dtype(default_dtype)
+        if arrival.is_calibrated and not packed.layout.levels():
+            self.without_levels.append(arrival.name)
+        self.packed.append(packed)
+        delattr(weight, _TARGET)
+        PackedParameter.convert(weight, arrival.name, packed)
+
+
+class _WithLevels(PlainLayout):
+    """Plain values whose levels are known."""
+
+    known: Levels
+
+    def levels(self) -> Levels:
+        return self.known
+
+
+def _pack(values: torch.Tensor, levels: Levels | None, device: torch.device) -> PackedWeight | None:
+    """`values` as `device` holds them, as `levels` if those give their very bits. None if no layout does."""
+    if levels:
+        source = _WithLevels.of(values.to(levels.dtype))
+        source.known = levels
+        if _holds(layout := Source(source, device).layout(Role(fused=True)), values):
+            return PackedWeight(layout, values.dtype)
+    plain = TieredLayout.encode(values) if device.type == "cpu" else PlainLayout.of(values)
+    layout = Source(plain, device).layout(Role(fused=True))
+    return PackedWeight(layout, values.dtype) if _holds(layout, values) else None
+
+
+def _holds(layout: Layout, values: torch.Tensor) -> bool:
+    bits, step = SAME_SIZE_INTEGER[values.itemsize], math.ceil(_COMPARED / values.shape[-1]) * values.shape[-1]
+    return all(
+        torch.equal(layout.decode(start, stop).to(values.dtype).view(bits).cpu(), values.view(-1)[start:stop].view(bits))
+        for start, stop in windows(0, values.numel(), step)
+    )
+
+
+def _row_keys(matrix: torch.Tensor) -> list[int]:
+    return list(map(xxhash.xxh3_64_intdigest, matrix.contiguous().view(torch.uint8).numpy()))
+
+
+def _address(tensor: torch.Tensor) -> int:
+    return tensor.untyped_storage().data_ptr()

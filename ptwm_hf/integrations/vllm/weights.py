@@ -1,0 +1,200 @@
+"""A packed weight, the parameter that stands for it in a layer, and the operators that compute with it.
+
+Nothing here imports vLLM. The operators take a small tensor, whose address says which weight is meant. So a compiled
+graph holds nothing that depends on a checkpoint's values, and vLLM's cache of such graphs cannot go stale.
+"""
+
+import math
+import weakref
+from collections.abc import Callable
+from typing import Any, NoReturn
+
+import torch
+import torch.nn.functional as F
+
+from ptwm_hf.errors import PtwmError, printable
+from ptwm_hf.layouts.base import Decoder, Layout, Matrix, Product, Table, empty
+
+_MOST_FUSED = 64  # tokens; no layout has a kernel for more
+_CPU_BAND, _DEVICE_BAND = 8 << 20, 256 << 20  # bytes of a weight that are decoded at once
+_by_handle: weakref.WeakValueDictionary[int, "PackedWeight"] = weakref.WeakValueDictionary()
+
+
+class PackedWeight:
+    """A matrix of [outputs, inputs], or a stack of such, as a layout. Its values are the layout's, cast to `dtype`."""
+
+    def __init__(self, layout: Layout, dtype: torch.dtype) -> None:
+        self.layout, self.dtype = layout, dtype
+        self.experts, (self.outputs, self.inputs) = math.prod(layout.shape[:-2]), layout.shape[-2:]
+        self.handle = torch.zeros(64, dtype=dtype, device=layout.device)  # a compiler would copy a tiny constant
+        self._products: dict[tuple[int, int], Product | None] = {}  # by expert and number of tokens
+        self._routed: dict[int, Product | None] = {}
+        self._bands: dict[int, list[tuple[slice, Decoder]]] = {}  # by expert
+        _by_handle[self.handle.data_ptr()] = self
+
+    @staticmethod
+    def of(handle: torch.Tensor) -> "PackedWeight":
+        return _by_handle[handle.data_ptr()]
+
+    def check_kernels(self, is_embedding: bool) -> None:
+        """Bind every kernel that a call may need. Binding runs its self-check, which a CUDA graph could not hold."""
+        self._bands_of(0)
+        if len(self.layout.shape) == 3:
+            self.routed_product(1)
+            return
+        for tokens in range(1, _MOST_FUSED + 1):
+            self._product(0, tokens)
+        if is_embedding:
+            self.lookup(torch.zeros(1, dtype=torch.int64, device=self.layout.device))
+
+    def linear(self, x: torch.Tensor, bias: torch.Tensor | None = None, expert: int = 0) -> torch.Tensor:
+        """`F.linear` with this weight, up to the order of sums."""
+        tokens = x.flatten(0, -2) if x.dim() > 1 else x[None]
+        out = None
+        if self._suits_kernels(tokens, bias) and (product := self._product(expert, len(tokens))):
+            out = product(tokens.contiguous(), None if bias is None else bias.contiguous())
+        if out is None:
+            out = self._decode_and_multiply(tokens, bias, expert)
+        return out.view(*x.shape[:-1], self.outputs)
+
+    def lookup(self, indices: torch.Tensor) -> torch.Tensor:
+        """`F.embedding` with this weight."""
+        if not indices.numel():
+            return self.handle.new_empty(*indices.shape, self.inputs)
+        rows = self.layout.gather(Table(0, self.outputs, self.inputs), indices.reshape(-1))
+        return rows.to(self.dtype).view(*indices.shape, self.inputs)
+
+    def routed_product(self, tokens: int) -> Product | None:
+        """The fused product that takes each token's expert in place of a bias, if a kernel serves so many tokens."""
+        if tokens not in self._routed:
+            is_cast = self.layout.dtype != self.dtype
+            self._routed[tokens] = None if is_cast else self.layout.bind_routed(self._matrix(0), self.experts, tokens)
+        return self._routed[tokens]
+
+    def decoded(self) -> torch.Tensor:
+        return self.layout.decode(0, self.layout.numel).view(self.layout.shape).to(self.dtype)
+
+    def _suits_kernels(self, tokens: torch.Tensor, bias: torch.Tensor | None) -> bool:
+        """Kernels take raw addresses, so anything unusual is left to torch, which has the errors for it."""
+        kind = self.layout.dtype, self.layout.device
+        if bias is not None and (bias.dtype, bias.device, bias.shape) != (*kind, (self.outputs,)):
+            return False
+        is_like_weight = (tokens.dtype, tokens.device, tokens.shape[1]) == (*kind, self.inputs)
+        return is_like_weight and tokens.dtype == self.dtype and 0 < len(tokens) <= _MOST_FUSED
+
+    def _product(self, expert: int, tokens: int) -> Product | None:
+        if (key := (expert, tokens)) not in self._products:
+            self._products[key] = self.layout.bind_linear(self._matrix(expert), (tokens,))
+        return self._products[key]
+
+    def _decode_and_multiply(self, tokens: torch.Tensor, bias: torch.Tensor | None, expert: int) -> torch.Tensor:
+        """The scratch memory is torch's own, and is freed at once, so vLLM's profiling run counts it."""
+        bands, layout = self._bands_of(expert), self.layout
+        scratch = empty(bands[0][0].stop * self.inputs, layout.dtype, layout.device).view(-1, self.inputs)
+
+        def multiply(rows: slice, decode: Decoder) -> torch.Tensor:
+            decode(values := scratch[: rows.stop - rows.start])
+            return F.linear(tokens, values.to(self.dtype), None if bias is None else bias[rows])
+
+        if len(bands) == 1:
+            return multiply(*bands[0])
+        out = tokens.new_empty(len(tokens), self.outputs)
+        for rows, decode in bands:
+            out[:, rows] = multiply(rows, decode)
+        return out
+
+    def _bands_of(self, expert: int) -> list[tuple[slice, Decoder]]:
+        if expert not in self._bands:
+            size = _CPU_BAND if self.layout.device.type == "cpu" else _DEVICE_BAND
+            height = max(size // (self.inputs * self.layout.dtype.itemsize) // 64, 1) * 64
+            bands = [slice(first, min(first + height, self.outputs)) for first in range(0, self.outputs, height)]
+            start = self._matrix(expert).start
+            self._bands[expert] = [
+                (rows, self.layout.bind_decode(start + rows.start * self.inputs, start + rows.stop * self.inputs))
+                for rows in bands
+            ]
+        return self._bands[expert]
+
+    def _matrix(self, expert: int) -> Matrix:
+        return Matrix(expert * self.outputs * self.inputs, self.inputs, self.outputs, transposed=True)
+
+
+class PackedParameter(torch.nn.Parameter):
+    """What a layer has as its `weight` once that is packed. It tells its dtype and device, and refuses other uses.
+
+    It has no columns, so even a kernel that goes past these checks finds no values to mistake for the weight's.
+    """
+
+    packed: PackedWeight
+    handle: torch.Tensor
+    full_name: str
+
+    @classmethod
+    def convert(cls, weight: torch.nn.Parameter, name: str, packed: PackedWeight) -> None:
+        """Change `weight` in place, which reaches every layer that is tied to it."""
+        weight.data = packed.handle.new_empty(*weight.shape[:-1], 0)
+        weight.__class__ = cls
+        vars(weight).update(packed=packed, handle=packed.handle, full_name=name, weight_loader=cls.refuse_loading)
+
+    def refuse_loading(self, *args: object, **kwargs: object) -> NoReturn:
+        raise reload_error(self.full_name)
+
+    @classmethod
+    def __torch_function__(
+        cls, func: Callable[..., Any], types: object, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        name, kwargs = getattr(func, "__name__", ""), kwargs or {}
+        if name in _DESCRIBING or name.startswith(("is_", "_is_", "new_")):
+            with torch._C.DisableTorchFunctionSubclass():
+                result = func(*args, **kwargs)
+            if name != "__get__" or not isinstance(result, torch.Tensor):  # `.data` and `.T` are attributes too
+                return result
+        leaves = torch.utils._pytree.tree_leaves((args, kwargs))
+        layer = printable(next(leaf for leaf in leaves if isinstance(leaf, cls)).full_name.rpartition(".")[0])
+        raise PtwmError(
+            f"--quantization ptwm has packed the weight of {layer}, but vLLM or the model uses it directly. Keep that "
+            "layer plain with: --hf-overrides "
+            f"""'{{"quantization_config": {{"quant_method": "ptwm", "modules_to_not_convert": ["{layer}"]}}}}'"""
+        )
+
+    def __repr__(self) -> str:  # type: ignore[override]
+        return f"PackedParameter({self.full_name!r}, shape={self.packed.layout.shape})"
+
+
+_DESCRIBING = {
+    "__get__", "__hash__", "__len__", "dim", "element_size", "numel", "size", "storage_offset", "stride", "untyped_storage",
+}  # fmt: skip
+
+
+def reload_error(name: str) -> PtwmError:
+    return PtwmError(f"--quantization ptwm cannot load {printable(name)} again once it is packed; restart the engine")
+
+
+def linear(x: torch.Tensor, weight: PackedParameter, bias: torch.Tensor | None) -> torch.Tensor:
+    return torch.ops.ptwm_hf_vllm.linear(x, weight.handle, bias, weight.packed.outputs)
+
+
+def embedding(indices: torch.Tensor, weight: PackedParameter) -> torch.Tensor:
+    return torch.ops.ptwm_hf_vllm.embedding(indices, weight.handle, weight.packed.inputs)
+
+
+_library = torch.library.Library("ptwm_hf_vllm", "DEF")
+
+
+def define_operator(schema: str, compute: Callable[..., torch.Tensor], fake: Callable[..., torch.Tensor]) -> None:
+    """Define an operator that compilers do not look into. `torch.library.custom_op` would add to each call's time."""
+    name = _library.define(schema)
+    _library.impl(name, compute, "CompositeExplicitAutograd")
+    torch.library.register_fake(f"ptwm_hf_vllm::{name}", fake, lib=_library)
+
+
+define_operator(
+    "linear(Tensor x, Tensor handle, Tensor? bias, int outputs) -> Tensor",
+    lambda x, handle, bias, outputs: PackedWeight.of(handle).linear(x, bias),
+    lambda x, handle, bias, outputs: x.new_empty(*x.shape[:-1], outputs),
+)
+define_operator(
+    "embedding(Tensor indices, Tensor handle, int width) -> Tensor",
+    lambda indices, handle, width: PackedWeight.of(handle).lookup(indices),
+    lambda indices, handle, width: handle.new_empty(*indices.shape, width),
+)

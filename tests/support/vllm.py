@@ -1,0 +1,91 @@
+"""Tiny checkpoints for vLLM, and its real models without an engine."""
+
+import contextlib
+import functools
+import os
+import tempfile
+
+import safetensors.torch
+import torch
+import transformers as t
+
+import ptwm_hf
+from ptwm_hf import PtwmConfig, compress_checkpoint
+from tests.support.calibration import byte_tokenizer
+
+ENVIRONMENT = {
+    "VLLM_CPU_KVCACHE_SPACE": "1",
+    "VLLM_CPU_OMP_THREADS_BIND": "nobind",
+    "VLLM_NO_USAGE_STATS": "1",
+    "VLLM_HOST_IP": "127.0.0.1",
+    "GLOO_SOCKET_IFNAME": "lo",
+}
+VOCABULARY = 300  # which vLLM pads
+SIZES = {"vocab_size": VOCABULARY, "hidden_size": 128, "num_hidden_layers": 2, "num_attention_heads": 4}
+SIZES |= {"max_position_embeddings": 256, "initializer_range": 0.08, "bos_token_id": 1, "eos_token_id": 2}
+GROUPED = SIZES | {"intermediate_size": 256, "num_key_value_heads": 2}
+CONFIGS = {
+    "qwen": lambda: t.Qwen2Config(**GROUPED, tie_word_embeddings=True),  # joined projections with biases
+    "llama": lambda: t.LlamaConfig(**GROUPED | {"num_key_value_heads": 1}),  # two ranks share its keys
+    "gpt2": lambda: t.GPT2Config(**SIZES),  # transposed, and joined in the file
+    "neox": lambda: t.GPTNeoXConfig(**SIZES, intermediate_size=256),  # vLLM reorders its rows
+    "moe": lambda: t.Qwen2MoeConfig(
+        **GROUPED, num_experts=4, num_experts_per_tok=2, moe_intermediate_size=128, shared_expert_intermediate_size=128
+    ),
+}
+_folder = tempfile.TemporaryDirectory()
+
+
+@functools.cache
+def checkpoint(name, kind="plain", dtype=torch.bfloat16):
+    """The folder of a tiny model that is "plain", "lossless" or "calibrated"."""
+    folder = os.path.join(_folder.name, f"{name}-{kind}-{dtype}")
+    if kind == "plain":
+        torch.manual_seed(0)
+        model = t.AutoModelForCausalLM.from_config(CONFIGS[name]())
+        for key, weight in model.named_parameters():
+            if key.endswith("bias"):
+                weight.data.normal_(std=0.3)
+        model.to(dtype).save_pretrained(folder)
+        byte_tokenizer().save_pretrained(folder)
+    elif kind == "lossless":
+        compress_checkpoint(checkpoint(name, dtype=dtype), folder, PtwmConfig())
+    else:
+        data = list(torch.randint(3, VOCABULARY, (2, 4, 32), generator=torch.Generator().manual_seed(0)))
+        config = PtwmConfig(lossy="calibrated", lossy_bits=5)
+        compress_checkpoint(checkpoint(name, dtype=dtype), folder, config, data=data)
+    return folder
+
+
+def changed_copy(folder, target, change):
+    """A plain copy of a checkpoint, whose tensors `change` has edited."""
+    ptwm_hf.decompress_checkpoint(folder, target)
+    tensors = ptwm_hf.load_file(target / "model.safetensors")
+    change(tensors)
+    safetensors.torch.save_file(tensors, target / "model.safetensors")
+    return str(target)
+
+
+def engine_config(folder, **options):
+    from vllm.engine.arg_utils import EngineArgs
+
+    return EngineArgs(model=str(folder), enforce_eager=True, max_model_len=128, **options).create_engine_config()
+
+
+@contextlib.contextmanager
+def as_rank(config, rank, ranks):
+    """Have layers that are made meanwhile take one rank's shards. They cannot communicate."""
+    from vllm.config import set_current_vllm_config
+    from vllm.distributed import parallel_state
+
+    with set_current_vllm_config(config):
+        if not parallel_state.model_parallel_is_initialized():
+            meeting = f"file://{_folder.name}/meeting"
+            parallel_state.init_distributed_environment(1, 0, meeting, local_rank=0, backend="gloo")
+            parallel_state.initialize_model_parallel(backend="gloo")
+        group = parallel_state.get_tp_group()
+        group.rank_in_group, group.world_size = rank, ranks
+        try:
+            yield
+        finally:
+            group.rank_in_group, group.world_size = 0, 1
