@@ -1,7 +1,6 @@
 """Tiny checkpoints for vLLM, and its real models without an engine."""
 
 import contextlib
-import functools
 import os
 import tempfile
 
@@ -36,10 +35,11 @@ CONFIGS = {
 _folder = tempfile.TemporaryDirectory()
 
 
-@functools.cache
 def checkpoint(name, kind="plain", dtype=torch.bfloat16):
     """The folder of a tiny model that is "plain", "lossless" or "calibrated"."""
     folder = os.path.join(_folder.name, f"{name}-{kind}-{dtype}")
+    if os.path.exists(folder):
+        return folder
     if kind == "plain":
         torch.manual_seed(0)
         model = t.AutoModelForCausalLM.from_config(CONFIGS[name]())
@@ -80,7 +80,7 @@ def as_rank(config, rank, ranks):
 
     with set_current_vllm_config(config):
         if not parallel_state.model_parallel_is_initialized():
-            meeting = f"file://{_folder.name}/meeting"
+            meeting = f"file://{_folder.name}/meeting-{os.getpid()}"
             parallel_state.init_distributed_environment(1, 0, meeting, local_rank=0, backend="gloo")
             parallel_state.initialize_model_parallel(backend="gloo")
         group = parallel_state.get_tp_group()

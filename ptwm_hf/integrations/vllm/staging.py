@@ -250,7 +250,9 @@ def _pack(values: torch.Tensor, levels: Levels | None, device: torch.device) -> 
 def _holds(layout: Layout, values: torch.Tensor) -> bool:
     bits, step = SAME_SIZE_INTEGER[values.itemsize], math.ceil(_COMPARED / values.shape[-1]) * values.shape[-1]
     return all(
-        torch.equal(layout.decode(start, stop).to(values.dtype).view(bits).cpu(), values.view(-1)[start:stop].view(bits))
+        torch.equal(
+            layout.decode(start, stop).to(values.dtype).view(bits).cpu(), values.view(-1)[start:stop].view(bits)
+        )
         for start, stop in windows(0, values.numel(), step)
     )
 

@@ -17,6 +17,9 @@ from ptwm_hf.layouts.base import Decoder, Layout, Matrix, Product, Table, empty
 
 _MOST_FUSED = 64  # tokens; no layout has a kernel for more
 _CPU_BAND, _DEVICE_BAND = 8 << 20, 256 << 20  # bytes of a weight that are decoded at once
+# What a packed parameter still answers: attributes such as its dtype, and methods that read no values.
+_DESCRIBING = {"__get__", "__hash__", "__len__", "dim", "element_size", "numel", "size", "stride"}
+_DESCRIBING |= {"storage_offset", "untyped_storage"}
 _by_handle: weakref.WeakValueDictionary[int, "PackedWeight"] = weakref.WeakValueDictionary()
 
 
@@ -159,11 +162,6 @@ class PackedParameter(torch.nn.Parameter):
 
     def __repr__(self) -> str:  # type: ignore[override]
         return f"PackedParameter({self.full_name!r}, shape={self.packed.layout.shape})"
-
-
-_DESCRIBING = {
-    "__get__", "__hash__", "__len__", "dim", "element_size", "numel", "size", "storage_offset", "stride", "untyped_storage",
-}  # fmt: skip
 
 
 def reload_error(name: str) -> PtwmError:

@@ -1,28 +1,51 @@
-"""vLLM's own weight loaders on compressed checkpoints. `make compat-vllm` installs what these need."""
+"""vLLM's own configs, loaders, models and layers, without an engine. `make compat-vllm` installs what these need."""
 
 import shutil
-from types import SimpleNamespace
+from pathlib import Path
 
 import pytest
 import safetensors.torch
 import torch
-from transformers import AutoConfig
-
-from ptwm_hf import CorruptCheckpointError, PtwmConfig, UnsupportedFormatError, compress_checkpoint
-from tests.support.files import contents, damage, run_code, split
-from tests.support.tensors import all_same
+import torch.nn.functional as F
 
 pytest.importorskip("vllm")
 
-SHARDS = {"max_shard_size": "60KB"}
+from ptwm_hf import CorruptCheckpointError, PtwmConfig, PtwmError, UnsupportedFormatError, compress_checkpoint
+from ptwm_hf.integrations.vllm.weights import PackedParameter
+from tests.support.calibration import relative_error
+from tests.support.files import contents, damage, run_code, split
+from tests.support.tensors import all_same, same
+from tests.support.vllm import as_rank, changed_copy, checkpoint, engine_config
+
+PTWM = {"quantization": "ptwm"}
 
 
-def weights_of(folder, **options):
-    from vllm.config.load import LoadConfig
+def loader_of(config):
     from vllm.model_executor.model_loader import get_model_loader
 
-    loader = get_model_loader(LoadConfig(use_tqdm_on_load=False, **options))
-    return dict(loader.get_all_weights(SimpleNamespace(model=str(folder), revision=None, model_weights=None), None))
+    return get_model_loader(config.load_config)
+
+
+def tensors_of(folder, **options):
+    config = engine_config(folder, **options)
+    return loader_of(config).get_all_weights(config.model_config, torch.nn.Module())
+
+
+def model_of(folder, rank=0, ranks=1, **options):
+    """One rank's model. A plain one is left as it was loaded, because vLLM would go on to repack its weights."""
+    from vllm.model_executor.model_loader.utils import initialize_model
+    from vllm.utils.torch_utils import set_default_torch_dtype
+
+    config = engine_config(folder, **options)
+    with as_rank(config, rank, ranks), set_default_torch_dtype(config.model_config.dtype):
+        if config.quant_config:
+            return loader_of(config).load_model(config, config.model_config)
+        loader_of(config).load_weights(model := initialize_model(config), config.model_config)
+        return model
+
+
+def packed_weights(model):
+    return {name: each.packed for name, each in model.named_parameters() if isinstance(each, PackedParameter)}
 
 
 def test_the_plugin_needs_no_import(saved):
@@ -33,10 +56,20 @@ def test_the_plugin_needs_no_import(saved):
 
         for step in (int, load_general_plugins):
             step()
-            print("dtype", dict(safetensors_weights_iterator(sys.argv[1:], False))["model.embed_tokens.weight"].dtype)
+            print("seen", "llvmlite" in sys.modules, end=" ")
+            print(dict(safetensors_weights_iterator(sys.argv[1:], False))["model.embed_tokens.weight"].dtype)
     """
-    lines = run_code(code, saved() / "model.safetensors").stdout.splitlines()
-    assert [line for line in lines if line.startswith("dtype")] == ["dtype torch.uint8", "dtype torch.bfloat16"]
+    lines = run_code(code, saved() / "model.safetensors", env={"VLLM_LOGGING_LEVEL": "ERROR"}).stdout.splitlines()
+    assert [line for line in lines if line.startswith("seen")] == [
+        "seen False torch.uint8",
+        "seen False torch.bfloat16",
+    ]
+
+
+def test_nothing_changes_for_a_plain_model():
+    config = engine_config(checkpoint("qwen"))
+    assert (config.load_config.load_format, config.load_config.model_loader_extra_config) == ("auto", {})
+    assert config.quant_config is None
 
 
 @pytest.mark.parametrize(
@@ -50,53 +83,126 @@ def test_the_plugin_needs_no_import(saved):
     ],
     ids=str,
 )
-def test_the_default_loader(saved, options):
-    expected = safetensors.torch.load_file(saved("moe", compress=False) / "model.safetensors")
-    assert all_same(weights_of(saved("moe", **SHARDS), **options), expected)
+def test_tensors_are_decoded_one_at_a_time(options, monkeypatch):
+    from ptwm_hf.container.stored import CodedTensor
+
+    decoded, decode = [], CodedTensor.tensor
+    monkeypatch.setattr(CodedTensor, "tensor", lambda stored: decoded.append(stored.name) or decode(stored))
+    found = {}
+    for name, tensor in tensors_of(checkpoint("qwen", "lossless"), **options):
+        found[name] = tensor
+        assert found.keys() >= set(decoded)
+    assert decoded and all_same(found, safetensors.torch.load_file(f"{checkpoint('qwen')}/model.safetensors"))
 
 
-def test_a_difference_under_the_eager_strategy(saved, tmp_path):
-    compress_checkpoint(saved(), tmp_path, PtwmConfig(base_model=saved(compress=False)))
-    assert all_same(weights_of(tmp_path, safetensors_load_strategy="eager"), weights_of(saved(compress=False)))
+def test_a_difference_under_the_eager_strategy(tmp_path):
+    compress_checkpoint(checkpoint("qwen"), tmp_path, PtwmConfig(base_model=checkpoint("qwen")))
+    assert all_same(dict(tensors_of(tmp_path, safetensors_load_strategy="eager")), dict(tensors_of(checkpoint("qwen"))))
 
 
-def test_damage_is_an_error(saved, tmp_path):
-    folder = shutil.copytree(saved(), tmp_path / "model")
+@pytest.mark.parametrize("options", [{}, PTWM], ids=str)
+def test_damage_is_an_error(options, tmp_path):
+    folder = shutil.copytree(checkpoint("qwen", "calibrated"), tmp_path / "model")
     damage(folder / "model.safetensors", "model.embed_tokens.weight")
     with pytest.raises(CorruptCheckpointError, match="embed_tokens"):
-        weights_of(folder)
+        model_of(folder, **options)
 
 
-@pytest.mark.parametrize("name", ["fastsafetensors", "instanttensor", "runai_streamer"])
-def test_loaders_that_bypass_safetensors(saved, name):
-    with pytest.raises(UnsupportedFormatError, match="--load-format safetensors"):
-        weights_of(saved(), load_format=name)
+@pytest.mark.parametrize("name", ["fastsafetensors", "instanttensor", "runai_streamer", "modelexpress"])
+def test_loaders_that_bypass_safetensors(name, hub):
+    hub.commit("me/small", contents(checkpoint("qwen", "lossless")))
+    for source in (checkpoint("qwen", "lossless"), "me/small"):
+        with pytest.raises(UnsupportedFormatError, match="--load-format safetensors"):
+            engine_config(source, load_format=name)
+    assert engine_config(checkpoint("qwen"), load_format=name).load_config.load_format == name
 
 
-def test_the_streamer_reads_plain_files_and_no_blob_that_it_could_not_look_at(saved, monkeypatch):
-    plain = saved(compress=False)
-    assert all_same(weights_of(plain, load_format="runai_streamer"), weights_of(plain))
-    monkeypatch.setattr("ptwm_hf.integrations.vllm.is_marked", lambda path: False)  # as for s3://
-    with pytest.raises(UnsupportedFormatError, match="compressed"):
-        weights_of(saved(), load_format="runai_streamer")
-
-
-def test_modelexpress(saved):
-    from vllm.model_executor.model_loader.modelexpress_loader import ModelExpressModelLoader
-
-    model = SimpleNamespace(model=str(saved()), hf_config=AutoConfig.from_pretrained(saved()))
-    with pytest.raises(UnsupportedFormatError, match="compressed"):
-        ModelExpressModelLoader.load_model(None, vllm_config=None, model_config=model)
-
-
-def test_headers_give_true_dtypes(saved, hub):
+def test_headers_give_true_dtypes(hub):
     from vllm.transformers_utils.config import get_safetensors_params_metadata
 
-    hub.commit("me/small", contents(saved()))
-    plain, _ = split((saved(compress=False) / "model.safetensors").read_bytes())
+    hub.commit("me/small", contents(checkpoint("qwen", "lossless")))
+    plain, _ = split(Path(checkpoint("qwen"), "model.safetensors").read_bytes())
     del plain["__metadata__"]
-    for source in (str(saved()), "me/small"):
+    for source in (checkpoint("qwen", "lossless"), "me/small"):
         found = get_safetensors_params_metadata(source)
         for name, entry in plain.items():
             assert (found[name]["dtype"], found[name]["shape"]) == (entry["dtype"], entry["shape"])
-    assert torch.bfloat16 in {tensor.dtype for tensor in weights_of("me/small").values()}
+    assert packed_weights(model_of("me/small", **PTWM))
+
+
+@pytest.mark.parametrize(
+    ("name", "kind", "rank", "ranks", "dtype"),
+    [
+        ("qwen", "plain", 0, 1, "auto"),
+        ("qwen", "lossless", 1, 2, "float16"),
+        ("qwen", "calibrated", 0, 1, "auto"),
+        ("qwen", "calibrated", 0, 2, "float16"),
+        *((name, "calibrated", 1, 2, "auto") for name in ("qwen", "llama", "gpt2", "neox", "moe")),
+    ],
+)
+def test_each_rank_holds_the_plain_models_bits(name, kind, rank, ranks, dtype):
+    plain = dict(model_of(checkpoint(name, kind), rank, ranks, dtype=dtype).named_parameters())
+    model = model_of(checkpoint(name, kind), rank, ranks, dtype=dtype, **PTWM)
+    weights = packed_weights(model)
+    assert len(weights) >= 9 and dict(model.named_parameters()).keys() == plain.keys()
+    for key, weight in weights.items():
+        assert same(weight.decoded(), plain[key].data), key
+        assert bool(weight.layout.levels()) == (kind == "calibrated"), key
+    size = sum(weight.layout.nbytes for weight in weights.values()) / sum(plain[key].nbytes for key in weights)
+    assert size < (0.55 if kind == "calibrated" else 0.95)
+    for layer in model.modules():
+        if isinstance(weight := getattr(layer, "weight", None), PackedParameter):
+            values, bias = weight.packed.decoded(), getattr(layer, "bias", None)
+            x = torch.randn(3, values.shape[1]).to(values.dtype)
+            assert relative_error(layer.quant_method.apply(layer, x, bias), F.linear(x, values, bias)) < 0.01
+
+
+def test_a_tied_head_is_held_once():
+    model = model_of(checkpoint("qwen", "calibrated"), **PTWM)
+    assert model.lm_head.weight.packed is model.model.embed_tokens.weight.packed
+    ids = torch.tensor([[0, 299, 7]])
+    assert same(model.model.embed_tokens(ids), model.lm_head.weight.packed.decoded()[ids])
+
+
+def test_excluded_layers_stay_plain():
+    settings = {"quant_method": "ptwm", "modules_to_not_convert": ["layers.0.self_attn.k_proj", "lm_head"]}
+    model = model_of(checkpoint("qwen", "lossless"), hf_overrides={"quantization_config": settings}, **PTWM)
+    packed = packed_weights(model).keys()
+    assert packed_weights(model_of(checkpoint("qwen", "lossless"), **PTWM)).keys() - packed == {
+        "model.embed_tokens.weight",
+        "model.layers.0.self_attn.qkv_proj.weight",
+    }
+    assert model.model.embed_tokens(torch.tensor([3])).any()
+
+
+@pytest.mark.parametrize("name", ["model.layers.1.mlp.down_proj.weight", "model.norm.weight"])
+def test_a_missing_weight_is_refused(name, tmp_path):
+    folder = changed_copy(checkpoint("qwen", "lossless"), tmp_path, lambda tensors: tensors.pop(name))
+    with pytest.raises((PtwmError, ValueError), match=name):
+        model_of(folder, **PTWM)
+
+
+def test_a_reload_is_refused():
+    from vllm.model_executor.model_loader.reload import initialize_layerwise_reload
+
+    config, model = engine_config(checkpoint("qwen"), **PTWM), model_of(checkpoint("qwen"), **PTWM)
+    with pytest.raises(PtwmError, match="restart the engine"):
+        loader_of(config).get_all_weights(config.model_config, model)
+    initialize_layerwise_reload(model)
+    with pytest.raises(PtwmError, match="restart the engine"):
+        model.load_weights(tensors_of(checkpoint("qwen")))
+
+
+@pytest.mark.parametrize(
+    ("option", "value"),
+    [
+        ("load_format", "runai_streamer"),
+        ("load_format", "dummy"),
+        ("cpu_offload_gb", 1),
+        ("offload_group_size", 2),
+        ("weight_transfer_config", {"backend": "nccl"}),
+    ],
+)
+def test_options_are_refused_by_name(option, value):
+    with pytest.raises(PtwmError, match="does not work with --" + option.replace("_", "-")):
+        engine_config(checkpoint("qwen"), **PTWM, **{option: value})
