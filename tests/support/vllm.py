@@ -35,9 +35,9 @@ CONFIGS = {
 _folder = tempfile.TemporaryDirectory()
 
 
-def checkpoint(name, kind="plain", dtype=torch.bfloat16):
+def checkpoint(name, kind="plain"):
     """The folder of a tiny model that is "plain", "lossless" or "calibrated"."""
-    folder = os.path.join(_folder.name, f"{name}-{kind}-{dtype}")
+    folder = os.path.join(_folder.name, f"{name}-{kind}")
     if os.path.exists(folder):
         return folder
     if kind == "plain":
@@ -46,14 +46,14 @@ def checkpoint(name, kind="plain", dtype=torch.bfloat16):
         for key, weight in model.named_parameters():
             if key.endswith("bias"):
                 weight.data.normal_(std=0.3)
-        model.to(dtype).save_pretrained(folder)
+        model.bfloat16().save_pretrained(folder)
         byte_tokenizer().save_pretrained(folder)
     elif kind == "lossless":
-        compress_checkpoint(checkpoint(name, dtype=dtype), folder, PtwmConfig())
+        compress_checkpoint(checkpoint(name), folder, PtwmConfig())
     else:
         data = list(torch.randint(3, VOCABULARY, (2, 4, 32), generator=torch.Generator().manual_seed(0)))
         config = PtwmConfig(lossy="calibrated", lossy_bits=5)
-        compress_checkpoint(checkpoint(name, dtype=dtype), folder, config, data=data)
+        compress_checkpoint(checkpoint(name), folder, config, data=data)
     return folder
 
 

@@ -10,8 +10,7 @@ from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any
 
 from ptwm_hf.errors import located
-from ptwm_hf.integrations.mechanism import Feature, patch
-from ptwm_hf.integrations.state import READING
+from ptwm_hf.integrations import patches
 
 if TYPE_CHECKING:
     from huggingface_hub import HfApi
@@ -20,18 +19,15 @@ if TYPE_CHECKING:
 
     from ptwm_hf.container.header import Spec
 
-LOADER = Feature("choosing vLLM's loader")
-DTYPES = Feature("telling vLLM the dtypes in a compressed file")
 _PLUGIN = f"{__name__}.plugin"
 
 
 def register() -> None:
     """The entry point, which vLLM calls in each of its processes. Importing this package has installed the hooks."""
-    READING.require()
+    patches.require("vllm", patches.LOADING)
     importlib.import_module(_PLUGIN)
 
 
-@patch("vllm.config.vllm", "VllmConfig.try_verify_and_update_config", LOADER)
 def update_config(original: Callable[..., None], config: VllmConfig, *args: Any, **kwargs: Any) -> None:
     """Choose our loader, which neither a quantization method nor a checkpoint can ask vLLM for."""
     original(config, *args, **kwargs)
@@ -39,7 +35,6 @@ def update_config(original: Callable[..., None], config: VllmConfig, *args: Any,
         plugin.choose_loader(config)
 
 
-@patch("vllm.transformers_utils.utils", "parse_safetensors_file_metadata", DTYPES, everywhere=True)
 def local_header(
     original: Callable[..., dict[str, Any]], path: str | os.PathLike[str], *args: Any, **kwargs: Any
 ) -> dict[str, Any]:
@@ -50,7 +45,6 @@ def local_header(
     return header
 
 
-@patch("huggingface_hub.hf_api", "HfApi.parse_safetensors_file_metadata", DTYPES)
 def remote_header(
     original: Callable[..., SafetensorsFileMetadata], api: HfApi, repo_id: str, *args: Any, **kwargs: Any
 ) -> SafetensorsFileMetadata:

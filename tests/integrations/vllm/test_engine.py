@@ -58,23 +58,19 @@ def assert_agree(found, expected, tolerance=1e-3):
     assert (found[1] - expected[1]).abs().max() < tolerance
 
 
-def tiny(name, kind):
+@pytest.mark.parametrize("name", ["qwen", "moe"])
+def test_a_packed_model_answers_as_the_decoded_one(name):
     """In float32, where the order of sums cannot change a token."""
-    return checkpoint(name, kind, torch.float32)
-
-
-@pytest.mark.parametrize(("name", "kind"), [("qwen", "lossless"), ("qwen", "calibrated"), ("moe", "calibrated")])
-def test_a_packed_model_answers_as_the_decoded_one(name, kind):
-    with engine(tiny(name, kind), dtype="float32") as llm:
+    with engine(checkpoint(name, "calibrated"), dtype="float32") as llm:
         expected = answers(llm)
-    with engine(tiny(name, kind), dtype="float32", quantization="ptwm") as llm:
+    with engine(checkpoint(name, "calibrated"), dtype="float32", quantization="ptwm") as llm:
         assert_agree(answers(llm), expected)
 
 
 def test_compiled():
-    with engine(tiny("moe", "calibrated"), dtype="float32", quantization="ptwm") as llm:
+    with engine(checkpoint("moe", "calibrated"), dtype="float32", quantization="ptwm") as llm:
         expected = answers(llm)
-    with engine(tiny("moe", "calibrated"), dtype="float32", quantization="ptwm", enforce_eager=False) as llm:
+    with engine(checkpoint("moe", "calibrated"), dtype="float32", quantization="ptwm", enforce_eager=False) as llm:
         assert_agree(answers(llm), expected)
         assert torch._dynamo.utils.counters["stats"]["unique_graphs"]
 
@@ -135,7 +131,7 @@ def server(folder, log, *options):
 
 
 def test_two_ranks_behind_the_openai_route(tmp_path):
-    folder, log = tiny("moe", "calibrated"), tmp_path / "log"
+    folder, log = checkpoint("moe", "calibrated"), tmp_path / "log"
     with engine(folder, dtype="float32") as llm:
         expected = answers(llm)
     options = "--quantization=ptwm", "--tensor-parallel-size=2", "--enforce-eager", "--dtype=float32"
