@@ -3,6 +3,7 @@
 import contextlib
 import os
 import tempfile
+from unittest import mock
 
 import safetensors.torch
 import torch
@@ -78,7 +79,8 @@ def as_rank(config, rank, ranks):
     from vllm.config import set_current_vllm_config
     from vllm.distributed import parallel_state
 
-    with set_current_vllm_config(config):
+    # vLLM's worker for the CPU does the same to `empty_cache`.
+    with set_current_vllm_config(config), mock.patch("torch.accelerator.empty_cache"):
         if not parallel_state.model_parallel_is_initialized():
             meeting = f"file://{_folder.name}/meeting-{os.getpid()}"
             parallel_state.init_distributed_environment(1, 0, meeting, local_rank=0, backend="gloo")

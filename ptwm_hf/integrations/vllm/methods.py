@@ -1,10 +1,8 @@
 """vLLM's quantization methods for linear layers, embeddings and heads, and experts."""
 
-from collections.abc import Callable
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from vllm.model_executor.layers.fused_moe import FusedMoEMethodBase, RoutedExperts
 from vllm.model_executor.layers.fused_moe.activation import MoEActivation
 from vllm.model_executor.layers.linear import (
@@ -19,12 +17,6 @@ from vllm.model_executor.utils import set_weight_attrs
 from ptwm_hf.errors import PtwmError
 from ptwm_hf.integrations.vllm import staging, weights
 from ptwm_hf.integrations.vllm.weights import PackedParameter, PackedWeight
-
-_ACTIVATIONS: dict[str, Callable[[torch.Tensor], torch.Tensor]] = {
-    "silu": F.silu,
-    "gelu": F.gelu,
-    "gelu_tanh": lambda x: F.gelu(x, approximate="tanh"),
-}
 
 
 class PtwmMethod(QuantizeMethodBase):
@@ -78,7 +70,7 @@ class PtwmExpertsMethod(FusedMoEMethodBase):
             "expert or data parallelism": ranks.use_ep or max(ranks.dp_size, ranks.pcp_size, ranks.sp_size) > 1,
             "LoRA": moe.is_lora_enabled,
             "biases": moe.has_bias,
-            f"the activation {moe.activation.value}": moe.activation.value not in _ACTIVATIONS,
+            f"the activation {moe.activation.value}": moe.activation.value not in weights.ACTIVATIONS,
             "a clamped activation": layer.swiglu_limit is not None or moe.swiglu_limit is not None,
             "router weights on their inputs": layer.apply_router_weight_on_input,
             "a chosen --moe-backend": moe.moe_backend != "auto" or moe.rocm_aiter_fmoe_enabled,
@@ -137,32 +129,9 @@ def _run_experts(
     picks: torch.Tensor,
     activation: str,
 ) -> torch.Tensor:
-    """Sum each token's experts, which are `picks`, by their `shares`. A pick of -1 is padding."""
     gate_up, down = PackedWeight.of(gate_up_handle), PackedWeight.of(down_handle)
-
-    def activate(both: torch.Tensor) -> torch.Tensor:
-        gate, up = both.chunk(2, dim=-1)
-        return _ACTIVATIONS[activation](gate) * up
-
-    if x.is_cpu or not len(x):
-        total = torch.zeros_like(x, dtype=torch.float32)
-        for expert in picks[picks >= 0].unique().tolist():
-            tokens, places = torch.where(picks == expert)
-            out = down.linear(activate(gate_up.linear(x[tokens], expert=expert)), expert=expert)
-            total.index_add_(0, tokens, out.float() * shares[tokens, places, None].float())
-        return total.to(x.dtype).contiguous()
-
-    # On a device nothing may wait for the picks, or a CUDA graph could not hold it.
-    first, second = gate_up.routed_product(picks.numel()), down.routed_product(picks.numel())
-    if first and second:
-        experts = picks.long().clamp(min=0).flatten().contiguous()
-        hidden = first(x.repeat_interleave(picks.shape[1], dim=0).contiguous(), experts)
-        assert hidden is not None
-        outs = second(activate(hidden).contiguous(), experts)
-        assert outs is not None
-        weighted = outs.view(*picks.shape, -1).float() * shares[..., None].float()
-        return weighted.masked_fill(picks[..., None] < 0, 0).sum(1).to(x.dtype)
-
+    if (out := weights.run_experts(x, gate_up, down, shares, picks, activation)) is not None:
+        return out
     from vllm.model_executor.layers.fused_moe.fused_moe import fused_experts
 
     return fused_experts(x.contiguous(), gate_up.decoded(), down.decoded(), shares, picks, MoEActivation(activation))

@@ -20,6 +20,11 @@ _CPU_BAND, _DEVICE_BAND = 8 << 20, 256 << 20  # bytes of a weight that are decod
 # What a packed parameter still answers: attributes such as its dtype, and methods that read no values.
 _DESCRIBING = {"__get__", "__hash__", "__len__", "dim", "element_size", "numel", "size", "stride"}
 _DESCRIBING |= {"storage_offset", "untyped_storage"}
+ACTIVATIONS: dict[str, Callable[[torch.Tensor], torch.Tensor]] = {
+    "silu": F.silu,
+    "gelu": F.gelu,
+    "gelu_tanh": lambda x: F.gelu(x, approximate="tanh"),
+}
 _by_handle: weakref.WeakValueDictionary[int, "PackedWeight"] = weakref.WeakValueDictionary()
 
 
@@ -42,11 +47,11 @@ class PackedWeight:
     def check_kernels(self, is_embedding: bool) -> None:
         """Bind every kernel that a call may need. Binding runs its self-check, which a CUDA graph could not hold."""
         self._bands_of(0)
-        if len(self.layout.shape) == 3:
-            self.routed_product(1)
-            return
         for tokens in range(1, _MOST_FUSED + 1):
-            self._product(0, tokens)
+            if len(self.layout.shape) == 3:
+                self._routed_product(tokens)
+            else:
+                self._product(0, tokens)
         if is_embedding:
             self.lookup(torch.zeros(1, dtype=torch.int64, device=self.layout.device))
 
@@ -54,7 +59,8 @@ class PackedWeight:
         """`F.linear` with this weight, up to the order of sums."""
         tokens = x.flatten(0, -2) if x.dim() > 1 else x[None]
         out = None
-        if self._suits_kernels(tokens, bias) and (product := self._product(expert, len(tokens))):
+        may_fuse = 0 < len(tokens) <= _MOST_FUSED and self._is_like_weight(tokens, bias)
+        if may_fuse and (product := self._product(expert, len(tokens))):
             out = product(tokens.contiguous(), None if bias is None else bias.contiguous())
         if out is None:
             out = self._decode_and_multiply(tokens, bias, expert)
@@ -67,23 +73,28 @@ class PackedWeight:
         rows = self.layout.gather(Table(0, self.outputs, self.inputs), indices.reshape(-1))
         return rows.to(self.dtype).view(*indices.shape, self.inputs)
 
-    def routed_product(self, tokens: int) -> Product | None:
-        """The fused product that takes each token's expert in place of a bias, if a kernel serves so many tokens."""
-        if tokens not in self._routed:
-            is_cast = self.layout.dtype != self.dtype
-            self._routed[tokens] = None if is_cast else self.layout.bind_routed(self._matrix(0), self.experts, tokens)
-        return self._routed[tokens]
+    def routed(self, x: torch.Tensor, experts: torch.Tensor) -> torch.Tensor | None:
+        """Each row of `x` times the matrix of its own expert, or None if no kernel serves so many."""
+        product = self._routed_product(len(experts))
+        if not product or not self._is_like_weight(x):
+            return None
+        out = product(x.contiguous().view(len(experts), self.inputs), experts.contiguous())
+        return None if out is None else out.view(*x.shape[:-1], self.outputs)
 
     def decoded(self) -> torch.Tensor:
         return self.layout.decode(0, self.layout.numel).view(self.layout.shape).to(self.dtype)
 
-    def _suits_kernels(self, tokens: torch.Tensor, bias: torch.Tensor | None) -> bool:
+    def _is_like_weight(self, x: torch.Tensor, bias: torch.Tensor | None = None) -> bool:
         """Kernels take raw addresses, so anything unusual is left to torch, which has the errors for it."""
         kind = self.layout.dtype, self.layout.device
         if bias is not None and (bias.dtype, bias.device, bias.shape) != (*kind, (self.outputs,)):
             return False
-        is_like_weight = (tokens.dtype, tokens.device, tokens.shape[1]) == (*kind, self.inputs)
-        return is_like_weight and tokens.dtype == self.dtype and 0 < len(tokens) <= _MOST_FUSED
+        return (x.dtype, x.device, x.shape[-1]) == (*kind, self.inputs) and x.dtype == self.dtype
+
+    def _routed_product(self, tokens: int) -> Product | None:
+        if tokens not in self._routed:
+            self._routed[tokens] = self.layout.bind_routed(self._matrix(0), self.experts, tokens)
+        return self._routed[tokens]
 
     def _product(self, expert: int, tokens: int) -> Product | None:
         if (key := (expert, tokens)) not in self._products:
@@ -174,6 +185,43 @@ def linear(x: torch.Tensor, weight: PackedParameter, bias: torch.Tensor | None) 
 
 def embedding(indices: torch.Tensor, weight: PackedParameter) -> torch.Tensor:
     return torch.ops.ptwm_hf_vllm.embedding(indices, weight.handle, weight.packed.inputs)
+
+
+def run_experts(
+    x: torch.Tensor,
+    gate_up: PackedWeight,
+    down: PackedWeight,
+    shares: torch.Tensor,
+    picks: torch.Tensor,
+    activation: str,
+) -> torch.Tensor | None:
+    """Sum each token's experts, which are `picks`, by their `shares`. A pick of -1 is padding.
+
+    None if the weights are on a device that has no fused kernel for so many tokens.
+    """
+
+    def activate(both: torch.Tensor) -> torch.Tensor:
+        gate, up = both.chunk(2, dim=-1)
+        return ACTIVATIONS[activation](gate) * up
+
+    if not len(x):
+        return x.new_empty(x.shape)
+    if x.is_cpu:
+        total = x.new_zeros(x.shape, dtype=torch.float32)
+        for expert in picks[picks >= 0].unique().tolist():
+            tokens, places = torch.where(picks == expert)
+            out = down.linear(activate(gate_up.linear(x[tokens], expert=expert)), expert=expert)
+            total.index_add_(0, tokens, out.float() * shares[tokens, places, None].float())
+        return total.to(x.dtype)
+
+    # On a device nothing may wait for the picks, or a CUDA graph could not hold it.
+    experts, inputs = picks.long().clamp(min=0).flatten(), x[:, None].expand(-1, picks.shape[1], -1)
+    hidden = gate_up.routed(inputs, experts)
+    outs = None if hidden is None else down.routed(activate(hidden), experts)
+    if outs is None:
+        return None
+    weighted = outs.float() * shares[..., None].float()
+    return weighted.masked_fill(picks[..., None] < 0, 0).sum(1).to(x.dtype)
 
 
 _library = torch.library.Library("ptwm_hf_vllm", "DEF")

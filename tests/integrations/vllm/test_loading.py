@@ -20,6 +20,12 @@ from tests.support.vllm import as_rank, changed_copy, checkpoint, engine_config
 PTWM = {"quantization": "ptwm"}
 
 
+@pytest.fixture
+def hub(hub, monkeypatch):
+    monkeypatch.setattr("vllm.transformers_utils.repo_utils._hf_api", None)  # a client remembers its endpoint
+    return hub
+
+
 def loader_of(config):
     from vllm.model_executor.model_loader import get_model_loader
 

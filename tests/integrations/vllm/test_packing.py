@@ -9,35 +9,8 @@ import torch.nn.functional as F
 from ptwm_hf import PtwmError
 from ptwm_hf.integrations.vllm import staging, weights
 from tests.support import tensors as t
+from tests.support.packing import assert_experts_agree, load, model_of, packed
 from tests.support.tensors import same, values_of
-
-
-def model_of(dtype=torch.bfloat16, **shapes):
-    model = torch.nn.Module()
-    for name, shape in shapes.items():
-        model.add_module(name, layer := torch.nn.Module())
-        layer.weight = torch.nn.Parameter(torch.empty(shape, dtype=dtype), requires_grad=False)
-        staging.stage(layer.weight, is_embedding=name == "embedding")
-    return model
-
-
-def load(model, checkpoint, put, is_packing=lambda layer: True):
-    """`checkpoint` has tensors or levels, and `put(name, tensor)` is the model's own loading code."""
-    levels = {name: each for name, each in checkpoint.items() if not torch.is_tensor(each)}
-    tensors = ((name, values_of(each) if name in levels else each) for name, each in checkpoint.items())
-    with staging.Packer(model, is_packing) as packer:
-        for name, tensor in packer.watch(tensors, levels.get):
-            put(name, tensor)
-    packer.finish()
-    return packer
-
-
-def packed(source, dtype=torch.bfloat16, change=lambda tensor: tensor):
-    """The parameter that holds `change(source)`, and its plain values."""
-    expected = change(source if torch.is_tensor(source) else values_of(source)).to(dtype)
-    model = model_of(dtype, layer=expected.shape)
-    load(model, {"w": source}, lambda name, tensor: model.layer.weight.data.copy_(change(tensor)))
-    return model.layer.weight, expected
 
 
 def test_each_weight_is_packed_before_the_next_arrives():
@@ -106,6 +79,11 @@ def test_products(source, batch, monkeypatch):
     allowed = 2**-7 * F.linear(x.double().abs(), plain.double().abs(), bias.double().abs())
     found = weights.linear(x, weight, bias)
     assert found.shape == exact.shape and ((found - exact).abs() <= allowed).all()
+
+
+@pytest.mark.parametrize("has_levels", [False, True])
+def test_experts(has_levels):
+    assert_experts_agree(has_levels, "cpu")
 
 
 @pytest.mark.parametrize("x", [torch.ones(1, 64), torch.ones(1, 32).bfloat16()], ids=["dtype", "width"])
