@@ -154,6 +154,7 @@ _DIFFUSERS = [
 
 _VLLM = [
     Patch("vllm.config.vllm", "VllmConfig.try_verify_and_update_config", "vllm:update_config"),
+    Patch("vllm.triton_utils.dispatcher", "register_kernels", "vllm:register_kernels"),
     Patch("vllm.transformers_utils.utils", "parse_safetensors_file_metadata", "vllm:local_header", everywhere=True),
     Patch("huggingface_hub.hf_api", "HfApi.parse_safetensors_file_metadata", "vllm:remote_header", after="vllm"),
 ]

@@ -35,6 +35,15 @@ def update_config(original: Callable[..., None], config: VllmConfig, *args: Any,
         plugin.choose_loader(config)
 
 
+def register_kernels(original: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+    """Hide llvmlite, which runs our kernels, from a scan of all modules. In vLLM 0.32 that scan fails on it."""
+    hidden = {name: sys.modules.pop(name) for name in ["llvmlite.binding.ffi"] if name in sys.modules}
+    try:
+        original(*args, **kwargs)
+    finally:
+        sys.modules.update(hidden)
+
+
 def local_header(
     original: Callable[..., dict[str, Any]], path: str | os.PathLike[str], *args: Any, **kwargs: Any
 ) -> dict[str, Any]:
