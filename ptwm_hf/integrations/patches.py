@@ -152,14 +152,9 @@ _DIFFUSERS = [
     Patch(_GROUPS, "ModuleGroup._onload_from_disk", "diffusers.offloading:onload_group"),
 ]
 
-_LOADERS = "vllm.model_executor.model_loader"
-
 _VLLM = [
-    Patch(f"{_LOADERS}.weight_utils", "runai_safetensors_weights_iterator", "vllm:raw_weights", everywhere=True),
-    Patch(f"{_LOADERS}.weight_utils", "fastsafetensors_weights_iterator", "vllm:raw_weights", everywhere=True),
-    Patch(f"{_LOADERS}.weight_utils", "instanttensor_weights_iterator", "vllm:raw_weights", everywhere=True),
-    Patch(f"{_LOADERS}.weight_utils", "safetensors_weights_iterator", "vllm:weights_by_path", everywhere=True),
-    Patch(f"{_LOADERS}.modelexpress_loader", "ModelExpressModelLoader.load_model", "vllm:load_by_modelexpress"),
+    Patch("vllm.config.vllm", "VllmConfig.try_verify_and_update_config", "vllm:update_config"),
+    Patch("vllm.triton_utils.dispatcher", "register_kernels", "vllm:register_kernels"),
     Patch("vllm.transformers_utils.utils", "parse_safetensors_file_metadata", "vllm:local_header", everywhere=True),
     Patch("huggingface_hub.hf_api", "HfApi.parse_safetensors_file_metadata", "vllm:remote_header", after="vllm"),
 ]
