@@ -109,7 +109,7 @@ def quantize_model(
     """
     running.check_module(model)
     recipe = _recipe(bits, config)
-    fused = config.fused if config else nn.is_fused(model)
+    fused = config.fused if config else nn.is_fused(nn.slots(model))
     request = Request(recipe, data, tokenizer, excluded_by(config, model), work_device(device))
     # The model itself is among them in any case: it may be a part of one that saves.
     savers = [part for part in model.modules() if part is model or hasattr(type(part), "save_pretrained")]
