@@ -92,6 +92,12 @@ def test_links_lead_somewhere(page):
             assert anchor in anchors, f"{file}#{anchor}"
 
 
+def test_the_architecture_names_real_paths():
+    paths = re.findall(r"`([\w/]+(?:/|\.py|\.md))`", (ROOT / "docs/architecture.md").read_text())
+    folders = {path: ROOT if path.startswith(("tests/", "docs/")) else ROOT / "ptwm_hf" for path in paths}
+    assert len(folders) > 40 and not [path for path, folder in folders.items() if not (folder / path).exists()]
+
+
 def test_every_public_name_is_listed():
     listed = set(re.findall(r"`(\w+)[`(]", API))
     assert {*ptwm_hf.__all__, *ptwm_hf.utils.__all__} - listed == {"utils"}
