@@ -11,8 +11,8 @@ from ptwm_hf.errors import CorruptCheckpointError, located
 from ptwm_hf.layouts import choice
 from ptwm_hf.layouts.base import EXACT, Layout, Role
 from ptwm_hf.layouts.device import backends, upload
-from ptwm_hf.layouts.device.checked import CheckedLayout
 from ptwm_hf.layouts.device.layout import DeviceLayout
+from ptwm_hf.layouts.device.self_check import CheckedLayout
 
 
 @dataclass(frozen=True, eq=False)

@@ -7,8 +7,7 @@ probes       Experiments that show when a quicker product has torch's bits
 binding      Chooses a matrix product once for each kind of input
 products, lookups, conversions, joins
              Shortcuts past the general rule. Each may return NotImplemented, which leaves the call to that rule
-linear, composites
-             Operators that must be caught before torch takes them apart
+linear       `F.linear`, caught before torch takes it apart
 compiling    torch.compile
 subclass     `CompressedTensor`, with the methods that bypass torch's dispatcher
 pickling     Pickles, for files and for other processes
@@ -16,6 +15,6 @@ pickling     Pickles, for files and for other processes
 Importing any part of the package registers all its operators, and its pickling.
 """
 
-from ptwm_hf.tensor import compiling, composites, conversions, joins, linear, lookups, pickling, products
+from ptwm_hf.tensor import compiling, conversions, joins, linear, lookups, pickling, products
 
-__all__ = ["compiling", "composites", "conversions", "joins", "linear", "lookups", "pickling", "products"]
+__all__ = ["compiling", "conversions", "joins", "linear", "lookups", "pickling", "products"]

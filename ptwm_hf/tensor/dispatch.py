@@ -1,4 +1,8 @@
-"""The rule that serves every operator: a view stays lazy, a write borrows the values, and the rest decode them."""
+"""The rule that serves every operator: a view stays lazy, a write borrows the values, and the rest decode them.
+
+A few composite operators would treat a kept tensor wrongly before any part of them reaches that rule. Their kernels, at
+the end of this file, stand at the first dispatch key that a subclass has, so ordinary tensors never meet them.
+"""
 
 import contextlib
 import functools
@@ -6,8 +10,9 @@ from collections.abc import Callable, Sequence
 from typing import TypeVar
 
 import torch
-from torch._ops import OpOverload
+from torch._ops import HigherOrderOperator, OpOverload
 from torch.utils._python_dispatch import _disable_current_modes
+from torch.utils._pytree import tree_map_only
 
 from ptwm_hf.tensor.storage import needs_plain, recompress_all
 from ptwm_hf.tensor.view import Geometry, KeptView, is_kept
@@ -23,6 +28,12 @@ _UNDECLARED_WRITES = ("running_mean", "running_var")  # the schemas of batch nor
 _UNDECLARED_VIEWS = (aten._unsafe_view, aten.unsafe_split, aten.unsafe_split_with_sizes)
 _RESTRIDING = (aten.t_, aten.transpose_, aten.squeeze_, aten.unsqueeze_, aten.as_strided_)
 _READ_THE_STORAGE = (aten.as_strided_copy, aten.as_strided_scatter, aten._reshape_alias_copy)
+FIRST_KEY = torch._C.DispatchKey.PythonTLSSnapshot
+_MAY_ASSIGN = aten._has_compatible_shallow_copy_type.default
+# For any subclass, torch computes these or their gradients by another algorithm, which gives other bits.
+_BY_KIND_OF_TENSOR = (
+    aten.linalg_eigvals, aten.linalg_eigvalsh, aten.linalg_svdvals, aten.linalg_matrix_rank, aten.prod, aten.cumprod,
+)  # fmt: skip
 
 # Called as handler(func, *args, **kwargs), before the rule. A handler may return NotImplemented.
 _SHORTCUTS: dict[OpOverload, Callable[..., object]] = {}
@@ -112,8 +123,7 @@ def _written_arguments(func: OpOverload) -> tuple[str, ...]:
 def _decompose(func: OpOverload, args: Sequence[object], kwargs: dict[str, object]) -> object:
     """Take a composite operator apart. Such operators arrive whole in inference mode."""
     # With view tracking back on: matmul picks its kernel by whether `weight.t()` requires grad.
-    # The other key is that of `composites`.
-    with _Excluded(_KEYS.ADInplaceOrView, False), _Excluded(_KEYS.PythonTLSSnapshot, False):
+    with _Excluded(_KEYS.ADInplaceOrView, False), _Excluded(FIRST_KEY, False):
         return func._op_dk(_KEYS.CompositeImplicitAutograd, *args, **kwargs)
 
 
@@ -247,3 +257,40 @@ def _is_set_to(func: OpOverload, x: torch.Tensor, y: torch.Tensor) -> bool:
 @shortcut(aten.empty_like.default, aten.zeros_like.default, aten.ones_like.default, traced=True)
 def _like(func: OpOverload, x: KeptView, **options: object) -> object:
     return func(torch.empty_strided(x.shape, x.stride(), dtype=x.dtype, device=x.device), **options)
+
+
+def _may_assign(keys: torch._C.DispatchKeySet, tensor: torch.Tensor, values: torch.Tensor) -> bool:
+    """Give a kept `values` real memory. torch calls this before `tensor.data = values`, which takes that memory."""
+    if is_kept(values) and not is_kept(tensor):
+        if values.store.is_traced or values.store.is_seen_by_other_processes():
+            raise needs_plain("Sharing a weight's memory with an ordinary tensor (assign its .clone() instead)")
+        torch._functionalize_unsafe_set(values, values.borrowed())
+    return _MAY_ASSIGN.redispatch(keys.remove(FIRST_KEY), tensor, values)
+
+
+def _on_plain(
+    func: OpOverload, keys: torch._C.DispatchKeySet, x: torch.Tensor, *args: object, **kwargs: object
+) -> object:
+    if is_kept(x):
+        return func(x.clone(), *args, **kwargs)
+    return func.redispatch(keys.remove(FIRST_KEY), x, *args, **kwargs)
+
+
+def _on_copies(operator: HigherOrderOperator, *args: object, **kwargs: object) -> object:
+    args, kwargs = tree_map_only(KeptView, KeptView.clone, (args, kwargs))
+    return operator(*args, **kwargs)
+
+
+def serve_control_flow(kind: type[KeptView]) -> None:
+    """Let torch.cond and its like run on decoded copies. They need a rule for each subclass."""
+    for name in ("cond", "while_loop", "scan", "map_impl", "flex_attention"):
+        if operator := getattr(torch.ops.higher_order, name, None):
+            operator.py_impl(kind)(functools.partial(_on_copies, operator))
+
+
+_library = torch.library.Library("aten", "IMPL")
+_library.impl(_MAY_ASSIGN, _may_assign, FIRST_KEY.name, with_keyset=True)
+for _packet in _BY_KIND_OF_TENSOR:
+    for _func in (getattr(_packet, overload) for overload in _packet.overloads()):
+        if torch._C._dispatch_has_kernel(_func.name()):
+            _library.impl(_func, functools.partial(_on_plain, _func), FIRST_KEY.name, with_keyset=True)

@@ -11,12 +11,12 @@ from torch.autograd import forward_ad
 
 from ptwm_hf.layouts.base import Matrix, Product
 from ptwm_hf.tensor import binding, probes
+from ptwm_hf.tensor.dispatch import FIRST_KEY
 from ptwm_hf.tensor.products import PLAIN, is_bias, is_ordinary
 from ptwm_hf.tensor.view import KeptView
 
-_FIRST_KEY = DispatchKey.PythonTLSSnapshot
 _LONGEST_FUSED = 8  # positions of a sequence. A longer one is a prompt, which comes once, and may as well be exact
-_torchs_own = torch.library.get_kernel("aten::linear", _FIRST_KEY)
+_torchs_own = torch.library.get_kernel("aten::linear", FIRST_KEY)
 _is_grad_enabled, _modes = torch.is_grad_enabled, torch._C._len_torch_dispatch_stack
 _are_usual: dict[int, bool] = {}  # for each set of dispatch keys
 
@@ -57,7 +57,7 @@ def _linear(
 
 def _have_nothing_to_do(keys: DispatchKeySet) -> bool:
     """Whether no key but autograd's stands before a dense tensor's kernel: no autocast, tracing, vmap or the like."""
-    rest = keys.remove(_FIRST_KEY).remove(DispatchKey.Python).remove(DispatchKey.AutogradFunctionality)
+    rest = keys.remove(FIRST_KEY).remove(DispatchKey.Python).remove(DispatchKey.AutogradFunctionality)
     return not rest.remove(DispatchKey.Dense).highestPriorityTypeId().value
 
 
@@ -76,4 +76,4 @@ def _bind(key: tuple[object, ...], x: torch.Tensor, weight: KeptView, bias: torc
 
 
 _library = torch.library.Library("aten", "IMPL")
-_library.impl("linear", _linear, _FIRST_KEY.name, with_keyset=True)
+_library.impl("linear", _linear, FIRST_KEY.name, with_keyset=True)

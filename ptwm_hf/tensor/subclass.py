@@ -14,7 +14,7 @@ from torch._ops import OpOverload
 from torch.utils._python_dispatch import _disable_current_modes
 
 from ptwm_hf.layouts.base import EXACT, Role
-from ptwm_hf.tensor import compiling, composites, dispatch
+from ptwm_hf.tensor import compiling, dispatch
 from ptwm_hf.tensor.conversions import storage_of
 from ptwm_hf.tensor.storage import Storage, needs_plain, recompress_all
 from ptwm_hf.tensor.view import Geometry, KeptView, in_memory_order, is_dense, is_kept
@@ -161,7 +161,7 @@ class CompressedTensor(KeptView):
         return repr((Geometry.of(self), self.requires_grad, self.__tensor_flatten__(), self.device))
 
 
-composites.serve_control_flow(CompressedTensor)
+dispatch.serve_control_flow(CompressedTensor)
 
 
 def compress(tensor: torch.Tensor, role: Role = EXACT) -> CompressedTensor:

@@ -38,7 +38,7 @@ class KernelPlan(NamedTuple):
 
 
 class KernelLayout(DeviceLayout):
-    """What a layout's own module defines. `self_check` tries it, and `checked.CheckedLayout` puts it to use."""
+    """What a layout's own module defines. `self_check.CheckedLayout` tries it, and puts it to use."""
 
     @property
     @abstractmethod

@@ -13,10 +13,10 @@ import torch
 from ptwm_hf.codec.nodes.node import windows
 from ptwm_hf.codec.tensors import SAME_SIZE_INTEGER
 from ptwm_hf.layouts.base import Decoder, Matrix, Role, Table
-from ptwm_hf.layouts.device.checked import CheckedLayout
 from ptwm_hf.layouts.device.kernel_layout import REFERENCE_WINDOW, KernelProduct, Read
 from ptwm_hf.layouts.device.launch import Launch
 from ptwm_hf.layouts.device.layout import ALIGNMENT
+from ptwm_hf.layouts.device.self_check import CheckedLayout
 
 GROUP = 32  # columns. Rows are padded with zeros to a multiple of it
 

@@ -1,10 +1,11 @@
-"""Checks each kernel on its device, against the CPU's results, before the kernel is trusted.
+"""Checks each kernel on its device, against the CPU's results, before `CheckedLayout` puts it to use.
 
 The check runs the very binary that a real call is about to, launched in the same way, on a sample. A kernel that
 fails is given up, and the others stay in use.
 """
 
 import functools
+import math
 import warnings
 from collections.abc import Callable, Hashable
 
@@ -13,18 +14,73 @@ import torch
 
 from ptwm_hf.codec.tensors import CPU, SAME_SIZE_INTEGER
 from ptwm_hf.errors import PtwmError, printable
-from ptwm_hf.layouts.base import Matrix, Table
+from ptwm_hf.layouts.base import Decoder, Matrix, Product, Table, expert_of_each
 from ptwm_hf.layouts.device import backends, launch
-from ptwm_hf.layouts.device.kernel_layout import KernelLayout, KernelPlan, Read
+from ptwm_hf.layouts.device.kernel_layout import KernelLayout, KernelPlan, KernelProduct, Read
 from ptwm_hf.layouts.device.launch import Launch, LaunchMode
 
 FEW_ROWS, MANY_ROWS = 10, 83  # of a sample's matrices: for kernels that take a few rows at a time, and for blocks
+_ROUTED_PER_EXPERT = 2  # each vector reads its expert for itself, which beats decoding only while experts have few
+_MOST_ROUTED = 4096  # vectors; a grid's second axis is short
 _results: dict[Hashable, LaunchMode | None] = {}
 _warned: set[tuple[torch.device, str]] = set()
 
 
 class WrongResult(Exception):
     pass
+
+
+class CheckedLayout(KernelLayout):
+    """Serves a layout's operations by its kernels, once they have passed the self-check."""
+
+    def bind_decode(self, start: int, stop: int, past_cache: bool = False) -> Decoder:
+        return self.bind_read(Read(Table(start, 1, stop - start)))
+
+    def gather(self, table: Table, indices: torch.Tensor) -> torch.Tensor:
+        # A lookup in a table of that height fails as the plain weight's would, and without waiting for the host.
+        self.data[:1].expand(table.rows).index_select(0, indices)
+        out = torch.empty(len(indices), table.width, dtype=self.dtype, device=self.device)
+        self.bind_read(Read(table, len(indices)))(out, indices.long().contiguous())
+        return out
+
+    def decode_used_experts(self, experts: Table, ends: torch.Tensor, out: torch.Tensor, tokens: int) -> None:
+        if tokens >= experts.rows:
+            self.decode(experts.start, experts.stop, out)
+        elif tokens:
+            self.bind_read(Read(experts, tokens, in_place=True))(out, expert_of_each(ends, tokens))
+
+    def bind_linear(self, matrix: Matrix, batch: tuple[int, ...], order: int | None = None) -> Product | None:
+        return self._bind_product(matrix, batch, 0) if order is None else None
+
+    def bind_routed(self, first: Matrix, experts: int, batch: int) -> Product | None:
+        if batch > min(_ROUTED_PER_EXPERT * experts, _MOST_ROUTED):
+            return None
+        product = self._bind_product(first, (batch,), experts)
+        return (lambda x, picks: product(x, None, picks)) if product else None
+
+    def bind_read(self, read: Read) -> Launch:
+        """Return the quickest reader that passes the self-check: the kernel, torch's operators, or the CPU."""
+        self.check_range(read.table.start, read.table.stop)
+        if self.backend == backends.TRITON and (mode := read_mode(self, read)):
+            return self.bind_read_kernel(read, mode)
+        return functools.partial(self._read_on_device if torch_reads(self) else self._read_on_host, read)
+
+    def _bind_product(self, matrix: Matrix, batch: tuple[int, ...], experts: int) -> KernelProduct | None:
+        self.check_range(matrix.start, matrix.start + max(experts, 1) * matrix.inputs * matrix.outputs)
+        if self.backend != backends.TRITON or not (plan := self.plan(matrix, math.prod(batch), experts)):
+            return None
+        mode = product_mode(self, plan)
+        return self.bind_product_kernel(plan, matrix, batch, mode) if mode else None
+
+    def _read_on_device(self, read: Read, out: torch.Tensor, indices: torch.Tensor | None = None) -> None:
+        self.note_use()
+        self.read_by_torch(read, out, indices)
+
+    def _read_on_host(self, read: Read, out: torch.Tensor, indices: torch.Tensor | None = None) -> None:
+        """Decode on the CPU. This is the last resort, because each call copies the whole buffer."""
+        values = out.cpu()
+        self.to(CPU).read_by_torch(read, values, None if indices is None else indices.cpu())
+        out.copy_(values)
 
 
 def read_mode(layout: KernelLayout, read: Read) -> LaunchMode | None:

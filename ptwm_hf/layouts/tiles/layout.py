@@ -10,10 +10,10 @@ from ptwm_hf.codec.levels import DTYPES
 from ptwm_hf.codec.tensors import SAME_SIZE_INTEGER
 from ptwm_hf.layouts.base import Layout, Matrix, Role
 from ptwm_hf.layouts.device import launch
-from ptwm_hf.layouts.device.checked import CheckedLayout
 from ptwm_hf.layouts.device.kernel_layout import KernelPlan, KernelProduct, Read
 from ptwm_hf.layouts.device.launch import Launch, LaunchMode
 from ptwm_hf.layouts.device.layout import ALIGNMENT
+from ptwm_hf.layouts.device.self_check import CheckedLayout
 from ptwm_hf.layouts.plain import PlainLayout
 from ptwm_hf.layouts.tiles import format, packing
 from ptwm_hf.layouts.tiles.format import PAIRS, Planes, Tiles, tiles_spanned
