@@ -66,10 +66,10 @@ class Rows(NamedTuple):
 
     def cut_from(self, band: Band) -> Band:
         band, rows, columns = band.transposed() if self.is_transposed else band, self.numbers, self.columns
-        cut = Band(band.integers[:, columns][rows], band.row_steps[rows], band.column_steps[columns])
-        if band.row_centres is None or band.column_centres is None:
+        cut = Band(band.integers[:, columns][rows], band.row_scales[rows], band.column_scales[columns])
+        if band.row_shifts is None or band.column_shifts is None:
             return cut
-        return cut._replace(row_centres=band.row_centres[rows], column_centres=band.column_centres[columns])
+        return cut._replace(row_shifts=band.row_shifts[rows], column_shifts=band.column_shifts[columns])
 
 
 class Calibrated:

@@ -44,7 +44,7 @@ def test_levels_survive_a_transpose():
     assert weight.packed.layout.levels() and same(weight.packed.decoded(), expected)
 
 
-def test_joined_projections_keep_their_own_steps_and_padding_is_zero():
+def test_joined_projections_keep_their_own_scales_and_padding_is_zero():
     parts = {"k": t.levels(32, 64, seed=1), "q": t.levels(64, 64, seed=2)}
     model, starts = model_of(layer=(100, 64)), {"q": 0, "k": 64}
     load(model, parts, lambda name, tensor: model.layer.weight.data[starts[name] :][: len(tensor)].copy_(tensor))
