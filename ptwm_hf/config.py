@@ -21,7 +21,7 @@ class PtwmConfig(QuantizationConfigMixin):
         fused: With `keep_compressed`, multiply a few tokens at a time straight from the compressed weights.
             The weights are the same, but sums may round differently.
         modules_to_not_convert: Names of modules whose weights stay plain in memory. An entry matches whole dotted
-            parts of a name, such as "lm_head" or "layers.0".
+            parts of a name, in the model or in its checkpoint, such as "lm_head" or "layers.0".
         base_model: A Hub id (with an optional `@revision`) or a folder. Saves store only the difference
             from it. When loading such a checkpoint, it says where the base is now.
         lossy: Off unless asked for. "calibrated" runs the model on text of its own while it loads, and rounds it.

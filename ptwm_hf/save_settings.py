@@ -35,9 +35,8 @@ class SaveSettings:
     base_files: list[str] = field(default_factory=list)  # those that its own checkpoint needs
     access: HubAccess = field(default_factory=HubAccess)
     excluded: list[str] | None = None  # its `modules_to_not_convert`
-    # These two belong to one save, and are not attached.
-    asked_bits: float | None = None  # the calibrated size that its `compress=` names
     is_partly_calibrated: bool = False
+    asked_bits: float | None = None  # the calibrated size that one save's `compress=` names. It is not attached
 
     @classmethod
     def of(cls, model: object, compress: Compress = None, token: bool | str | None = None) -> SaveSettings:
@@ -66,7 +65,7 @@ class SaveSettings:
         access = dict(stored.get("access", {}))
         if token is not None:
             access["token"] = token
-        recipe, is_partly_calibrated = Recipe(**stored.get("recipe", {})), False
+        recipe, is_partly_calibrated = Recipe(**stored.get("recipe", {})), stored.get("is_partly_calibrated", False)
         if not recipe.lossy and (parts := _recipes_of_calibrated_parts(model)):
             steps = StepBook.joined(part["steps"] for part in parts if part.get("steps"))
             recipe, is_partly_calibrated = recipe.after(dataclasses.replace(Recipe(**parts[0]), steps=steps)), True
@@ -81,7 +80,8 @@ class SaveSettings:
 
     def attach(self, model: object) -> None:
         """Make these the model's own settings."""
-        stored = {name: getattr(self, name) for name in ("base_model", "base_files", "access", "excluded")}
+        attached = "base_model", "base_files", "access", "excluded", "is_partly_calibrated"
+        stored = {name: getattr(self, name) for name in attached}
         stored["recipe"] = dict(vars(self.recipe or Recipe()))
         setattr(model, _ATTRIBUTE, stored)
 

@@ -180,6 +180,15 @@ def needs_calibration(asked: Recipe, shards: Iterable[Shard]) -> bool:
     return not fits_in_bits(asked.lossy_bits, [shard.source.size for shard in lossy], count_parameters(lossy))
 
 
+def is_partly_calibrated(shards: Iterable[Shard]) -> bool:
+    """Whether calibrated files are larger than their recipe says, since they hold matrices that are not rounded."""
+    lossy = lossy_recipes(shards)
+    recipe = next(iter(lossy.values()), None)
+    if not recipe or recipe.lossy != CALIBRATED:
+        return False
+    return not fits_in_bits(recipe.lossy_bits, [shard.source.size for shard in lossy], count_parameters(lossy))
+
+
 def recipe_after(asked: Recipe, shards: Iterable[Shard]) -> Recipe:
     """Adapt `asked` to the values of `shards`. Rounded ones are stored at their old size, with no further error."""
     ours = {shard: shard.manifest for shard in shards if shard.manifest}

@@ -26,7 +26,7 @@ from ptwm_hf.codec.recipe import Recipe
 from ptwm_hf.container.shard import Shard
 from ptwm_hf.container.source import FileSource
 from ptwm_hf.container.stored import StoredTensor
-from ptwm_hf.container.writer import recipe_after
+from ptwm_hf.container.writer import is_partly_calibrated, recipe_after
 from ptwm_hf.errors import CorruptCheckpointError
 from ptwm_hf.hub import bases
 from ptwm_hf.integrations import offload, patches
@@ -201,7 +201,7 @@ def finish(model: torch.nn.Module, load: Load) -> None:
     # Compressing one's cache must not change what programs write, or publish.
     if config or not all(map(origins.was_cached_plain, compressed)):
         excluded = config.modules_to_not_convert if config else None
-        SaveSettings(recipe, base, base_files, access, excluded).attach(model)
+        SaveSettings(recipe, base, base_files, access, excluded, is_partly_calibrated(shards)).attach(model)
 
     if config and config.lossy:
         from ptwm_hf.quantize.model import round_as_loaded

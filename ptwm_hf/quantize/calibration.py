@@ -4,6 +4,7 @@ Each use of a weight is added to its statistics as soon as the backward pass rea
 """
 
 import functools
+import math
 import os
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -86,11 +87,10 @@ def _output_gradients(output: object, batch: Batch, generator: torch.Generator) 
     """Draw the gradients that the backward pass starts from.
 
     For logits, the loss is the KL divergence from the model itself, so labels are drawn from its own distribution.
-    Otherwise it is the relative squared error of the outputs.
+    For other outputs it is their relative squared error. Beside logits, its mean counts like the mean divergence.
     """
-    logits = running.logits_of(output)
+    logits, leaves = running.logits_of(output), [leaf for leaf in running.tensors_of(output) if leaf.requires_grad]
     if logits is None or not logits.requires_grad:
-        leaves = [leaf for leaf in running.tensors_of(output) if leaf.requires_grad]
         return OutputGradients(leaves, [_noise_for(leaf, generator) for leaf in leaves])
     flat, counted = logits.flatten(0, -2), running.counted_positions(logits, batch).flatten()
     gradient, curvature = torch.empty_like(flat), flat.new_zeros(flat.shape[1], dtype=torch.float32)
@@ -101,7 +101,8 @@ def _output_gradients(output: object, batch: Batch, generator: torch.Generator) 
         curvature += (probabilities * (1 - probabilities) * is_counted).sum(0)
         probabilities.scatter_add_(1, labels, -torch.ones_like(labels, dtype=torch.float32))  # that of cross-entropy
         gradient[first:last] = probabilities * is_counted
-    return OutputGradients([logits], [gradient.view(logits.shape)], curvature)
+    others = [_noise_for(leaf, generator) * math.sqrt(len(flat) / max(leaf.numel(), 1)) for leaf in leaves[1:]]
+    return OutputGradients(leaves, [gradient.view(logits.shape), *others], curvature)
 
 
 def _noise_for(output: torch.Tensor, generator: torch.Generator) -> torch.Tensor:

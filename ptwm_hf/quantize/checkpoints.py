@@ -27,7 +27,7 @@ from ptwm_hf.container.writer import Compression, Item, stored_item, write_compr
 from ptwm_hf.errors import PtwmError, printable
 from ptwm_hf.hub import bases, publishing
 from ptwm_hf.quantize import loading, texts
-from ptwm_hf.quantize.file_size import as_saved, item_of
+from ptwm_hf.quantize.file_size import item_of
 from ptwm_hf.quantize.model import Request, round_model, warn_of_second_rounding
 from ptwm_hf.quantize.scratch import Scratch
 
@@ -114,7 +114,7 @@ def _items_to_save(model: "PreTrainedModel", scratch: Scratch) -> dict[str, Item
         layers.setdefault(numbered[0] if numbered else "", {})[name] = tensor
     saved: dict[str, torch.Tensor] = {}
     for state in layers.values():
-        saved |= {name: loading.in_scratch(tensor, scratch) for name, tensor in as_saved(model, state).items()}
+        saved |= {name: loading.in_scratch(tensor, scratch) for name, tensor in nn.as_saved(model, state).items()}
     return {name: item_of(tensor) for name, tensor in saved.items()}
 
 

@@ -38,29 +38,34 @@ class Comparison:
 
 
 @torch.no_grad()
-def compare(
+def _compare(
     run: Callable[[Batch], object], run_plain: Callable[[Batch], object], batches: Sequence[Batch], is_causal: bool
-) -> Comparison | None:
-    """Compare two ways to run the batches. Padding is left out, and so is what is not finite in the plain output.
+) -> tuple[Comparison | None, Comparison | None]:
+    """Compare two ways to run the batches: in all their outputs, and in those that are not logits.
 
-    The result is None if that leaves nothing.
+    Padding is left out, and so is what is not finite in the plain output. A result is None if that leaves nothing.
     """
-    totals = _Totals()
+    totals, without_logits = _Totals(), _Totals()
     with progress.stage("Comparing", len(batches)) as advance:
         for batch in batches:
             plain = run_plain(batch)
-            has_logits, theirs = running.logits_of(plain) is not None, running.tensors_of(plain)
+            logits, theirs = running.logits_of(plain), running.tensors_of(plain)
             ours = running.tensors_of(run(batch))
             if (shapes := [list(x.shape) for x in ours]) != (plain_shapes := [list(x.shape) for x in theirs]):
                 raise ValueError(
                     f"the models cannot be compared: their outputs have shapes {shapes} and {plain_shapes}"
                 )
-            for own, other in zip(map(torch.atleast_1d, ours), map(torch.atleast_1d, theirs), strict=True):
-                if other.numel():
-                    targets = _next_tokens(batch, other) if is_causal and has_logits else None
-                    totals.add(own, other, running.counted_positions(other, batch), has_logits, targets)
+            for own, other in zip(ours, theirs, strict=True):
+                if not other.numel():
+                    continue
+                counted = running.counted_positions(other, batch)
+                if other is logits:
+                    totals.add(own, other, counted, True, _next_tokens(batch, other) if is_causal else None)
+                else:
+                    totals.add(own, other, counted)
+                    without_logits.add(own, other, counted)
             advance()
-    return totals.result()
+    return totals.result(), without_logits.result()
 
 
 def _next_tokens(batch: Batch, logits: torch.Tensor) -> torch.Tensor | None:
@@ -91,10 +96,10 @@ class _Totals:
         ours: torch.Tensor,
         theirs: torch.Tensor,
         counted: torch.Tensor,
-        are_logits: bool,
-        targets: torch.Tensor | None,
+        are_logits: bool = False,
+        targets: torch.Tensor | None = None,
     ) -> None:
-        width = theirs.shape[-1]
+        width = theirs.shape[-1] if theirs.dim() else 1
         ours, theirs, counted = ours.reshape(-1, width), theirs.reshape(-1, width), counted.flatten()
         at_once = max(_SLICE // width, 1)
         for first in range(0, len(theirs), at_once):
@@ -174,7 +179,7 @@ def compare_on(model: torch.nn.Module, plain: torch.nn.Module, batches: list[Bat
             return running.call(module, batch)
 
     with torch.compiler.set_stance("force_eager"):
-        found = compare(
+        found, _ = _compare(
             functools.partial(run, model), functools.partial(run, plain), batches, texts.is_causal_lm(plain)
         )
     if found is None:
@@ -204,7 +209,9 @@ def check_result(
     plain: dict[Weight, torch.Tensor] = {weight: weight.values for weight in weights}
     new = plain | {weight: streamed(values, weight.values.device) for weight, values in changes.items()}
     batches = held_out.batches or used.batches
-    loss = compare(functools.partial(run, new), functools.partial(run, plain), batches, is_causal=False)
+    loss, without_logits = _compare(
+        functools.partial(run, new), functools.partial(run, plain), batches, is_causal=False
+    )
     if loss is None:
         warn("The rounded model was not checked: the plain one has no finite floating-point output to compare with")
         return
@@ -213,12 +220,17 @@ def check_result(
     else:
         data = f"{sum(held_out.counts):,} held-out {'batch(es)' if held_out.source == 'batches' else 'tokens'}"
     progress.report(f"Loss at {bits:g} bits, on {data}: {loss}")
-    figure, limit = (loss.relative_error, _error_limit(bits)) if loss.kl is None else (loss.kl, _kl_limit(bits))
-    if not figure <= limit:  # or it is not a number
-        warn(
-            f"The rounded model is far worse than {bits:g} bits should give. On {data}: {loss}. Check that data= is "
-            "like the model's real inputs, or ask for more bits"
-        )
+    # A figure that is not a number is within no limit.
+    if loss.kl is not None and not loss.kl <= _kl_limit(bits):
+        figures = str(loss)
+    elif without_logits and not without_logits.relative_error <= _error_limit(bits):
+        figures = str(loss) if loss.kl is None else f"{without_logits}, in the outputs beside the logits"
+    else:
+        return
+    warn(
+        f"The rounded model is far worse than {bits:g} bits should give. On {data}: {figures}. Check that data= is "
+        "like the model's real inputs, or ask for more bits"
+    )
 
 
 def _kl_limit(bits: float) -> float:

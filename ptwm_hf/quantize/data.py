@@ -42,6 +42,11 @@ class Batches(NamedTuple):
         total = len(self.batches)
         count = min(max(total // 16, 1), _MOST_HELD_OUT, total - 1)
         held_out = [(2 * number + 1) * (total - 1) // (2 * count) for number in range(count)]
+        sizes = [sum(leaf.numel() for leaf in tree_leaves(tuple(x)) if torch.is_tensor(leaf)) for x in self.batches]
+        sizes = sizes if self.source == "batches" else self.counts
+        held_size = sum(sizes[number] for number in held_out)
+        if held_size > max(sum(sizes) / 4, min(sizes)):  # as when a short text is one full row and a few more tokens
+            held_out = [sizes.index(min(sizes))]
         return self._only([number for number in range(total) if number not in held_out]), self._only(held_out)
 
     def _only(self, numbers: list[int]) -> "Batches":
@@ -50,7 +55,7 @@ class Batches(NamedTuple):
 
 def batches_of(model: torch.nn.Module, data: Data, tokenizer: "Tokenizer", rows: int) -> Batches:
     """Make batches of `data`, in whichever form it has. Of text, `rows` rows make a batch."""
-    items = _items_of(data, model)
+    items = [item for item in _items_of(data, model) if _text_of(item, model) is not None]
     if not items or all(torch.is_tensor(leaf) and not leaf.numel() for item in items for leaf in tree_leaves(item)):
         raise ValueError("data is empty")
     if _is_sentence_transformer(model):
@@ -110,7 +115,7 @@ def _rows_of_columns(columns: Mapping[str, object]) -> list[object]:
     """Cut a slice of a data set, or a tokenizer's output without tensors, into rows. Anything else is one batch."""
     for name in ("input_ids", *_TEXT_FIELDS):
         column = columns.get(name)
-        if isinstance(column, list) and column and isinstance(column[0], str | list):
+        if isinstance(column, list) and any(isinstance(entry, str | list) for entry in column):
             if name in _TEXT_FIELDS:
                 return [{name: text} for text in column]
             if not any("pixel" in key or "features" in key for key in columns):
@@ -130,13 +135,20 @@ def _tokens_of(item: object) -> Tokens | None:
 
 
 def _text_of(item: object, model: torch.nn.Module) -> object:
-    """Return a row's text or conversation; or else the item, which may be one itself."""
-    if isinstance(item, Mapping):
-        for name in _TEXT_FIELDS:
-            is_argument = name in inspect.signature(model.forward).parameters
-            if not is_argument and (isinstance(item.get(name), str) or _is_conversation(item.get(name))):
-                return item[name]
-    return item
+    """Return a row's text or conversation, or None if that is missing; or else the item, which may be one itself."""
+    if not isinstance(item, Mapping) or not any(name in item for name in _TEXT_FIELDS):
+        return item
+    arguments = inspect.signature(running.forward_module(model).forward).parameters
+    fields = {name: item[name] for name in _TEXT_FIELDS if name in item and name not in arguments}
+    for value in fields.values():
+        if isinstance(value, str) or _is_conversation(value):
+            return value
+    if "input_ids" in item or any(name in arguments for name in item):
+        return item
+    for name, value in fields.items():
+        if value is not None and not (isinstance(value, list) and not value):
+            raise TypeError(f"a row's {name!r} must be a text or a conversation, not {type(value).__name__}")
+    return None
 
 
 def _is_conversation(item: object) -> TypeGuard[Conversation]:

@@ -66,16 +66,7 @@ class FileSize:
 
     def _saved_shapes(self, state: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:
         empty = {name: torch.empty(x.shape, dtype=x.dtype, device="meta") for name, x in state.items()}
-        return as_saved(self._model, empty)
-
-
-def as_saved(model: torch.nn.Module, state: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
-    """Convert a state to the form of transformers' checkpoints, in which each expert may be a tensor of its own."""
-    if not hasattr(type(model), "can_generate"):
-        return state
-    from transformers.core_model_loading import revert_weight_conversion
-
-    return revert_weight_conversion(model, state)
+        return nn.as_saved(self._model, empty)
 
 
 def item_of(tensor: torch.Tensor) -> writer.Item:

@@ -193,9 +193,10 @@ def _plain_torch(model: torch.nn.Module, device: torch.device | None) -> Iterato
 def _weights(model: torch.nn.Module, request: Request) -> list[Weight]:
     """List the model's weights, or refuse a model that cannot be rounded."""
     names = [slot.name for slot in nn.slots(model)]
-    if unknown := [part for part in request.excluded or () if not any(nn.is_named(name, [part]) for name in names)]:
+    excluded = None if request.excluded is None else nn.in_own_names(model, request.excluded)
+    if unknown := [part for part in excluded or () if not any(nn.is_named(name, [part]) for name in names)]:
         warn(f"modules_to_not_convert has {unknown[0]!r}, which names no weight")
-    weights = weights_of(model, request.excluded, request.device)
+    weights = weights_of(model, excluded, request.device)
     if request.device and any(hasattr(module, "_hf_hook") for module in model.modules()):
         raise ValueError("device= cannot move the work of a model that a device_map spreads over devices; leave it out")
     if not any(weight.is_wanted and weight.shape.is_roundable for weight in weights):
@@ -325,7 +326,7 @@ def _install(rounded: Rounded, fused: bool, settings: dict[torch.nn.Module, Save
         for weight, new in changes.items():
             nn.replace(weight.slots, lambda old, new=new: new.detach())  # type: ignore[misc]
         for part, own in settings.items():
-            dataclasses.replace(own, recipe=rounded.recipe).attach(part)
+            dataclasses.replace(own, recipe=rounded.recipe, is_partly_calibrated=False).attach(part)
 
 
 def _was_rounded(model: torch.nn.Module, savers: list[torch.nn.Module]) -> bool:

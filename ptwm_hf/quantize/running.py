@@ -1,6 +1,7 @@
 """Runs a model for calibration or comparison, quickly, and leaves it as it was, whatever its forward pass changes."""
 
 import contextlib
+import dataclasses
 import functools
 from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
@@ -172,13 +173,22 @@ def logits_of(output: object) -> torch.Tensor | None:
 
 
 def tensors_of(output: object) -> list[torch.Tensor]:
-    """Return the floating-point outputs that a user wants: the logits, the sentence embeddings, or else all."""
-    if (logits := logits_of(output)) is not None:
-        return [logits]
+    """Return the floating-point outputs that a user wants: the sentence embeddings, or else all but a loss.
+
+    Any logits come first. The hidden states, attentions and caches that transformers gives beside them are left out.
+    """
+    logits, is_of_transformers = logits_of(output), hasattr(output, "to_tuple")
+    if dataclasses.is_dataclass(output) and not isinstance(output, Mapping):
+        output = {field.name: getattr(output, field.name) for field in dataclasses.fields(output)}
     if isinstance(output, Mapping):
-        wanted = ["sentence_embedding"] if "sentence_embedding" in output else [key for key in output if key != "loss"]
-        output = [output[key] for key in wanted]
-    return [leaf for leaf in tree_leaves(output) if torch.is_tensor(leaf) and leaf.is_floating_point()]
+        names = [name for name in output if not str(name).endswith("loss")]
+        if "sentence_embedding" in names:
+            names = ["sentence_embedding"]
+        elif is_of_transformers and logits is not None:
+            names = [name for name in names if torch.is_tensor(output[name]) and "hidden_state" not in name]
+        output = [output[name] for name in names]
+    floats = [leaf for leaf in tree_leaves(output) if torch.is_tensor(leaf) and leaf.is_floating_point()]
+    return floats if logits is None else [logits, *(leaf for leaf in floats if leaf is not logits)]
 
 
 def counted_positions(output: torch.Tensor, batch: Batch) -> torch.Tensor:

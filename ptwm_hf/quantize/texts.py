@@ -1,6 +1,8 @@
 """Turns texts, conversations and rows of token ids into a model's batches."""
 
+import codecs
 import inspect
+import io
 import itertools
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -24,6 +26,8 @@ _PIECE = 1 << 14  # characters; a long text is sampled in such pieces
 _CHARACTERS = 16  # for each token that is wanted: so many are tokenized
 _DECODER_INPUTS = {"decoder_input_ids", "decoder_inputs_embeds", "labels"}
 _TRANSCRIPT_TOKENS = 64  # of a transcript or a caption
+_POSITION_LIMITS = ("max_position_embeddings", "max_target_positions", "max_decoder_position_embeddings", "max_seq_len")
+_ENCODINGS = {codecs.BOM_UTF32_LE: "utf-32", codecs.BOM_UTF16_LE: "utf-16", codecs.BOM_UTF16_BE: "utf-16"}
 
 
 def takes_tokens(model: torch.nn.Module) -> bool:
@@ -42,16 +46,22 @@ def is_causal_lm(model: torch.nn.Module) -> bool:
 
 
 def row_length(model: torch.nn.Module) -> int:
-    positions = running.config_value(model, "max_position_embeddings")
-    return min(positions, ROW) if positions is not None and positions > 1 else ROW
+    """Return the tokens of a row: `ROW`, unless the model has fewer positions."""
+    limits = (running.config_value(model, name) for name in _POSITION_LIMITS)
+    return min([ROW, *(limit for limit in limits if limit is not None and limit > 1)])
 
 
 def read_text(path: Path, most: int = -1) -> str:
-    try:
-        with open(path.expanduser(), encoding="utf-8") as file:
-            text = file.read(most)
-    except UnicodeDecodeError:
-        raise PtwmError(f"{path}: it is not UTF-8 text") from None
+    """Read up to `most` characters of a file. It is UTF-8, unless it starts with another byte order mark."""
+    with open(path.expanduser(), "rb") as file:
+        start = file.peek(4)
+        encoding = next((name for mark, name in _ENCODINGS.items() if start.startswith(mark)), "utf-8-sig")
+        try:
+            text = io.TextIOWrapper(file, encoding).read(most)
+        except UnicodeDecodeError:
+            text = None
+    if text is None or "\0" in text[:100]:  # as in UTF-16 without a mark
+        raise PtwmError(f"{path}: it is not UTF-8 text, nor UTF-16 with a byte order mark")
     if not text.strip():
         raise PtwmError(f"{path}: it is empty")
     return text
@@ -188,6 +198,7 @@ def _generated(model: "PreTrainedModel", batch: Batch) -> torch.Tensor:
         return value.to(model.device, model.dtype if value.is_floating_point() else None)
 
     inputs = {name: placed(value) for name, value in batch.kwargs.items()}
+    count = min(_TRANSCRIPT_TOKENS, row_length(model) // 2)  # the decoder's prompt needs positions too
     with running.evaluating(model), FastMatmuls():
-        output = model.generate(**inputs, max_new_tokens=_TRANSCRIPT_TOKENS, num_beams=1, return_dict_in_generate=True)
+        output = model.generate(**inputs, max_new_tokens=count, num_beams=1, return_dict_in_generate=True)
     return output["sequences"][:, :-1].cpu()

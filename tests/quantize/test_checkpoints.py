@@ -78,6 +78,34 @@ def test_what_the_class_does_not_load_is_carried_over_and_the_config_stays(plain
     assert contents(tmp_path / "back")["config.json"] == contents(plain)["config.json"]
 
 
+def test_info_gives_the_bits_of_the_model_beside_other_weights(plain, tmp_path, cli):  # noqa: F811
+    (plain / "2_Dense").mkdir()
+    for name in ("2_Dense/model.safetensors", "model.fp16.safetensors"):
+        safetensors.torch.save_file({"weight": t.weights(300, 256)}, plain / name)
+    ptwm_hf.compress_checkpoint(plain, out := tmp_path / "out", SIX_BITS, data=BATCHES[:2])
+    for name in ("2_Dense/model.safetensors", "model.fp16.safetensors"):
+        assert t.all_same(ptwm_hf.load_file(out / name), ptwm_hf.load_file(plain / name))
+    assert (
+        cli("info", out, "--json")["bits"] == 8 * (out / "model.safetensors").stat().st_size / build().num_parameters()
+    )
+
+
+def test_modules_to_not_convert_takes_the_names_of_the_checkpoint(tmp_path):
+    build("moe").save_pretrained(tmp_path / "plain")
+    name, parts = "model.layers.0.block_sparse_moe.gate.weight", ["layers.0.block_sparse_moe.gate"]
+    config = PtwmConfig(lossy="calibrated", lossy_bits=6, modules_to_not_convert=parts)
+    ptwm_hf.compress_checkpoint(tmp_path / "plain", tmp_path / "small", config, data=BATCHES[:2])
+    before, after = (ptwm_hf.load_file(tmp_path / folder / "model.safetensors") for folder in ("plain", "small"))
+    assert t.same(after[name], before[name])
+    config = PtwmConfig(keep_compressed=True, modules_to_not_convert=["layers.0.block_sparse_moe"])
+    loaded = AutoModelForCausalLM.from_pretrained(tmp_path / "plain", quantization_config=config)
+    for model in (loaded, ptwm_hf.compress_model(build("moe"), config)):
+        assert [type(layer.mlp.experts.down_proj) is torch.nn.Parameter for layer in model.model.layers] == [
+            True,
+            False,
+        ]
+
+
 def test_a_model_with_no_forward_pass_is_calibrated_through_its_language_part(tmp_path):
     torch.manual_seed(0)
     rope = {"rope_type": "default", "mrope_section": [2, 3, 3], "rope_theta": 1e4}

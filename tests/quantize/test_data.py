@@ -12,6 +12,7 @@ from diffusers import UNet2DConditionModel
 import ptwm_hf
 from ptwm_hf import PtwmError
 from ptwm_hf.quantize import data as reading
+from ptwm_hf.quantize.running import Batch
 from tests.support.calibration import TEXT, bits_of, byte_tokenizer, relative_error
 from tests.support.models import build, run, same_weights
 
@@ -37,7 +38,9 @@ def tokens_in(data, model=None):
         LINES,
         "".join(LINES),
         [{"text": line, "id": 7} for line in LINES],
+        [{"text": None, "id": 7}, {"text": LINES[0], "messages": None}, None, {"text": LINES[1]}],
         {"text": LINES},
+        {"text": [None, *LINES]},
         IDS,
         IDS[0] + IDS[1],
         [np.array(row) for row in IDS],
@@ -76,8 +79,34 @@ def test_of_a_large_or_endless_data_set_a_part_is_read(monkeypatch):
 
 def test_held_out_batches_are_not_calibrated_on():
     for total in (2, 17, 34, 200):
-        used, held_out = reading.Batches(list(range(total)), [1] * total, "batches").split()
-        assert sorted(used.batches + held_out.batches) == list(range(total)) and 1 <= len(held_out.batches) <= 4
+        batches = [Batch((number,), {}) for number in range(total)]
+        used, held_out = reading.Batches(batches, [1] * total, "batches").split()
+        assert sorted(used.batches + held_out.batches) == batches and 1 <= len(held_out.batches) <= 4
+
+
+def test_most_of_a_little_data_is_calibrated_on():
+    used, held_out = reading.batches_of(build(), list(range(3, 39)), None, 2).split()
+    assert (used.counts, held_out.counts) == ([32], [4])
+    used, _ = reading.batches_of(torch.nn.Linear(8, 8), [torch.ones(99, 8), torch.ones(2, 8)], None, 2).split()
+    assert [len(batch.args[0]) for batch in used.batches] == [99]
+
+
+def test_a_text_file_may_have_a_byte_order_mark(tmp_path):
+    file, text = tmp_path / "text", "Grüße aus Köln"
+    for encoding in ("utf-8", "utf-16-le", "utf-16-be", "utf-32-le"):
+        file.write_text(f"\ufeff{text}", encoding)
+        assert tokens_in(file) == TOKENIZER(text).input_ids
+    file.write_text("No mark", "utf-16-le")
+    with pytest.raises(PtwmError, match="not UTF-8"):
+        tokens_in(file)
+
+
+def test_a_transcript_fits_the_positions_of_the_decoder():
+    config = build("whisper").config
+    config.max_target_positions = 16
+    model = transformers.WhisperForConditionalGeneration(config)
+    (batch,) = reading.batches_of(model, {"input_features": torch.ones(1, 8, 16)}, None, 2).batches
+    assert 1 < batch.named("decoder_input_ids").shape[1] <= 16
 
 
 @pytest.mark.parametrize(
@@ -87,6 +116,8 @@ def test_held_out_batches_are_not_calibrated_on():
         ([CHAT], byte_tokenizer(), ValueError, "no chat template"),
         ([[1, 2, 300]], None, ValueError, "token 300"),
         ([" "], TOKENIZER, ValueError, "empty"),
+        ([{"text": None}], TOKENIZER, ValueError, "empty"),
+        ([{"text": 1.5}], TOKENIZER, TypeError, "'text' must be a text or a conversation, not float"),
     ],
 )
 def test_text_that_cannot_be_used_is_refused(data, tokenizer, error, cause):

@@ -118,6 +118,31 @@ def test_a_result_that_is_far_worse_than_its_size_is_warned_of():
         ptwm_hf.quantize_model(model, 6, data)
 
 
+class Detector(nn.Module):
+    """Only its boxes depend on `hidden`, and far more on that layer's first 16 outputs."""
+
+    def __init__(self):
+        super().__init__()
+        torch.manual_seed(0)
+        self.classes, self.hidden, self.boxes = nn.Linear(64, 64), nn.Linear(64, 128), nn.Linear(128, 8)
+        self.boxes.weight.data[:, :16] *= 30
+
+    def forward(self, x):
+        return {"logits": self.classes(x), "boxes": self.boxes(self.hidden(x)), "loss": x.sum()}
+
+
+def test_outputs_beside_the_logits_are_calibrated_for_and_checked():
+    plain, data = Detector(), torch.randn(2, 500, 64).unbind()
+    model = ptwm_hf.quantize_model(Detector(), 5, data)
+    errors = (model.hidden.weight - plain.hidden.weight).norm(dim=1)
+    assert errors[:16].max() < 0.5 * errors[16:].min()
+    plain.boxes.register_forward_hook(lambda module, inputs, output: (output * 1000).sin())
+    found = ptwm_hf.compare_models(Detector(), plain, data)
+    assert found.kl == 0 and found.relative_error > 0.5
+    with pytest.warns(UserWarning, match="far worse than 6 bits.*beside the logits"):
+        ptwm_hf.quantize_model(plain, 6, data)
+
+
 def test_after_a_merge_a_size_is_met_or_refused_and_the_real_one_is_shown(tmp_path, cli):  # noqa: F811
     adapter = peft.LoraConfig(target_modules="all-linear", init_lora_weights=False)
     model = ptwm_hf.quantize_model(build(), 4, BATCHES)
@@ -151,9 +176,11 @@ def test_a_model_that_was_rounded_in_part_saves_small(part, tmp_path):
     share = sum(weight.numel() for weight in rounded.parameters()) / model.num_parameters()
     assert bits_of(tmp_path / "small", model) < bits_of(tmp_path / "exact", model) - 6 * share
     assert manifest_of(tmp_path / "small")["lossy"]["mode"] == "calibrated"
-    assert same_weights(type(model).from_pretrained(tmp_path / "small"), model)
-    with pytest.raises(PtwmError, match="Only a part of this model is calibrated"):
-        model.save_pretrained(tmp_path / "small", compress=FOUR_BITS)
+    reloaded = type(model).from_pretrained(tmp_path / "small")
+    assert same_weights(reloaded, model)
+    for each in (model, reloaded):
+        with pytest.raises(PtwmError, match="Only a part of this model is calibrated"):
+            each.save_pretrained(tmp_path / "small", compress=FOUR_BITS)
 
 
 def test_lossy_bits_alone_warns_but_a_stored_config_does_not():

@@ -126,7 +126,8 @@ def _names_to_keep(
 ) -> set[str]:
     """Return the names of the matrices that are neither excluded nor tied to one that is."""
     ties = getattr(model, "all_tied_weights_keys", None) or {}
-    excluded = {ties.get(name, name) for name in parameters if nn.is_named(name, excluded_modules)}
+    parts = nn.in_own_names(model, excluded_modules or ())
+    excluded = {ties.get(name, name) for name in parameters if nn.is_named(name, parts)}
     return {
         name for name, weight in parameters.items() if nn.is_matrix(weight) and ties.get(name, name) not in excluded
     }
