@@ -19,7 +19,8 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import ptwm_hf
 from ptwm_hf import PtwmConfig
-from ptwm_hf.quantize import generation, texts
+from ptwm_hf.quantize import generation
+from ptwm_hf.quantize.data import ROW
 from ptwm_hf.quantize.model import OWN_TOKENS
 from ptwm_hf.quantize.scratch import Scratch
 
@@ -65,7 +66,7 @@ class Judge:
 
     def _rows(self, text: str) -> torch.Tensor:
         tokens = self.tokenizer(text[: 32 * TOKENS], verbose=False).input_ids
-        return torch.tensor(tokens[:TOKENS]).view(-1, texts.ROW)
+        return torch.tensor(tokens[:TOKENS]).view(-1, ROW)
 
 
 def ours(repo: str, bits: float, judge: Judge, out: Path) -> Point:

@@ -20,7 +20,7 @@ if TYPE_CHECKING:
     from ptwm_hf.integrations.transformers.callback import PtwmCallback
     from ptwm_hf.quantize.comparison import compare_models
     from ptwm_hf.quantize.model import quantize_model
-    from ptwm_hf.quantize.search import quantize_tensor
+    from ptwm_hf.quantize.size import quantize_tensor
 
 __version__ = "0.3.0"
 __all__ = [
@@ -62,7 +62,7 @@ _HOMES = {
     "memory_footprint": "api.models",
     "compare_models": "quantize.comparison",
     "quantize_model": "quantize.model",
-    "quantize_tensor": "quantize.search",
+    "quantize_tensor": "quantize.size",
 }
 
 if not TYPE_CHECKING:

@@ -12,8 +12,8 @@ from ptwm_hf.checkpoint.tree import Folder
 from ptwm_hf.cli import output
 from ptwm_hf.cli.output import Report
 from ptwm_hf.errors import PtwmError
-from ptwm_hf.quantize import generation, loading, texts
-from ptwm_hf.quantize.checkpoints import main_weights
+from ptwm_hf.quantize import data, generation, running
+from ptwm_hf.quantize.checkpoints import load_kept, main_weights
 from ptwm_hf.quantize.comparison import compare_on
 from ptwm_hf.quantize.running import Batch
 
@@ -24,7 +24,7 @@ _CHARACTERS = 32  # for each token wanted; more than any tokenizer takes for one
 
 
 def report(location: Location, against: Location, text: Path | None, tokens: int) -> Report:
-    given = texts.read_text(text, _CHARACTERS * tokens) if text else None
+    given = data.read_text(text, _CHARACTERS * tokens) if text else None
     prepare(location.threads)
     (model, size), (plain, plain_size) = _load(location), _load(against)
     if _vocabulary(plain) != _vocabulary(model):
@@ -33,7 +33,7 @@ def report(location: Location, against: Location, text: Path | None, tokens: int
     plain.float()
     if given is not None:
         batches = _start_of(given, plain, tokens)
-    elif texts.is_causal_lm(plain):
+    elif running.is_causal_lm(plain):
         batches = generation.text_to_compare_on(plain, tokens)
     else:
         raise PtwmError(f"{against.name}: {type(plain).__name__} cannot write a text to be judged on; pass --text FILE")
@@ -77,9 +77,9 @@ def prepare(threads: int | None) -> None:
 def _start_of(text: str, model: "PreTrainedModel", count: int) -> list[Batch]:
     """The first `count` tokens of the text, a row a batch."""
     batches = []
-    for row in texts.rows_of(model, texts.tokens_of_texts(model, texts.tokenizer_of(model), [text])):
+    for row in data.rows_of(model, data.tokens_of_texts(model, data.tokenizer_of(model), [text])):
         if count > 0:
-            batches.append(texts.batch_of(model, [row[:count]]))
+            batches.append(data.batch_of(model, [row[:count]]))
         count -= len(row)
     return batches
 
@@ -90,8 +90,8 @@ def _load(location: Location) -> tuple["PreTrainedModel", int]:
     if checkpoint.is_single_file or not isinstance(checkpoint.tree, Folder):
         raise PtwmError(f"{location.name}: quality runs the model, so it needs the folder of a transformers model")
     weights = main_weights(checkpoint.tree, checkpoint.models, location.name)
-    model = loading.load_kept(checkpoint.tree.path, location.name, location.base_model)
-    if not texts.takes_tokens(model):
+    model = load_kept(checkpoint.tree.path, location.name, location.base_model)
+    if not running.takes_tokens(model):
         raise PtwmError(
             f"{location.name}: quality judges models of text, which {type(model).__name__} is not. In Python, "
             "ptwm_hf.compare_models judges any model on its own inputs"

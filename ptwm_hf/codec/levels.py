@@ -41,9 +41,9 @@ class Band(NamedTuple):
         return levels.mul_(self.row_scales[:, None] * self.column_scales).to(dtype)
 
     def rows(self, first: int, last: int) -> "Band":
-        centres = None if self.row_shifts is None else self.row_shifts[first:last]
+        shifts = None if self.row_shifts is None else self.row_shifts[first:last]
         return self._replace(
-            integers=self.integers[first:last], row_scales=self.row_scales[first:last], row_shifts=centres
+            integers=self.integers[first:last], row_scales=self.row_scales[first:last], row_shifts=shifts
         )
 
     def transposed(self) -> "Band":

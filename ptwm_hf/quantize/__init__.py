@@ -6,10 +6,10 @@ scale`. A weight's *importance* is how much the model's loss grows with the squa
 
 | Step | Modules |
 |---|---|
-| The whole run | `model` for a module in memory; `checkpoints` and `loading` for files |
-| Data | `data` reads `data=`, `texts` tokenizes, and `generation` has a model write its own |
+| The whole run | `model` for a module in memory; `checkpoints` for files |
+| Data | `data` reads `data=`, and `generation` has a model write its own |
 | Statistics | `calibration` runs the passes, `uses` finds the weights' matmuls, and `statistics` sums them up |
-| Rounding | `rounding` rounds one weight, `search` finds the base scale, and `file_size` counts all other bytes |
+| Rounding | `rounding` rounds one weight, and `size` finds the base scale |
 | Checking | `comparison` |
 | Used by all | `weights` reads a weight from where it lies, `running` calls the model, and `scratch` holds the rest |
 """

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 import torch
 
 from ptwm_hf import progress
-from ptwm_hf.quantize import generation, running, texts
+from ptwm_hf.quantize import generation, running
 from ptwm_hf.quantize.data import Batches, Data, batches_of
 from ptwm_hf.quantize.running import Batch, FastMatmuls
 from ptwm_hf.quantize.weights import Weight, streamed, warn
@@ -164,7 +164,7 @@ def compare_models(
     running.check_module(plain)
     if data is not None:
         batches = batches_of(plain, data, tokenizer, rows=1).batches
-    elif texts.is_causal_lm(plain):
+    elif running.is_causal_lm(plain):
         batches = generation.text_to_compare_on(plain, COMPARED_TOKENS)
     else:
         raise ValueError(f"{type(plain).__name__} is not a causal language model, so it needs data= to be compared on")
@@ -180,7 +180,7 @@ def compare_on(model: torch.nn.Module, plain: torch.nn.Module, batches: list[Bat
 
     with torch.compiler.set_stance("force_eager"):
         found, _ = _compare(
-            functools.partial(run, model), functools.partial(run, plain), batches, texts.is_causal_lm(plain)
+            functools.partial(run, model), functools.partial(run, plain), batches, running.is_causal_lm(plain)
         )
     if found is None:
         raise ValueError(f"{type(plain).__name__} has no finite floating-point output for this data to compare with")

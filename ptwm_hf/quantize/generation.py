@@ -13,7 +13,8 @@ from ptwm_hf.errors import PtwmError
 from ptwm_hf.layouts.base import Decoder, Layout
 from ptwm_hf.layouts.device.layout import decode_to
 from ptwm_hf.layouts.source import Source
-from ptwm_hf.quantize import running, texts
+from ptwm_hf.quantize import running
+from ptwm_hf.quantize.data import row_length
 from ptwm_hf.quantize.running import Batch, FastMatmuls
 from ptwm_hf.quantize.scratch import Scratch, ScratchTensor
 from ptwm_hf.quantize.weights import Weight
@@ -38,7 +39,7 @@ def write_text(model: torch.nn.Module, count: int, seed: int, scratch: Scratch) 
 
     owner = cast("PreTrainedModel", running.forward_module(model))
     owner = owner.get_base_model() if hasattr(owner, "get_base_model") else owner  # of a PEFT model
-    generator, length = torch.Generator().manual_seed(seed), texts.row_length(owner)
+    generator, length = torch.Generator().manual_seed(seed), row_length(owner)
     config = owner.config.get_text_config()
     starts = _trained_tokens(owner, max(count // length, 1), generator)
     prompts, first = starts.clone(), getattr(config, "bos_token_id", None)

@@ -2,7 +2,7 @@
 
 1. `data` becomes batches, or the model writes its own (`data`, `generation`). A few are held out.
 2. The model runs forwards and backwards on stand-ins for its weights (`running`, `calibration`).
-3. Each weight is rounded by its importance, at the base scale that meets the size (`rounding`, `search`).
+3. Each weight is rounded by its importance, at the base scale that meets the size (`rounding`, `size`).
 4. The rounded model is compared with the plain one on the held-out batches (`comparison`).
 
 A weight is read from where it lies whenever it is needed, and all else that grows with the model goes to scratch
@@ -36,14 +36,13 @@ from ptwm_hf.layouts import choice
 from ptwm_hf.layouts.base import Layout
 from ptwm_hf.layouts.joined import Segment, join
 from ptwm_hf.layouts.source import Source
-from ptwm_hf.quantize import calibration, comparison, generation, running, texts
+from ptwm_hf.quantize import calibration, comparison, generation, running
 from ptwm_hf.quantize.calibration import Findings
 from ptwm_hf.quantize.data import Batches, Data, batches_of
-from ptwm_hf.quantize.file_size import FileSize, corrected
 from ptwm_hf.quantize.rounding import Rounder
 from ptwm_hf.quantize.running import Batch
 from ptwm_hf.quantize.scratch import Scratch, ScratchBlob
-from ptwm_hf.quantize.search import TOLERANCE, OutOfReach, Search
+from ptwm_hf.quantize.size import TOLERANCE, FileSize, OutOfReach, Search, corrected
 from ptwm_hf.quantize.statistics import Importance, Statistics
 from ptwm_hf.quantize.weights import Weight, some_names, warn, weights_of
 from ptwm_hf.save_settings import SaveSettings, excluded_by
@@ -210,7 +209,7 @@ def _batches(model: torch.nn.Module, weights: list[Weight], request: Request, fo
     rows = CPU_ROWS if device.type == "cpu" else DEVICE_ROWS
     if request.data is not None:
         return batches_of(model, request.data, request.tokenizer, rows)
-    if not texts.is_causal_lm(model):
+    if not running.is_causal_lm(model):
         raise ValueError(
             f"{type(model).__name__} is not a causal language model, so it cannot write its own calibration "
             "data; call quantize_model(model, bits, data=...) with texts or batches of its inputs"

@@ -53,6 +53,18 @@ def forward_module(model: torch.nn.Module) -> torch.nn.Module:
     return next((part for part in model.children() if getattr(part, "main_input_name", None) == "input_ids"), model)
 
 
+def takes_tokens(model: torch.nn.Module) -> bool:
+    return getattr(forward_module(model), "main_input_name", None) == "input_ids"
+
+
+def is_causal_lm(model: torch.nn.Module) -> bool:
+    """Whether it is a causal language model."""
+    can_generate = getattr(forward_module(model), "can_generate", None)
+    return bool(
+        can_generate and can_generate() and takes_tokens(model) and not config_value(model, "is_encoder_decoder")
+    )
+
+
 def call(model: torch.nn.Module, batch: Batch) -> object:
     """Call the model with a copy of the batch on its device.
 

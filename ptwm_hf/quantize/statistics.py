@@ -94,7 +94,7 @@ class BlockHessian:
 
 
 class UseSums:
-    """UseSums over one kind of use of a weight: matmuls, or the lookups of an embedding."""
+    """Sums over one kind of use of a weight: matmuls, or the lookups of an embedding."""
 
     def __init__(self, weight: Weight, scratch: Scratch, floor: float) -> None:
         shape, device = weight.shape, weight.values.device

@@ -29,9 +29,9 @@ def contents(levels):
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
-@pytest.mark.parametrize(("band_rows", "spread", "centred"), [(None, 4, False), (30, 0.3, True), (1, 300, True)])
-def test_levels_come_back_and_the_reference_decoder_agrees(dtype, band_rows, spread, centred):
-    levels = t.levels(70, 131, dtype, band_rows, spread, centred)
+@pytest.mark.parametrize(("band_rows", "spread", "shifted"), [(None, 4, False), (30, 0.3, True), (1, 300, True)])
+def test_levels_come_back_and_the_reference_decoder_agrees(dtype, band_rows, spread, shifted):
+    levels = t.levels(70, 131, dtype, band_rows, spread, shifted)
     blob, values = encode_levels(levels, ENGINE), t.values_of(levels)
     assert reference.decode_blob(blob.tobytes()) == ([70, 131], t.raw(values))
     assert contents(t.parse(blob).levels(ENGINE)) == contents(levels)
@@ -87,7 +87,7 @@ def test_format_1_has_no_such_node():
 
 def test_bands_may_have_any_heights():
     """As when a library joins the weights of queries, keys and values to save them."""
-    parts = [t.levels(6, 400, band_rows=4), t.levels(40, 400, centred=True, seed=1), t.levels(3, 400, seed=2)]
+    parts = [t.levels(6, 400, band_rows=4), t.levels(40, 400, shifted=True, seed=1), t.levels(3, 400, seed=2)]
     levels, values = joined(parts, (49, 400)), torch.cat(list(map(t.values_of, parts)))
     blob = encode_levels(levels, ENGINE)
     assert t.same(t.decode(blob), values) and reference.decode_blob(blob.tobytes()) == ([49, 400], t.raw(values))
@@ -113,7 +113,7 @@ def test_a_band_that_is_empty_or_too_high_or_has_unknown_flags_is_refused(conten
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize(("band_rows", "spread"), [(32, 4), (32, 700), (8, 0.2)])
 def test_known_steps_give_the_levels_back(dtype, band_rows, spread):
-    levels = t.levels(96, 100, dtype, band_rows, spread, centred=True)
+    levels = t.levels(96, 100, dtype, band_rows, spread, shifted=True)
     values, recipe, _ = t.calibrated(levels._replace(band=lambda number: tamed(levels.band(number))))
     stack = values.view(-1, band_rows, 100)
     for piece in (values, stack, stack[1], stack.flip(0), stack.mT.contiguous(), values[:64].view(64, 25, 2, 2)):

@@ -49,7 +49,7 @@ def test_every_flip_and_truncation(kind, is_whole, tmp_path, monkeypatch):
     safetensors.torch.save_file(base, "base.safetensors")
     safetensors.torch.save_file(base | {"w": t.tuned(base["w"])} | skewed, "plain.safetensors")
     if kind == "calibrated":
-        bands = levels.joined([t.levels(3, 40, centred=True), t.levels(5, 40)], (8, 40))
+        bands = levels.joined([t.levels(3, 40, shifted=True), t.levels(5, 40)], (8, 40))
         ptwm_hf.save_file(base | {"w": t.kept_levels(bands)}, "good")
     else:
         ptwm_hf.compress_checkpoint("plain.safetensors", "good", PtwmConfig(**CONFIGS[kind]))

@@ -115,7 +115,7 @@ def test_rows_are_packed_in_windows(role, monkeypatch):
     for module in (float_format, level_packing):
         monkeypatch.setattr(module, "WINDOW", 3000)
     monkeypatch.setattr(level_packing, "_SORTED_TOGETHER", 128)
-    values, levels = weights(2, 300, 256), devices.stacked(2, 300, 256, centred=True)
+    values, levels = weights(2, 300, 256), devices.stacked(2, 300, 256, shifted=True)
     values.view(-1)[::701] = 1e-20
     devices.assert_decodes(FloatRowLayout.pack(PlainLayout.of(values), role, CPU), values)
     devices.assert_decodes(LevelRowLayout.pack(LevelsLayout(levels), role, CPU), t.values_of(levels))
@@ -124,10 +124,10 @@ def test_rows_are_packed_in_windows(role, monkeypatch):
 
 
 @pytest.mark.parametrize("role", [EXACT, devices.INPUTS_FIRST])
-@pytest.mark.parametrize("centred", [False, True])
+@pytest.mark.parametrize("shifted", [False, True])
 @pytest.mark.parametrize("heights", [(70,), (30, 30, 10), (3, 67)])
-def test_levels_come_back_as_they_went(heights, centred, role):
-    levels = joined([t.levels(height, 333, centred=centred, seed=height) for height in heights], (70, 333))
+def test_levels_come_back_as_they_went(heights, shifted, role):
+    levels = joined([t.levels(height, 333, shifted=shifted, seed=height) for height in heights], (70, 333))
     layout = LevelRowLayout.pack(LevelsLayout(levels), role, CPU)
     assert layout.stack.is_transposed == (role.inputs_first and len(heights) == 1) and layout.nbytes < 1.4 * 70 * 333
     assert layout.blob().tobytes() == encode_levels(levels, Engine.default()).tobytes()
@@ -153,7 +153,7 @@ def test_the_torch_back_ends_scratch_is_bounded(monkeypatch, kind):
     monkeypatch.setattr(tile_format, "REFERENCE_WINDOW", window)
     monkeypatch.setattr(rows, "REFERENCE_WINDOW", window)
     if kind == "levels":
-        layout, values = TARGET.level_rows(levels := t.levels(250, 1000, centred=True)), t.values_of(levels)
+        layout, values = TARGET.level_rows(levels := t.levels(250, 1000, shifted=True)), t.values_of(levels)
     elif kind == "tiles":
         layout = TARGET.tiles(values := weights(5, 50_000, dtype=torch.float32))
     else:

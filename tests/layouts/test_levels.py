@@ -58,8 +58,8 @@ def check_products(layout, values, first, last, batch):
 def test_any_shape_and_range(dtype):
     @settings(max_examples=25)
     @given(st.integers(1, 200), st.integers(1, 300), st.sampled_from([0.1, 1, 4, 60]), st.booleans(), st.data())
-    def check(rows, columns, spread, centred, data):
-        levels = t.levels(rows, columns, dtype, data.draw(st.integers(-(-rows // 3), rows)), spread, centred)
+    def check(rows, columns, spread, shifted, data):
+        levels = t.levels(rows, columns, dtype, data.draw(st.integers(-(-rows // 3), rows)), spread, shifted)
         layout, values = LevelsLayout(levels), t.values_of(levels)
         assert t.same(layout.decode(0, layout.numel), values.view(-1))
         assert torch.equal(integers_of(layout.levels()), integers_of(levels))
@@ -94,7 +94,7 @@ def test_bands_of_different_heights(dtype):
 
 
 def test_rows_are_looked_up():
-    levels = t.levels(300, 50, band_rows=128, centred=True)
+    levels = t.levels(300, 50, band_rows=128, shifted=True)
     layout, values = LevelsLayout(levels), t.values_of(levels)
     for indices in (torch.tensor([299, 0, 128, 0]), torch.arange(0, 300, 7)):
         assert t.same(layout.gather(Table(0, 300, 50), indices), values[indices])
@@ -155,7 +155,7 @@ def test_float32_sums_of_positive_inputs_are_about_as_close_as_torchs(spread):
 
 
 def test_long_rows_multiply_and_seldom_split_a_field(dtype):
-    levels = t.levels(70, 2100, dtype, centred=True)
+    levels = t.levels(70, 2100, dtype, shifted=True)
     check_products(LevelsLayout(levels), t.values_of(levels), 1, 70, 3)
     widths = np.repeat([6, 5, 4, 3, 0], [9, 25, 21, 7, 2]).astype(np.uint8)
     sequence = packing._sequence(widths)
@@ -185,10 +185,10 @@ def sum_in_lanes(x, values):
     return sums[..., 0]
 
 
-@pytest.mark.parametrize("centred", [False, True])
-def test_an_exact_product_has_the_bits_of_the_decoded_weights(centred, dtype):
+@pytest.mark.parametrize("shifted", [False, True])
+def test_an_exact_product_has_the_bits_of_the_decoded_weights(shifted, dtype):
     for rows, columns, spread, batch in [(5, 64, 0.3, 1), (150, 192, 4, 3), (70, 2112, 60, 8)]:
-        levels = t.levels(rows, columns, dtype, -(-rows // 2), spread, centred)
+        levels = t.levels(rows, columns, dtype, -(-rows // 2), spread, shifted)
         for band in levels.bands():
             band.integers.clamp_(-(2**15), 2**15 - 1)
         values, x = t.values_of(levels)[2:], t.weights(batch, columns, dtype=dtype) / 64
@@ -212,7 +212,7 @@ def test_an_exact_product_rounds_ties_to_even_and_declines_wide_levels():
 
 
 def test_products_do_not_depend_on_threads(monkeypatch):
-    layout, results = LevelsLayout(t.levels(700, 700, torch.float32, centred=True)), []
+    layout, results = LevelsLayout(t.levels(700, 700, torch.float32, shifted=True)), []
     for threads in (1, 2, 5):
         monkeypatch.setattr(Engine, "default", lambda threads=threads: Engine(isa.default(), threads))
         x = t.weights(3, 700, dtype=torch.float32)
@@ -235,7 +235,7 @@ def test_the_older_modes_hold_their_levels_too(mode, bits, dtype):
 
 
 def test_a_kept_tensor_is_exact_pickles_small_and_passes_gradients():
-    levels = t.levels(200, 96, centred=True)
+    levels = t.levels(200, 96, shifted=True)
     kept, values = t.kept_levels(levels), t.values_of(levels)
     again = pickle.loads(pickle.dumps(kept))
     assert again.store.source.held.nbytes <= kept.store.source.held.nbytes < values.nbytes / 2
@@ -248,7 +248,7 @@ def test_a_kept_tensor_is_exact_pickles_small_and_passes_gradients():
 @needs_emulator
 @pytest.mark.xdist_group("neon")
 def test_neon_packs_decodes_and_multiplies_alike(neon, monkeypatch):  # noqa: F811
-    levels, x = t.levels(70, 70, centred=True), t.weights(2, 70)
+    levels, x = t.levels(70, 70, shifted=True), t.weights(2, 70)
 
     def results():
         layout = LevelsLayout(levels)
@@ -263,7 +263,7 @@ def test_neon_packs_decodes_and_multiplies_alike(neon, monkeypatch):  # noqa: F8
 def test_no_kernel_leaves_its_buffers(guarded_scratch, monkeypatch):  # noqa: F811
     monkeypatch.setattr(heap, "lasting_copy", lambda data: guarded(len(data)))
     for rows, columns in [(1, 1), (67, 17), (130, 1000), (5, 2100), (67, 64), (5, 2112)]:
-        levels = t.levels(rows, columns, spread=30, centred=True)
+        levels = t.levels(rows, columns, spread=30, shifted=True)
         layout, out = LevelsLayout(levels), torch.from_numpy(guarded(2 * rows * columns)).view(torch.bfloat16)
         layout.decode(0, layout.numel, out)
         assert t.same(out, t.values_of(levels).view(-1))

@@ -3,14 +3,14 @@ import warnings
 
 import pytest
 
+from ptwm_hf.quantize import data
 from ptwm_hf.quantize import model as pipeline
-from ptwm_hf.quantize import texts
 from tests.support.calibration import TEXT, byte_tokenizer
 
 
 @pytest.fixture(autouse=True)
 def little_text(monkeypatch):
-    monkeypatch.setattr(texts, "ROW", 32)
+    monkeypatch.setattr(data, "ROW", 32)
     monkeypatch.setattr(pipeline, "OWN_TOKENS", 1024)
     monkeypatch.setattr(pipeline, "CPU_ROWS", 8)  # with tiny models, the time goes by the number of batches
 

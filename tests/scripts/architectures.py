@@ -19,8 +19,9 @@ from huggingface_hub.utils import disable_progress_bars
 from transformers.models.auto import modeling_auto
 
 import ptwm_hf
+from ptwm_hf.quantize import data as reading
 from ptwm_hf.quantize import model as pipeline
-from ptwm_hf.quantize import texts
+from ptwm_hf.quantize import running
 from tests.support.models import same_weights
 from tests.support.tensors import same
 
@@ -74,7 +75,7 @@ def calibrate(plain, auto, source, folder, in_memory):
         return rounded
     config = ptwm_hf.PtwmConfig(lossy="calibrated", lossy_bits=BITS)
     try:
-        ptwm_hf.compress_checkpoint(source, folder, config, data=None if texts.is_causal_lm(plain) else data)
+        ptwm_hf.compress_checkpoint(source, folder, config, data=None if running.is_causal_lm(plain) else data)
     except ptwm_hf.PtwmError as error:
         if "cannot write its own text" not in str(error):
             raise
@@ -130,7 +131,7 @@ def main():
     parser.add_argument("names", nargs="*")
     options = parser.parse_args()
     modes = options.calibrated, options.in_memory
-    texts.ROW, pipeline.OWN_TOKENS = 8, 32
+    reading.ROW, pipeline.OWN_TOKENS = 8, 32
     warnings.simplefilter("ignore")
     disable_progress_bars()
     transformers.logging.set_verbosity(transformers.logging.CRITICAL)

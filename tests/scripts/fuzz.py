@@ -88,7 +88,7 @@ def seeds(folder):
     ptwm_hf.save_file({"w": t.weights(4, 90), "b": t.weights(2)}, folder / "plain", {"format": "pt"})
     ptwm_hf.decompress_checkpoint(folder / "plain", folder / "back")
     ptwm_hf.compress_checkpoint(folder / "back", folder / "small", ptwm_hf.PtwmConfig(lossy="rowwise"))
-    bands = levels.joined([t.levels(2, 90), t.levels(6, 90, centred=True)], (8, 90))
+    bands = levels.joined([t.levels(2, 90), t.levels(6, 90, shifted=True)], (8, 90))
     ptwm_hf.save_file({"w": t.kept_levels(bands)}, folder / "levels")
     contents = [(folder / name).read_bytes() for name in ("plain", "back", "small", "levels")]
     contents.append(forged(contents[-1], calibration={"source": "text", "count": 9}))

@@ -27,7 +27,8 @@ from ptwm_hf.layouts.device import backends, launch, upload
 from ptwm_hf.layouts.float_rows.layout import FloatRowLayout
 from ptwm_hf.layouts.level_rows.layout import LevelRowLayout
 from ptwm_hf.layouts.tiles.layout import TileLayout
-from ptwm_hf.quantize import generation, texts
+from ptwm_hf.quantize import data as reading
+from ptwm_hf.quantize import generation
 from ptwm_hf.quantize import model as pipeline
 from ptwm_hf.quantize.weights import Weight, streamed
 from ptwm_hf.tensor.view import is_kept
@@ -173,7 +174,7 @@ def test_levels_stay_levels_on_a_device_and_in_its_saves(tmp_path, lossy):
 
 @pytest.mark.parametrize(("name", "room"), [("llama", 0), ("llama", 1 << 32), ("moe", 1 << 32), ("vit", 0)])
 def test_a_device_calibrates_a_model_that_stays_on_the_host(saved, tmp_path, monkeypatch, name, room):
-    monkeypatch.setattr(texts, "ROW", 16)
+    monkeypatch.setattr(reading, "ROW", 16)
     monkeypatch.setattr(pipeline, "OWN_TOKENS", 256)
     monkeypatch.setattr(generation, "free_memory", lambda device: room)
     plain, sent, write = build(name), [], generation.write_text

@@ -106,7 +106,7 @@ def variants(everything):
         yield from launches_of(
             TARGET.float_rows(t.weights(*shape)), (0, 1, 16, 32, 64) if everything or shape[0] > 4096 else (1, 16)
         )
-    cases = [(4096, {"centred": True}), (93, {"spread": 100})]
+    cases = [(4096, {"shifted": True}), (93, {"spread": 100})]
     cases += [(4096, {}), (96, {"spread": 9000, "dtype": torch.float32}), (96, {"dtype": torch.float16})] * everything
     for columns, options in cases:
         layout = TARGET.level_rows(t.levels(64, columns, **options))
@@ -151,7 +151,7 @@ def check_samples_launch_the_real_kernels():
 
     memory, picks = t.weights(1 << 19), torch.zeros(9, dtype=torch.int64)
     for rows, width, at in [(1, 64, 0), (16, 33, 1), (1100, 4096, 8)]:
-        values, levels = t.weights(2, rows, width), devices.stacked(2, rows, width, centred=rows == 16)
+        values, levels = t.weights(2, rows, width), devices.stacked(2, rows, width, shifted=rows == 16)
         for layout in (TARGET.tiles(values), TARGET.float_rows(values), TARGET.level_rows(levels)):
             second, bias = Matrix(rows * width, width, rows, True), memory[at:][:rows]
             calls = [(layout.decode, at, at + width), (layout.gather, Table(width, 1, width), picks[at:][:1])]

@@ -81,16 +81,16 @@ def check_float_rows(target):
 
 
 def check_level_rows(target):
-    cases = [t.levels(23, 200, dtype, 10, centred=dtype != torch.float16) for dtype in FLOATS]
-    cases += [t.levels(70, 3, band_rows=66, centred=True), t.levels(2, 2999, band_rows=1, spread=0.003)]
+    cases = [t.levels(23, 200, dtype, 10, shifted=dtype != torch.float16) for dtype in FLOATS]
+    cases += [t.levels(70, 3, band_rows=66, shifted=True), t.levels(2, 2999, band_rows=1, spread=0.003)]
     cases += [t.levels(9, 256, spread=spread) for spread in (60, 3000)] + [t.levels(9, 256, torch.float32)]
     cases[-1].band(0).integers[0, :2] = torch.tensor([(1 << 31) - 1, -1 << 31])
-    cases.append(joined([t.levels(3, 96), t.levels(8, 96, centred=True, seed=1)], (11, 96)))
+    cases.append(joined([t.levels(3, 96), t.levels(8, 96, shifted=True, seed=1)], (11, 96)))
     cases.append(t.levels(12, 96, band_rows=5)._replace(shape=(3, 4, 96)))  # bands that cross matrices
     cases.append(t.levels(6, 45)._replace(shape=(6, 5, 3, 3)))
     for levels in cases:
         assert_decodes(target.level_rows(levels), t.values_of(levels))
-    assert_decodes(target.level_rows(levels := stacked(2, 40, 7, centred=True), INPUTS_FIRST), t.values_of(levels))
+    assert_decodes(target.level_rows(levels := stacked(2, 40, 7, shifted=True), INPUTS_FIRST), t.values_of(levels))
 
 
 def stacks(target, width):
@@ -201,8 +201,8 @@ def check_float_row_products(target):
 
 
 def check_level_row_products(target):
-    cases = [(1, 9, 3200, {"centred": True}), (1, 70, 333, {}), (3, 5, 96, {"dtype": torch.float16})]
-    cases += [(2, 5, 96, {"dtype": torch.float32, "spread": 3000}), (2, 70, 333, {}), (32, 9, 640, {"centred": True})]
+    cases = [(1, 9, 3200, {"shifted": True}), (1, 70, 333, {}), (3, 5, 96, {"dtype": torch.float16})]
+    cases += [(2, 5, 96, {"dtype": torch.float32, "spread": 3000}), (2, 70, 333, {}), (32, 9, 640, {"shifted": True})]
     for number, (batch, rows, columns, options) in enumerate(cases):
         levels = t.levels(3 * rows, columns, band_rows=rows - 2, **options)._replace(shape=(3, rows, columns))
         check_product(target.level_rows(levels), t.values_of(levels), True, batch, number % 3 != 1, rounded=True)

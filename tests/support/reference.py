@@ -171,13 +171,13 @@ def calibrated(reader, code, shape):
         return vector(height)[:, None] * vector(columns)
 
     while rows:
-        has_height, centred = divmod(reader.int(1), 2)
+        has_height, shifted = divmod(reader.int(1), 2)
         height = reader.int(4) if has_height else min(band_rows, rows)
         rows -= height
-        steps = outer(height)
-        centres = outer(height) if centred else np.float32(0)
+        scales = outer(height)
+        shifts = outer(height) if shifted else np.float32(0)
         levels = numbers(reader, height * columns, 4).view("<i4").reshape(height, columns)
-        bands.append((levels.astype(np.float32) + centres) * steps)
+        bands.append((levels.astype(np.float32) + shifts) * scales)
     return narrowed(np.concatenate(bands), code)
 
 

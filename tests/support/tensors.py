@@ -69,7 +69,7 @@ def tuned(tensor):
     return (tensor.float() + weights(*tensor.shape, dtype=torch.float32, seed=9) * 0.02).to(tensor.dtype)
 
 
-def levels(rows, columns, dtype=torch.bfloat16, band_rows=None, spread=4.0, centred=False, seed=0):
+def levels(rows, columns, dtype=torch.bfloat16, band_rows=None, spread=4.0, shifted=False, seed=0):
     """Levels as calibration leaves them: lines differ in spread, a column is huge, and a few lie anywhere."""
     generator, band_rows, bands = torch.Generator().manual_seed(seed), band_rows or rows, []
 
@@ -82,7 +82,7 @@ def levels(rows, columns, dtype=torch.bfloat16, band_rows=None, spread=4.0, cent
         integers[:, columns // 3] *= 100
         integers.view(-1)[5::997] *= 1000
         vectors = [(normal(length) / 2).exp() / 32 for length in (height, columns)]
-        vectors += [normal(length).round(decimals=2) for length in (height, columns)] * centred
+        vectors += [normal(length).round(decimals=2) for length in (height, columns)] * shifted
         bands.append(Band(integers.round().int(), *(vector.bfloat16().float() for vector in vectors)))
     return Levels(dtype, (rows, columns), columns, even_heights(rows, band_rows), bands.__getitem__)
 
@@ -153,5 +153,5 @@ def specimens(rows=40, columns=130):
         "fixed_point": (matrix, Recipe("rans", "fixed_point", 9), None),
         "rowwise": (matrix, Recipe("huffman", "rowwise", 4), None),
         "calibrated": calibrated(levels(rows, columns)),
-        "calibrated-bands": calibrated(levels(rows, columns, torch.float16, rows // 2 - 1, centred=True)),
+        "calibrated-bands": calibrated(levels(rows, columns, torch.float16, rows // 2 - 1, shifted=True)),
     }

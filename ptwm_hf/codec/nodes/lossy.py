@@ -273,7 +273,7 @@ class Calibrated(Node):
         vectors = list(map(from_words, words))
         are_scales_valid = all(_within(part, SCALE_LIMIT) for part in vectors[:2])
         if not are_scales_valid or not all(_within(part[part != 0].abs(), SHIFT_LIMIT) for part in vectors[2:]):
-            raise CorruptCheckpointError("a step or a centre is out of range")
+            raise CorruptCheckpointError("a scale or a shift is out of range")
         return vectors
 
     def remember_steps(self, steps: StepBook, engine: Engine) -> None:

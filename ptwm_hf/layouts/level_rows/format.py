@@ -9,7 +9,7 @@ A level that does not fit is an outlier: its field holds a zero level, and a lis
     blocks          int32 [matrix, block, 6]        see `Block`. Each matrix has as many; the spare ones are empty
     places          int32 [row]                     64 times its block, plus its place there
     offsets         int16 [slot]                    its row, counted from its block's `first_row`
-    row_factors     bfloat16 [factor, slot]         the step, and perhaps the centre
+    row_factors     bfloat16 [factor, slot]         the scale, and perhaps the shift
     column_factors  bfloat16 [band, factor, column]
     starts          int32 [slot + 1]                its first outlier
     outliers        int64 [word]                    an entry for each, end to end: the level above the column, each in
@@ -43,7 +43,7 @@ class Variant(NamedTuple):
 
     dtype: torch.dtype
     narrowest: int
-    factors: int  # of each row and column: a step, and perhaps a centre
+    factors: int  # of each row and column: a scale, and perhaps a shift
     load: int  # words that a thread can load at once: 8 if planes are aligned to 16 bytes, or else 2
 
 

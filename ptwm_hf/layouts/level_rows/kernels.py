@@ -77,44 +77,46 @@ def vector_kernel(
         slot = first_slot + position
         planes = words.to(tl.pointer_type(tl.uint32)) + (first_plane + position * width)[:, None].to(tl.int64) * pairs
         x += vector.to(tl.int64) * (32 * pairs)
-        steps = column_factors + band.to(tl.int64) * (FACTORS * 32 * pairs)
+        scales = column_factors + band.to(tl.int64) * (FACTORS * 32 * pairs)
         begin, end = tl.load(starts + slot), tl.load(starts + slot + 1)
-        sums, centre_sum = tl.zeros((ROWS,), tl.float32), 0.0
+        sums, shift_sum = tl.zeros((ROWS,), tl.float32), 0.0
         for WIDTH in tl.static_range(NARROWEST, NARROWEST + WIDTHS):
             if width == WIDTH:
-                sums, centre_sum = _multiply_fields(planes, x, steps, pairs, WIDTH, FACTORS, ROWS, STEP)
+                sums, shift_sum = _multiply_fields(planes, x, scales, pairs, WIDTH, FACTORS, ROWS, STEP)
         extra = tl.zeros((ROWS, 32), tl.float32)
         for at in range(0, tl.max(end - begin), 32):
             entry = begin[:, None] + at + tl.arange(0, 32)[None, :]
             there = entry < end[:, None]
             level, column = _load_outliers(outliers, entry, there, column_bits, entry_bits)
-            extra += level.to(tl.float32) * (load_floats(x + column, there) * load_floats(steps + column, there))
-        step, centre = _row_factors(row_factors, slot, rows, FACTORS)
+            extra += level.to(tl.float32) * (load_floats(x + column, there) * load_floats(scales + column, there))
+        scale, shift = _row_factors(row_factors, slot, rows, FACTORS)
         sums += tl.sum(extra, 1)
         if FACTORS == 2:
-            sums += centre * centre_sum
+            sums += shift * shift_sum
         store_sums(
-            out, sums * step, bias, has_bias, vector, first_row + tl.load(offsets + slot), height, wanted < slots
+            out, sums * scale, bias, has_bias, vector, first_row + tl.load(offsets + slot), height, wanted < slots
         )
 
 
 @kernel
 def scale_kernel(
-    scaled: tl.tensor, centre_sums: tl.tensor, x: tl.tensor, column_factors: tl.tensor, first_band: tl.int32,
+    scaled: tl.tensor, shift_sums: tl.tensor, x: tl.tensor, column_factors: tl.tensor, first_band: tl.int32,
     groups: tl.int32, count: tl.int32, FACTORS: tl.constexpr, BATCH: tl.constexpr, STEP: tl.constexpr,
 ) -> None:  # fmt: skip
-    """scaled[band, column, vector] is the input times the column's step; zero for spare vectors.
+    """scaled[band, column, vector] is the input times the column's scale; zero for spare vectors.
 
-    centre_sums[band, chunk, vector] is the sum of those times the columns' centres, over this program's columns.
+    shift_sums[band, chunk, vector] is the sum of those times the columns' shifts, over this program's columns.
     """
     columns, band = 32 * groups, tl.program_id(1)
     column, vector = tl.program_id(0) * STEP + tl.arange(0, STEP)[:, None], tl.arange(0, BATCH)[None, :]
-    steps, inside = column_factors + (first_band + band).to(tl.int64) * (FACTORS * columns), column < columns
-    values = load_floats(x + vector * columns + column, inside & (vector < count)) * load_floats(steps + column, inside)
+    scales, inside = column_factors + (first_band + band).to(tl.int64) * (FACTORS * columns), column < columns
+    values = load_floats(x + vector * columns + column, inside & (vector < count)) * load_floats(
+        scales + column, inside
+    )
     tl.store(scaled + (band.to(tl.int64) * columns + column) * BATCH + vector, rounded(values, tl.bfloat16), inside)
     if FACTORS == 2:
-        centre_sum = tl.sum(values * load_floats(steps + columns + column, inside), 0, keep_dims=True)
-        tl.store(centre_sums + (band * tl.num_programs(0) + tl.program_id(0)) * BATCH + vector, centre_sum)
+        shift_sum = tl.sum(values * load_floats(scales + columns + column, inside), 0, keep_dims=True)
+        tl.store(shift_sums + (band * tl.num_programs(0) + tl.program_id(0)) * BATCH + vector, shift_sum)
 
 
 @kernel
@@ -162,13 +164,13 @@ def batch_kernel(
 
 @kernel
 def finish_kernel(
-    out: tl.tensor, partial: tl.tensor, scaled: tl.tensor, centre_sums: tl.tensor, bias: tl.tensor, blocks: tl.tensor,
+    out: tl.tensor, partial: tl.tensor, scaled: tl.tensor, shift_sums: tl.tensor, bias: tl.tensor, blocks: tl.tensor,
     offsets: tl.tensor, row_factors: tl.tensor, starts: tl.tensor, outliers: tl.tensor, first_block: tl.int32,
     first_band: tl.int32, rows: tl.int32, height: tl.int32, groups: tl.int32, column_bits: tl.int32,
     entry_bits: tl.int32, count: tl.int32, split: tl.int32, chunks: tl.int32, has_bias: tl.int32,
     FACTORS: tl.constexpr, BATCH: tl.constexpr, ROWS: tl.constexpr,
 ) -> None:  # fmt: skip
-    """Adds the outliers and the centres to the parts of `batch_kernel`, for ROWS slots.
+    """Adds the outliers and the shifts to the parts of `batch_kernel`, for ROWS slots.
 
     One level in a hundred is an outlier. Here they are spread over many more programs than that kernel has.
     """
@@ -189,14 +191,14 @@ def finish_kernel(
             level, column = _load_outliers(outliers, entry, there, column_bits, entry_bits)
             extra += level.to(tl.float32) * load_floats(scaled + column * BATCH + vector[None, None, :], there)
         sums += tl.sum(extra, 1)
-        step, centre = _row_factors(row_factors, slot, rows, FACTORS)
+        scale, shift = _row_factors(row_factors, slot, rows, FACTORS)
         if FACTORS == 2:
-            centre_sum = tl.zeros((BATCH,), tl.float32)
+            shift_sum = tl.zeros((BATCH,), tl.float32)
             for chunk in range(chunks):
-                centre_sum += tl.load(centre_sums + ((band - first_band) * chunks + chunk) * BATCH + vector)
-            sums += centre[:, None] * centre_sum[None, :]
+                shift_sum += tl.load(shift_sums + ((band - first_band) * chunks + chunk) * BATCH + vector)
+            sums += shift[:, None] * shift_sum[None, :]
         row, inside = first_row + tl.load(offsets + slot), (wanted < slots)[:, None] & (vector < count)[None, :]
-        store_sums(out, sums * step[:, None], bias, has_bias, vector[None, :], row[:, None], height, inside)
+        store_sums(out, sums * scale[:, None], bias, has_bias, vector[None, :], row[:, None], height, inside)
 
 
 @triton.jit
@@ -225,7 +227,7 @@ def _load_outliers(
 
 @triton.jit
 def _row_factors(row_factors: tl.tensor, slot: tl.tensor, rows: tl.tensor, FACTORS: tl.constexpr) -> tl.tuple:
-    """Load a row's step and centre. Without centres, the second is not to be used."""
+    """Load a row's scale and shift. Without shifts, the second is not to be used."""
     return widened(tl.load(row_factors + slot)), widened(tl.load(row_factors + (FACTORS - 1) * rows + slot))
 
 
@@ -243,26 +245,26 @@ def _values(
 
 @triton.jit
 def _multiply_fields(
-    words: tl.tensor, x: tl.tensor, steps: tl.tensor, pairs: tl.tensor, WIDTH: tl.constexpr, FACTORS: tl.constexpr,
+    words: tl.tensor, x: tl.tensor, scales: tl.tensor, pairs: tl.tensor, WIDTH: tl.constexpr, FACTORS: tl.constexpr,
     ROWS: tl.constexpr, STEP: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:  # fmt: skip
-    """Return the sums of each row's levels times the scaled inputs, and that of the columns' centres times those."""
+    """Return the sums of each row's levels times the scaled inputs, and that of the columns' shifts times those."""
     TOGETHER: tl.constexpr = STEP // 32  # pairs of a thread
     total = tl.zeros((ROWS, STEP), tl.float32)
-    inputs, centre_sum = tl.zeros((1, STEP), tl.float32), tl.zeros((1, STEP), tl.float32)
+    inputs, shift_sum = tl.zeros((1, STEP), tl.float32), tl.zeros((1, STEP), tl.float32)
     for at in range(0, pairs, STEP):
-        # Threads past the end read the last words again, with steps of zero. A mask on each load would cost more.
+        # Threads past the end read the last words again, with scales of zero. A mask on each load would cost more.
         wanted = at + tl.arange(0, STEP)[None, :]
         pair, inside = tl.minimum(wanted // TOGETHER * TOGETHER, pairs - TOGETHER) + wanted % TOGETHER, wanted < pairs
         word = tl.load(words + pair, eviction_policy="evict_first")
         for FIELD in tl.static_range(16):
             x_low, x_high = load_pairs(x, FIELD * pairs + pair, None)
-            step_low, step_high = load_pairs(steps, FIELD * pairs + pair, inside)
-            low, high = x_low * step_low, x_high * step_high
+            scale_low, scale_high = load_pairs(scales, FIELD * pairs + pair, inside)
+            low, high = x_low * scale_low, x_high * scale_high
             inputs += low + high
             if FACTORS == 2:
-                centre_low, centre_high = load_pairs(steps, (16 + FIELD) * pairs + pair, None)
-                centre_sum = centre_sum + low * centre_low + high * centre_high
+                shift_low, shift_high = load_pairs(scales, (16 + FIELD) * pairs + pair, None)
+                shift_sum = shift_sum + low * shift_low + high * shift_high
             total = _add_pair(total, word, low, high, WIDTH * FIELD % 16, min(WIDTH, 16 - WIDTH * FIELD % 16), 0)
             if WIDTH * FIELD % 16 + WIDTH >= 16 and FIELD < 15:
                 word = tl.load(words + (WIDTH * FIELD // 16 + 1) * pairs + pair, eviction_policy="evict_first")
@@ -270,7 +272,7 @@ def _multiply_fields(
                     total = _add_pair(
                         total, word, low, high, 0, WIDTH * FIELD % 16 + WIDTH - 16, 16 - WIDTH * FIELD % 16
                     )
-    return tl.sum(total, 1) * 2.0 ** (149 - _RAISED) - tl.sum(inputs) * (1 << (WIDTH - 1)), tl.sum(centre_sum)
+    return tl.sum(total, 1) * 2.0 ** (149 - _RAISED) - tl.sum(inputs) * (1 << (WIDTH - 1)), tl.sum(shift_sum)
 
 
 @triton.jit

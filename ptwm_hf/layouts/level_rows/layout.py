@@ -79,18 +79,18 @@ class LevelRowLayout(RowLayout):
             if is_finite:  # a kernel for many vectors rounds levels to bfloat16, which holds these
                 integers &= -1 << max(width - 8, 0)
             integers[random.random(integers.shape) < 0.01] *= 4
-            step = 2.0 ** -(3 + width / 2)
-            centres = [factors(height, -1), factors(columns, 1)] if kind.factors == 2 else []
-            bands.append(Band(torch.from_numpy(integers), factors(height, step), factors(columns, step), *centres))
+            scale = 2.0 ** -(3 + width / 2)
+            shifts = [factors(height, -1), factors(columns, 1)] if kind.factors == 2 else []
+            bands.append(Band(torch.from_numpy(integers), factors(height, scale), factors(columns, scale), *shifts))
         levels = Levels(self.dtype, (3, rows, columns), columns, heights * 3, bands.__getitem__)
         dtype = torch.float32 if is_finite else self.dtype  # a product takes the weights before their last rounding
         values = torch.cat([band.values(dtype) for band in bands]).view(levels.shape)
         return type(self)(levels, Stack(3, rows, columns), self.device, kind.narrowest).to(self.device), values
 
     def rows_by_torch(self, rows: torch.Tensor) -> torch.Tensor:
-        steps, *centres = zip(*format.factors_of(self.sections, self.stack, rows), strict=True)
+        scales, *shifts = zip(*format.factors_of(self.sections, self.stack, rows), strict=True)
         integers = format.levels_of(self.sections, self.stack, self._counts, rows)
-        return Band(integers, *steps, *(centres[0] if centres else ())).values(self.dtype)
+        return Band(integers, *scales, *(shifts[0] if shifts else ())).values(self.dtype)
 
     def bind_read_kernel(self, read: Read, mode: LaunchMode) -> Launch:
         from ptwm_hf.layouts.level_rows.kernels import read_kernel
@@ -163,10 +163,10 @@ class LevelRowLayout(RowLayout):
         def run(out: torch.Tensor, x: torch.Tensor, bias: torch.Tensor) -> None:
             scaled = x.new_empty(bands * columns * plan.vectors)
             partial = x.new_empty(plan.split * blocks * BLOCK * plan.vectors, dtype=torch.float32)
-            centre_sums = partial.new_empty(bands * chunks * plan.vectors) if kind.factors == 2 else partial
-            scale(scaled, centre_sums, x)
+            shift_sums = partial.new_empty(bands * chunks * plan.vectors) if kind.factors == 2 else partial
+            scale(scaled, shift_sums, x)
             multiply(partial, scaled)
-            finish(out, partial, scaled, centre_sums, bias)
+            finish(out, partial, scaled, shift_sums, bias)
 
         return run
 
@@ -181,6 +181,6 @@ class LevelRowLayout(RowLayout):
         sections, rows = on_cpu(), torch.arange(*self._band_starts[number : number + 2], device=CPU)
         parts = rows.split(self.reference_rows)
         integers = torch.cat([format.levels_of(sections, self.stack, self._counts, part) for part in parts])
-        steps, *centres = zip(*format.factors_of(sections, self.stack, rows, number), strict=True)
-        band = Band(integers, *steps, *(centres[0] if centres and centres[0][0].any() else ()))
+        scales, *shifts = zip(*format.factors_of(sections, self.stack, rows, number), strict=True)
+        band = Band(integers, *scales, *(shifts[0] if shifts and shifts[0][0].any() else ()))
         return band.transposed() if self.stack.is_transposed else band

@@ -107,8 +107,8 @@ class Packer:
         return data, Variant(self._dtype, self._narrowest, factors, load), Sizes(*sizes)
 
 
-def _factors(steps: torch.Tensor, centres: torch.Tensor | None) -> torch.Tensor:
-    return torch.stack([steps, torch.zeros_like(steps) if centres is None else centres]).bfloat16().view(torch.int16)
+def _factors(scales: torch.Tensor, shifts: torch.Tensor | None) -> torch.Tensor:
+    return torch.stack([scales, torch.zeros_like(scales) if shifts is None else shifts]).bfloat16().view(torch.int16)
 
 
 def _end_to_end(entries: torch.Tensor, fewest_bits: int) -> tuple[torch.Tensor, int]:
