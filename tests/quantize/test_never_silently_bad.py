@@ -132,11 +132,11 @@ class Detector(nn.Module):
 
 
 def test_outputs_beside_the_logits_are_calibrated_for_and_checked():
-    plain, data = Detector(), torch.randn(2, 500, 64).unbind()
+    plain, data = Detector(), torch.randn(2, 600, 64).unbind()
     model = ptwm_hf.quantize_model(Detector(), 5, data)
     errors = (model.hidden.weight - plain.hidden.weight).norm(dim=1)
     assert errors[:16].max() < 0.5 * errors[16:].min()
-    plain.boxes.register_forward_hook(lambda module, inputs, output: (output * 1000).sin())
+    plain.boxes.register_forward_hook(lambda module, inputs, output: output + 5 * (output.detach() * 1000).sin())
     found = ptwm_hf.compare_models(Detector(), plain, data)
     assert found.kl == 0 and found.relative_error > 0.5
     with pytest.warns(UserWarning, match="far worse than 6 bits.*beside the logits"):
