@@ -2,7 +2,7 @@
 
 1. `data` becomes batches, or the model writes its own (`data`, `generation`). A few are held out.
 2. The model runs forwards and backwards on stand-ins for its weights (`running`, `calibration`).
-3. Each weight is rounded by its importance, at the base scale that meets the size (`rounding`, `search`).
+3. Each weight is rounded by its importance, at the base scale that meets the size (`rounding`, `size`).
 4. The rounded model is compared with the plain one on the held-out batches (`comparison`).
 
 A weight is read from where it lies whenever it is needed, and all else that grows with the model goes to scratch
@@ -36,14 +36,13 @@ from ptwm_hf.layouts import choice
 from ptwm_hf.layouts.base import Layout
 from ptwm_hf.layouts.joined import Segment, join
 from ptwm_hf.layouts.source import Source
-from ptwm_hf.quantize import calibration, comparison, generation, running, texts
+from ptwm_hf.quantize import calibration, comparison, generation, running
 from ptwm_hf.quantize.calibration import Findings
 from ptwm_hf.quantize.data import Batches, Data, batches_of
-from ptwm_hf.quantize.file_size import FileSize, corrected
 from ptwm_hf.quantize.rounding import Rounder
 from ptwm_hf.quantize.running import Batch
 from ptwm_hf.quantize.scratch import Scratch, ScratchBlob
-from ptwm_hf.quantize.search import TOLERANCE, OutOfReach, Search
+from ptwm_hf.quantize.size import TOLERANCE, FileSize, OutOfReach, Search, corrected
 from ptwm_hf.quantize.statistics import Importance, Statistics
 from ptwm_hf.quantize.weights import Weight, some_names, warn, weights_of
 from ptwm_hf.save_settings import SaveSettings, excluded_by
@@ -193,9 +192,10 @@ def _plain_torch(model: torch.nn.Module, device: torch.device | None) -> Iterato
 def _weights(model: torch.nn.Module, request: Request) -> list[Weight]:
     """List the model's weights, or refuse a model that cannot be rounded."""
     names = [slot.name for slot in nn.slots(model)]
-    if unknown := [part for part in request.excluded or () if not any(nn.is_named(name, [part]) for name in names)]:
+    excluded = None if request.excluded is None else nn.in_own_names(model, request.excluded)
+    if unknown := [part for part in excluded or () if not any(nn.is_named(name, [part]) for name in names)]:
         warn(f"modules_to_not_convert has {unknown[0]!r}, which names no weight")
-    weights = weights_of(model, request.excluded, request.device)
+    weights = weights_of(model, excluded, request.device)
     if request.device and any(hasattr(module, "_hf_hook") for module in model.modules()):
         raise ValueError("device= cannot move the work of a model that a device_map spreads over devices; leave it out")
     if not any(weight.is_wanted and weight.shape.is_roundable for weight in weights):
@@ -209,7 +209,7 @@ def _batches(model: torch.nn.Module, weights: list[Weight], request: Request, fo
     rows = CPU_ROWS if device.type == "cpu" else DEVICE_ROWS
     if request.data is not None:
         return batches_of(model, request.data, request.tokenizer, rows)
-    if not texts.is_causal_lm(model):
+    if not running.is_causal_lm(model):
         raise ValueError(
             f"{type(model).__name__} is not a causal language model, so it cannot write its own calibration "
             "data; call quantize_model(model, bits, data=...) with texts or batches of its inputs"
@@ -325,7 +325,7 @@ def _install(rounded: Rounded, fused: bool, settings: dict[torch.nn.Module, Save
         for weight, new in changes.items():
             nn.replace(weight.slots, lambda old, new=new: new.detach())  # type: ignore[misc]
         for part, own in settings.items():
-            dataclasses.replace(own, recipe=rounded.recipe).attach(part)
+            dataclasses.replace(own, recipe=rounded.recipe, is_partly_calibrated=False).attach(part)
 
 
 def _was_rounded(model: torch.nn.Module, savers: list[torch.nn.Module]) -> bool:
