@@ -18,7 +18,7 @@ def model_of(dtype=torch.bfloat16, device="cpu", **shapes):
     return model
 
 
-def load(model, checkpoint, put, is_packing=lambda layer: True):
+def load(model, checkpoint, put, is_packing=lambda name, layer: True):
     """`checkpoint` has tensors or levels, and `put(name, tensor)` is the model's own loading code."""
     levels = {name: each for name, each in checkpoint.items() if not torch.is_tensor(each)}
     tensors = ((name, values_of(each) if name in levels else each) for name, each in checkpoint.items())

@@ -14,7 +14,6 @@ from ptwm_hf import PtwmConfig, compress_checkpoint
 from tests.support.calibration import byte_tokenizer
 
 ENVIRONMENT = {
-    "VLLM_CPU_KVCACHE_SPACE": "1",
     "VLLM_CPU_OMP_THREADS_BIND": "nobind",
     "VLLM_NO_USAGE_STATS": "1",
     "VLLM_HOST_IP": "127.0.0.1",

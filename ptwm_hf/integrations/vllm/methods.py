@@ -1,17 +1,18 @@
 """vLLM's quantization methods for linear layers, embeddings and heads, and experts."""
 
-from typing import Any
+from collections.abc import Callable
 
 import torch
 from vllm.model_executor.layers.fused_moe import FusedMoEMethodBase, RoutedExperts
 from vllm.model_executor.layers.fused_moe.activation import MoEActivation
 from vllm.model_executor.layers.linear import (
+    LinearBase,
     LinearMethodBase,
     UnquantizedLinearMethod,
     register_weight_loader_v2_supported_method,
 )
 from vllm.model_executor.layers.quantization.base_config import QuantizeMethodBase
-from vllm.model_executor.layers.vocab_parallel_embedding import UnquantizedEmbeddingMethod
+from vllm.model_executor.layers.vocab_parallel_embedding import UnquantizedEmbeddingMethod, VocabParallelEmbedding
 from vllm.model_executor.utils import set_weight_attrs
 
 from ptwm_hf.errors import PtwmError
@@ -25,34 +26,37 @@ class PtwmMethod(QuantizeMethodBase):
     is_ptwm = True
     requires_device_loading = False
 
-    def __init__(self, plain: QuantizeMethodBase) -> None:
-        self._plain = plain
+    def __init__(self, plain: QuantizeMethodBase, excludes: Callable[[str], bool]) -> None:
+        """`excludes` says whether a layer of some name is to stay plain. Not every model tells a layer its name."""
+        self._plain, self.excludes = plain, excludes
 
-    def create_weights(self, layer: torch.nn.Module, *args: Any, **kwargs: Any) -> None:
+    def create_weights(self, layer: torch.nn.Module, *args: object, **kwargs: object) -> None:
         self._plain.create_weights(layer, *args, **kwargs)
         staging.stage(layer.get_parameter("weight"), is_embedding=isinstance(self, PtwmEmbeddingMethod))
 
     def process_weights_after_loading(self, layer: torch.nn.Module) -> None:
-        """A layer whose weight is plain, being tied to that of a plain layer, goes back to vLLM's own method."""
+        """Give a layer whose weight has stayed plain back to vLLM's own method."""
         if not _is_packed(layer, "weight"):
             layer.quant_method = self._plain
             self._plain.process_weights_after_loading(layer)
 
-    def apply(self, layer: Any, x: torch.Tensor, bias: torch.Tensor | None = None) -> torch.Tensor:
+    def apply(
+        self, layer: LinearBase | VocabParallelEmbedding, x: torch.Tensor, bias: torch.Tensor | None = None
+    ) -> torch.Tensor:
         return weights.linear(x, layer.weight, bias)
 
 
 @register_weight_loader_v2_supported_method
 class PtwmLinearMethod(PtwmMethod, LinearMethodBase):
-    def __init__(self) -> None:
-        super().__init__(UnquantizedLinearMethod())
+    def __init__(self, excludes: Callable[[str], bool]) -> None:
+        super().__init__(UnquantizedLinearMethod(), excludes)
 
 
 class PtwmEmbeddingMethod(PtwmMethod):
-    def __init__(self) -> None:
-        super().__init__(UnquantizedEmbeddingMethod())
+    def __init__(self, excludes: Callable[[str], bool]) -> None:
+        super().__init__(UnquantizedEmbeddingMethod(), excludes)
 
-    def embedding(self, layer: Any, input_: torch.Tensor) -> torch.Tensor:
+    def embedding(self, layer: VocabParallelEmbedding, input_: torch.Tensor) -> torch.Tensor:
         return weights.embedding(input_, layer.weight)
 
 
@@ -63,15 +67,20 @@ class PtwmExpertsMethod(FusedMoEMethodBase):
     requires_device_loading = False
 
     @staticmethod
+    def excludes(name: str) -> bool:
+        return False  # experts always know their name, so the config has decided
+
+    @staticmethod
     def obstacle(layer: RoutedExperts) -> str | None:
         """What these experts use that this method lacks, if anything."""
         moe, ranks = layer.moe_config, layer.moe_config.moe_parallel_config
+        swiglu_settings = layer.swiglu_limit, moe.swiglu_limit, layer.swiglu_alpha, layer.swiglu_beta
         obstacles = {
             "expert or data parallelism": ranks.use_ep or max(ranks.dp_size, ranks.pcp_size, ranks.sp_size) > 1,
             "LoRA": moe.is_lora_enabled,
             "biases": moe.has_bias,
             f"the activation {moe.activation.value}": moe.activation.value not in weights.ACTIVATIONS,
-            "a clamped activation": layer.swiglu_limit is not None or moe.swiglu_limit is not None,
+            "a clamped or scaled activation": any(each is not None for each in swiglu_settings),
             "router weights on their inputs": layer.apply_router_weight_on_input,
             "a chosen --moe-backend": moe.moe_backend != "auto" or moe.rocm_aiter_fmoe_enabled,
         }
@@ -115,9 +124,13 @@ class PtwmExpertsMethod(FusedMoEMethodBase):
 
 
 def _is_packed(layer: torch.nn.Module, name: str) -> bool:
-    """A weight that is still staged was loaded behind our loader's back, as by a reload."""
+    """Say whether a loaded weight is packed. Raise if it is still staged, since another loader has then loaded it."""
     if staging.is_staged(weight := layer.get_parameter(name)):
-        raise weights.reload_error(f"the weight of {type(layer).__name__} {getattr(layer, 'prefix', '')}".strip())
+        layer_name = getattr(layer, "prefix", "") or type(layer).__name__
+        raise PtwmError(
+            f"--quantization ptwm needs its own loader, but another has loaded {layer_name}; restart the engine with "
+            "--load-format ptwm, and do not reload weights"
+        )
     return isinstance(weight, PackedParameter)
 
 

@@ -9,7 +9,7 @@ import copy
 import glob
 import os
 from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import torch
 import vllm
@@ -34,7 +34,8 @@ if TYPE_CHECKING:
 NAME = "ptwm"
 _OLDEST = "0.32"
 _THROUGH_THE_HOST = ("auto", "hf", "safetensors", "mistral", "pt", "npcache")  # load formats that our loader stands for
-_BYPASSING_SAFETENSORS = ("fastsafetensors", "instanttensor", "runai_streamer", "modelexpress", "ipc_cache")
+_BYPASSING_SAFETENSORS = {"fastsafetensors", "instanttensor", "modelexpress", "ipc_cache"}
+_BYPASSING_SAFETENSORS |= {"runai_streamer", "runai_streamer_sharded"}
 # vLLM reads the weights of these layers itself: routers, convolutions, classifiers and latent attention.
 _READ_DIRECTLY = {"gate", "router", "shared_expert_gate", "conv1d", "score", "classifier", "kv_b_proj"}
 
@@ -50,7 +51,7 @@ class PtwmQuantizationConfig(QuantizationConfig):
             raise TypeError("modules_to_not_convert must be a list of module names")
 
     @classmethod
-    def from_config(cls, config: dict[str, Any]) -> PtwmQuantizationConfig:
+    def from_config(cls, config: dict[str, list[str]]) -> PtwmQuantizationConfig:
         if unknown := sorted(config.keys() - {"quant_method", "modules_to_not_convert"}):
             raise PtwmError(f"--quantization ptwm takes modules_to_not_convert, and not {printable(unknown)}")
         return cls(config.get("modules_to_not_convert"))
@@ -77,11 +78,10 @@ class PtwmQuantizationConfig(QuantizationConfig):
         from ptwm_hf.integrations.vllm import methods
 
         if isinstance(layer, LinearBase):
-            is_plain = prefix.rpartition(".")[2] in _READ_DIRECTLY or self._excludes(prefix)
-            return UnquantizedLinearMethod() if is_plain else methods.PtwmLinearMethod()
+            return UnquantizedLinearMethod() if self._excludes(prefix) else methods.PtwmLinearMethod(self._excludes)
         if isinstance(layer, VocabParallelEmbedding):
-            is_plain = _reads_embeddings(get_current_vllm_config()) or self._excludes(prefix or "model.embed_tokens")
-            return None if is_plain else methods.PtwmEmbeddingMethod()
+            is_plain = _reads_embeddings(get_current_vllm_config()) or self._excludes(prefix)
+            return None if is_plain else methods.PtwmEmbeddingMethod(self._excludes)
         if isinstance(layer, RoutedExperts) and not self._excludes(prefix):
             if not (obstacle := methods.PtwmExpertsMethod.obstacle(layer)):
                 return methods.PtwmExpertsMethod(layer.moe_config)
@@ -89,8 +89,10 @@ class PtwmQuantizationConfig(QuantizationConfig):
         return None
 
     def _excludes(self, prefix: str) -> bool:
-        """Whether a name is that of the layer, of a module above it, or of a projection that is joined in it."""
+        """Whether a layer stays plain. A user may name it, a module above it, or a projection that is joined in it."""
         parent, _, own = prefix.rpartition(".")
+        if own in _READ_DIRECTLY:
+            return True
         paths = [f".{parent}.{part}." for part in (own, *self.packed_modules_mapping.get(own, ()))]
         return any(f".{name}." in path for name in self.excluded for path in paths)
 
@@ -118,14 +120,14 @@ class PtwmModelLoader(DefaultModelLoader):
         self._files: list[str] = []
 
     def load_weights(self, model: torch.nn.Module, model_config: ModelConfig) -> None:
-        if not _has_our_layers(model):
+        if model_config.quantization != NAME and not _has_our_layers(model):
             return super().load_weights(model, model_config)
         from ptwm_hf.integrations.vllm import staging
 
         _refuse_reload(model)
         if self.enable_weights_track is None:
             self.enable_weights_track = True  # vLLM looks for missing weights only in a model that is not quantized
-        self._packer = packer = staging.Packer(model, _is_our_layer)
+        self._packer = packer = staging.Packer(model, _is_packing)
         try:
             with packer:
                 super().load_weights(model, model_config)
@@ -144,7 +146,7 @@ class PtwmModelLoader(DefaultModelLoader):
         _refuse_reload(model)
         return super().get_all_weights(model_config, model)
 
-    def _prepare_weights(self, *args: Any, **kwargs: Any) -> tuple[Any, ...]:
+    def _prepare_weights(self, *args: object, **kwargs: object) -> tuple[object, ...]:
         found = super()._prepare_weights(*args, **kwargs)
         self._files = found[1]
         return found
@@ -156,6 +158,10 @@ class PtwmModelLoader(DefaultModelLoader):
 
 def _is_our_layer(module: torch.nn.Module) -> bool:
     return hasattr(getattr(module, "quant_method", None), "is_ptwm")
+
+
+def _is_packing(name: str, module: torch.nn.Module) -> bool:
+    return _is_our_layer(module) and not module.quant_method.excludes(name)  # type: ignore[union-attr, operator]
 
 
 def _has_our_layers(model: torch.nn.Module) -> bool:

@@ -6,14 +6,18 @@ weight is complete, and which rows of a calibrated tensor went where. The packed
 was loaded, bit for bit. So a wrong guess about levels costs memory, and never changes a value.
 """
 
+import collections
 import functools
+import gc
 import math
 import mmap
+import weakref
 from collections.abc import Callable, Collection, Iterable, Iterator
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 import xxhash
+from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from ptwm_hf.codec.levels import Band, Levels
@@ -21,13 +25,14 @@ from ptwm_hf.codec.native import heap
 from ptwm_hf.codec.nodes.node import windows
 from ptwm_hf.codec.tensors import SAME_SIZE_INTEGER
 from ptwm_hf.errors import PtwmError, printable
-from ptwm_hf.integrations.vllm.weights import PackedParameter, PackedWeight
+from ptwm_hf.integrations.vllm.weights import PackedParameter, PackedWeight, direct_use_error
 from ptwm_hf.layouts.base import Layout, Role
 from ptwm_hf.layouts.plain import PlainLayout
 from ptwm_hf.layouts.source import Source
 from ptwm_hf.layouts.tiered.layout import TieredLayout
 
 _TARGET = "ptwm_hf_target"  # the attribute of a staged parameter
+_SOURCE = "ptwm_hf_source"  # the attribute of a checkpoint's calibrated tensor
 _COMPARED = 1 << 22  # elements at a time
 
 
@@ -35,13 +40,14 @@ class Target(NamedTuple):
     """Where a staged weight is to go."""
 
     device: torch.device
+    shape: torch.Size
     is_embedding: bool  # or a head. Models load those twice, read them and scale them, so they are packed last
 
 
 def stage(weight: torch.nn.Parameter, is_embedding: bool = False) -> None:
     """Give a new, uninitialised parameter untouched pages of the host in place of its memory."""
     if weight.numel() and not weight.is_meta:
-        setattr(weight, _TARGET, Target(weight.device, is_embedding))
+        setattr(weight, _TARGET, Target(weight.device, weight.shape, is_embedding))
         pages = mmap.mmap(-1, weight.nbytes, access=mmap.ACCESS_COPY)
         weight.data = torch.frombuffer(pages, dtype=weight.dtype).view(weight.shape)
 
@@ -52,7 +58,7 @@ def is_staged(weight: torch.Tensor) -> bool:
 
 def unstage(weight: torch.nn.Parameter) -> None:
     """Make a staged parameter an ordinary one on its device."""
-    weight.data = weight.data.to(vars(weight).pop(_TARGET).device)
+    weight.data = weight.data.to(vars(weight).pop(_TARGET).device, copy=True)
 
 
 class Rows(NamedTuple):
@@ -162,26 +168,37 @@ class Arrival:
 class Packer(TorchDispatchMode):
     """Packs a model's staged weights. The model loads inside it, from `watch`, and `finish` comes last."""
 
-    def __init__(self, model: torch.nn.Module, is_packing: Callable[[torch.nn.Module], bool]) -> None:
-        """Only layers that `is_packing` compute with a packed weight, so one that is tied to another stays plain."""
+    def __init__(self, model: torch.nn.Module, is_packing: Callable[[str, torch.nn.Module], bool]) -> None:
+        """Leave plain each weight that the model has reshaped, or that any layer holds for which not `is_packing`."""
         super().__init__()
-        for module in model.modules():
+        staged = {name: weight for name, weight in model.named_parameters() if is_staged(weight)}
+        _refuse_shared_memory(staged)
+        self._pages = {name: StorageWeakRef(weight.untyped_storage()) for name, weight in staged.items()}
+        for name, module in model.named_modules(remove_duplicate=False):
             for weight in filter(is_staged, module.parameters(recurse=False)):
-                if not is_packing(module) or weight.dim() < 2 or not weight.is_contiguous():
+                is_reshaped = weight.shape != getattr(weight, _TARGET).shape or not weight.is_contiguous()
+                if is_reshaped or not is_packing(name, module):
                     unstage(weight)
-        staged = [Arrival(name, weight) for name, weight in model.named_parameters() if is_staged(weight)]
-        self._arriving = {_address(arrival.weight): arrival for arrival in staged}
+        self._arriving = {_address(each): Arrival(name, each) for name, each in staged.items() if is_staged(each)}
         self._touched: set[int] = set()
-        self._source: Calibrated | None = None
+        self._latest: Calibrated | None = None  # the tensor that the model is loading now
+        self._held: weakref.WeakValueDictionary[int, torch.Tensor] = weakref.WeakValueDictionary()  # by address
         self.packed: list[PackedWeight] = []
         self.without_levels: list[str] = []  # calibrated weights that are held as their exact values
 
     def __torch_dispatch__(
-        self, func: Callable[..., Any], types: Collection[type], args: tuple[Any, ...] = (), kwargs: Any = None
-    ) -> Any:
+        self,
+        func: Callable[..., object],
+        types: Collection[type],
+        args: tuple[torch.Tensor, ...] = (),
+        kwargs: dict[str, object] | None = None,
+    ) -> object:
         result = func(*args, **(kwargs or {}))
         if func is torch.ops.aten.copy_.default and (address := _address(args[0])) in self._arriving:
-            self._arriving[address].note_copy(args[0], args[1].expand_as(args[0]), self._source)
+            target, values = args[:2]
+            # Some models read all of the checkpoint before they load any of it.
+            source = getattr(self._held.get(_address(values)), _SOURCE, self._latest)
+            self._arriving[address].note_copy(target, values.expand_as(target), source)
             self._touched.add(address)
         return result
 
@@ -190,9 +207,12 @@ class Packer(TorchDispatchMode):
     ) -> Iterator[tuple[str, torch.Tensor]]:
         """Pass on a checkpoint's tensors. Before each is read, pack the weights that are complete."""
         for name, tensor in tensors:
-            self._source = Calibrated(tensor, levels) if (levels := levels_of(name)) else None
+            if levels := levels_of(name):
+                self._latest = Calibrated(tensor.data, levels)
+                setattr(tensor, _SOURCE, self._latest)
+                self._held[_address(tensor)] = tensor
             yield name, tensor
-            self._source = None
+            self._latest = None
             del tensor
             while self._touched:
                 arrival = self._arriving[address := self._touched.pop()]
@@ -206,7 +226,16 @@ class Packer(TorchDispatchMode):
             if not arrival.is_written.any() and not arrival.weight.data.any():
                 raise PtwmError(f"the checkpoint has no values for {printable(arrival.name)}")
             self._pack(arrival)
+        self._refuse_views()
         heap.trim()
+
+    def _refuse_views(self) -> None:
+        """Raise if the model has kept a view of staged pages. It would miss later writes, or write past the weight."""
+        if not all(pages.expired() for pages in self._pages.values()):
+            gc.collect()
+        for name, pages in self._pages.items():
+            if not pages.expired():
+                raise direct_use_error(name)
 
     def _pack(self, arrival: Arrival) -> None:
         weight, default_dtype = arrival.weight, torch.get_default_dtype()
@@ -224,6 +253,14 @@ class Packer(TorchDispatchMode):
         self.packed.append(packed)
         delattr(weight, _TARGET)
         PackedParameter.convert(weight, arrival.name, packed)
+
+
+def _refuse_shared_memory(staged: dict[str, torch.nn.Parameter]) -> None:
+    """Raise if the model has put a weight in another's memory. Moving either would part them."""
+    owners = collections.Counter(map(_address, staged.values()))
+    for name, weight in staged.items():
+        if owners[_address(weight)] > 1 or weight.nbytes != weight.untyped_storage().nbytes():
+            raise direct_use_error(name)
 
 
 class _WithLevels(PlainLayout):

@@ -4,18 +4,22 @@ Nothing here imports vLLM. The operators take a small tensor, whose address says
 graph holds nothing that depends on a checkpoint's values, and vLLM's cache of such graphs cannot go stale.
 """
 
+import functools
 import math
+import re
 import weakref
 from collections.abc import Callable
-from typing import Any, NoReturn
+from typing import NoReturn
 
 import torch
 import torch.nn.functional as F
 
 from ptwm_hf.errors import PtwmError, printable
 from ptwm_hf.layouts.base import Decoder, Layout, Matrix, Product, Table, empty
+from ptwm_hf.layouts.tiered.jobs import MAX_BATCH
 
 _MOST_FUSED = 64  # tokens; no layout has a kernel for more
+_MOST_GROUPED = 32  # tokens; for more, decoding and a product in float32 beat several fused products
 _CPU_BAND, _DEVICE_BAND = 8 << 20, 256 << 20  # bytes of a weight that are decoded at once
 # What a packed parameter still answers: attributes such as its dtype, and methods that read no values.
 _DESCRIBING = {"__get__", "__hash__", "__len__", "dim", "element_size", "numel", "size", "stride"}
@@ -38,6 +42,7 @@ class PackedWeight:
         self._products: dict[tuple[int, int], Product | None] = {}  # by expert and number of tokens
         self._routed: dict[int, Product | None] = {}
         self._bands: dict[int, list[tuple[slice, Decoder]]] = {}  # by expert
+        self._is_torch_slow = layout.device.type == "cpu" and not _has_cpu_matmul(dtype)
         _by_handle[self.handle.data_ptr()] = self
 
     @staticmethod
@@ -59,9 +64,8 @@ class PackedWeight:
         """`F.linear` with this weight, up to the order of sums."""
         tokens = x.flatten(0, -2) if x.dim() > 1 else x[None]
         out = None
-        may_fuse = 0 < len(tokens) <= _MOST_FUSED and self._is_like_weight(tokens, bias)
-        if may_fuse and (product := self._product(expert, len(tokens))):
-            out = product(tokens.contiguous(), None if bias is None else bias.contiguous())
+        if self._is_like_weight(tokens, bias):
+            out = self._multiply_fused(tokens.contiguous(), None if bias is None else bias.contiguous(), expert)
         if out is None:
             out = self._decode_and_multiply(tokens, bias, expert)
         return out.view(*x.shape[:-1], self.outputs)
@@ -101,17 +105,30 @@ class PackedWeight:
             self._products[key] = self.layout.bind_linear(self._matrix(expert), (tokens,))
         return self._products[key]
 
+    def _multiply_fused(self, tokens: torch.Tensor, bias: torch.Tensor | None, expert: int) -> torch.Tensor | None:
+        """Multiply straight from the packed weight. None if no kernel serves these tokens."""
+        count = len(tokens)
+        if self._is_torch_slow and MAX_BATCH < count <= _MOST_GROUPED:
+            groups = [self._multiply_fused(group, bias, expert) for group in tokens.split(MAX_BATCH)]
+            outs = [out for out in groups if out is not None]
+            return torch.cat(outs) if len(outs) == len(groups) else None
+        product = self._product(expert, count) if 0 < count <= _MOST_FUSED else None
+        return product(tokens, bias) if product else None
+
     def _decode_and_multiply(self, tokens: torch.Tensor, bias: torch.Tensor | None, expert: int) -> torch.Tensor:
         """The scratch memory is torch's own, and is freed at once, so vLLM's profiling run counts it."""
         bands, layout = self._bands_of(expert), self.layout
         scratch = empty(bands[0][0].stop * self.inputs, layout.dtype, layout.device).view(-1, self.inputs)
+        inputs, working_dtype = tokens, self.dtype
+        if self._is_torch_slow and tokens.dtype == self.dtype:
+            inputs, bias, working_dtype = tokens.float(), None if bias is None else bias.float(), torch.float32
 
         def multiply(rows: slice, decode: Decoder) -> torch.Tensor:
             decode(values := scratch[: rows.stop - rows.start])
-            return F.linear(tokens, values.to(self.dtype), None if bias is None else bias[rows])
+            return F.linear(inputs, values.to(self.dtype).to(working_dtype), None if bias is None else bias[rows])
 
         if len(bands) == 1:
-            return multiply(*bands[0])
+            return multiply(*bands[0]).to(tokens.dtype)
         out = tokens.new_empty(len(tokens), self.outputs)
         for rows, decode in bands:
             out[:, rows] = multiply(rows, decode)
@@ -131,6 +148,17 @@ class PackedWeight:
 
     def _matrix(self, expert: int) -> Matrix:
         return Matrix(expert * self.outputs * self.inputs, self.inputs, self.outputs, transposed=True)
+
+
+@functools.cache
+def _has_cpu_matmul(dtype: torch.dtype) -> bool:
+    """Whether torch has a quick matrix product in `dtype` on this CPU. Otherwise it takes each token by itself."""
+    if dtype == torch.float32:
+        return True
+    if not torch.backends.mkldnn.is_available():
+        return False
+    mkldnn = torch.ops.mkldnn
+    return mkldnn._is_mkldnn_bf16_supported() if dtype == torch.bfloat16 else mkldnn._is_mkldnn_fp16_supported()
 
 
 class PackedParameter(torch.nn.Parameter):
@@ -155,8 +183,12 @@ class PackedParameter(torch.nn.Parameter):
 
     @classmethod
     def __torch_function__(
-        cls, func: Callable[..., Any], types: object, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
-    ) -> Any:
+        cls,
+        func: Callable[..., object],
+        types: object,
+        args: tuple[object, ...] = (),
+        kwargs: dict[str, object] | None = None,
+    ) -> object:
         name, kwargs = getattr(func, "__name__", ""), kwargs or {}
         if name in _DESCRIBING or name.startswith(("is_", "_is_", "new_")):
             with torch._C.DisableTorchFunctionSubclass():
@@ -164,15 +196,21 @@ class PackedParameter(torch.nn.Parameter):
             if name != "__get__" or not isinstance(result, torch.Tensor):  # `.data` and `.T` are attributes too
                 return result
         leaves = torch.utils._pytree.tree_leaves((args, kwargs))
-        layer = printable(next(leaf for leaf in leaves if isinstance(leaf, cls)).full_name.rpartition(".")[0])
-        raise PtwmError(
-            f"--quantization ptwm has packed the weight of {layer}, but vLLM or the model uses it directly. Keep that "
-            "layer plain with: --hf-overrides "
-            f"""'{{"quantization_config": {{"quant_method": "ptwm", "modules_to_not_convert": ["{layer}"]}}}}'"""
-        )
+        raise direct_use_error(next(leaf for leaf in leaves if isinstance(leaf, cls)).full_name)
 
     def __repr__(self) -> str:  # type: ignore[override]
         return f"PackedParameter({self.full_name!r}, shape={self.packed.layout.shape})"
+
+
+def direct_use_error(name: str) -> PtwmError:
+    """Return the error for a weight that code other than its layer's uses. It names that layer in every block."""
+    layer = printable(name.rpartition(".")[0].removesuffix(".routed_experts"))
+    in_any_block = re.sub(r"^.*\.\d+\.", "", layer)
+    return PtwmError(
+        f"--quantization ptwm cannot pack the weight of {layer}, because vLLM or the model uses it directly. Keep it "
+        "plain with: --hf-overrides "
+        f"""'{{"quantization_config": {{"quant_method": "ptwm", "modules_to_not_convert": ["{in_any_block}"]}}}}'"""
+    )
 
 
 def reload_error(name: str) -> PtwmError:

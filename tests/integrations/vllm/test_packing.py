@@ -125,7 +125,7 @@ def test_a_weight_that_is_tied_to_a_plain_layer_stays_plain():
     model, values = model_of(embedding=(64, 64)), t.weights(64, 64)
     model.head = torch.nn.Linear(64, 64, bias=False)
     model.head.weight = model.embedding.weight
-    load(model, {"w": values}, lambda _, w: model.embedding.weight.data.copy_(w), lambda layer: layer is not model.head)
+    load(model, {"w": values}, lambda _, w: model.embedding.weight.data.copy_(w), lambda name, _: name != "head")
     assert same(model.head.weight.data, values) and not staging.is_staged(model.head.weight)
 
 
