@@ -21,6 +21,7 @@ from transformers.pytorch_utils import Conv1D
 import ptwm_hf
 from ptwm_hf import PtwmConfig, nn
 from ptwm_hf.api import packed_state
+from ptwm_hf.integrations.vllm import weights as vllm_weights
 from ptwm_hf.layouts import choice
 from ptwm_hf.layouts.base import Role
 from ptwm_hf.layouts.device import backends, launch, upload
@@ -36,6 +37,7 @@ from tests.support import devices, pretend_device
 from tests.support import tensors as t
 from tests.support.files import contents, damage
 from tests.support.models import TOKENS, build, same_weights
+from tests.support.packing import assert_experts_agree, packed
 from tests.support.pretend_device import DEVICE, bus
 from tests.support.tensors import same, weights
 
@@ -470,3 +472,34 @@ def test_a_packed_state_loads_where_the_plain_one_does(tmp_path):
     for place, there in [(None, DEVICE), ("cpu", torch.device("cpu"))]:
         found = torch.load(tmp_path / "packed.pt", place)
         assert t.all_same(found, state) and found["there"].device == there and found["here"].is_cpu
+
+
+@pytest.fixture
+def movable_data():
+    """Lets `tensor.data = ...` move a tensor between the CPU and this device, as it does for a GPU."""
+    with torch.library._scoped_library("aten", "IMPL") as library:
+        for key in ("PrivateUse1", "AutogradPrivateUse1"):
+            library.impl("_has_compatible_shallow_copy_type", lambda tensor, other: True, key)
+        yield
+
+
+@pytest.mark.parametrize("has_levels", [False, True])
+def test_vllm_layers_never_wait_for_the_host(has_levels, launches, movable_data, monkeypatch):
+    """A CUDA graph could not hold a copy to the host."""
+    monkeypatch.setattr(vllm_weights, "_MOST_FUSED", 1)  # each size has a self-check
+    weight, plain = packed(t.levels(16, 256) if has_levels else weights(16, 256), device=DEVICE)
+    x, ids = weights(2, 256, seed=1), torch.tensor([15, 0])
+    on_device, ids_on_device = x.to(DEVICE), ids.to(DEVICE)
+    vllm_weights.embedding(ids_on_device, weight)
+    launches.clear()
+    bus.clear()
+    outs = [vllm_weights.linear(on_device[:count], weight, None) for count in (1, 2)]
+    rows = vllm_weights.embedding(ids_on_device, weight)
+    assert not bus and len(launches) == 3 and same(rows, plain[ids])
+    for out in outs:
+        devices.assert_product(out, x[: len(out)], plain.t(), rounded=has_levels)
+
+
+@pytest.mark.parametrize("has_levels", [False, True])
+def test_vllm_experts(has_levels, with_triton, movable_data):
+    assert_experts_agree(has_levels, DEVICE, size=16)

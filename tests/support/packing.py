@@ -37,7 +37,7 @@ def packed(source, dtype=torch.bfloat16, change=lambda tensor: tensor, device="c
     return model.layer.weight, expected
 
 
-def assert_experts_agree(has_levels, device):
+def assert_experts_agree(has_levels, device, size=64):
     """Four packed experts, against their plain values in float64."""
 
     def stack(rows, columns):
@@ -46,8 +46,8 @@ def assert_experts_agree(has_levels, device):
         assert bool(weight.packed.layout.levels()) == has_levels
         return weight.packed, plain.double()
 
-    (gate_up, plain_gate_up), (down, plain_down) = stack(128, 64), stack(64, 64)
-    x, shares = t.weights(3, 64) * 50, torch.tensor([[0.7, 0.3], [0.2, 0.8], [0.5, 0.5]])
+    (gate_up, plain_gate_up), (down, plain_down) = stack(2 * size, size), stack(size, size)
+    x, shares = t.weights(3, size) * 50, torch.tensor([[0.7, 0.3], [0.2, 0.8], [0.5, 0.5]])
     picks = torch.tensor([[3, 0], [1, 3], [2, -1]], dtype=torch.int32)
     gate, up = torch.einsum("tkoi,ti->tko", plain_gate_up[picks], x.double()).chunk(2, -1)
     outs = torch.einsum("tkoi,tki->tko", plain_down[picks], F.silu(gate) * up)

@@ -32,17 +32,44 @@ CONFIGS = {
         **GROUPED, num_experts=4, num_experts_per_tok=2, moe_intermediate_size=128, shared_expert_intermediate_size=128
     ),
 }
+EXPERTS = GROUPED | {"num_experts_per_tok": 2}
+NARROW_EXPERTS = EXPERTS | {"moe_intermediate_size": 128}
+SHARED_EXPERT = NARROW_EXPERTS | {"n_routed_experts": 4, "n_group": 1, "topk_group": 1, "first_k_dense_replace": 1}
+# Models whose code in vLLM treats weights in some way of its own.
+UNUSUAL = {
+    "gemma3": lambda: t.Gemma3TextConfig(**GROUPED, head_dim=32),  # scales its tied embedding
+    "phi": lambda: t.PhiConfig(**GROUPED),  # a head with a bias
+    "phi3": lambda: t.Phi3Config(**GROUPED, pad_token_id=0),  # joined in the file
+    "bloom": lambda: t.BloomConfig(**SIZES),  # reorders rows, and has a plain embedding
+    "granite_moe": lambda: t.GraniteMoeConfig(**EXPERTS, num_local_experts=4),  # experts are stacked in the file
+    "glm4_moe": lambda: t.Glm4MoeConfig(**SHARED_EXPERT, head_dim=32, routed_scaling_factor=2.5),
+    "deepseek": lambda: t.DeepseekV3Config(  # latent attention
+        **SHARED_EXPERT | {"num_key_value_heads": 4}, q_lora_rank=64, topk_method="noaux_tc", scoring_func="sigmoid"
+    ),
+    "gpt_oss": lambda: t.GptOssConfig(**EXPERTS, num_local_experts=4),  # its experts stay plain
+    "mamba2": lambda: t.Mamba2Config(**SIZES, num_heads=8, head_dim=32, n_groups=2),  # keeps a view of a convolution
+    "qwen3_next": lambda: t.Qwen3NextConfig(  # linear attention
+        **NARROW_EXPERTS,
+        num_experts=4,
+        head_dim=32,
+        layer_types=["linear_attention", "full_attention"],
+        linear_num_key_heads=2,
+        linear_num_value_heads=2,
+    ),
+}
+CONFIGS |= UNUSUAL
+CONFIGS["bert"] = lambda: t.BertConfig(**SIZES, intermediate_size=256)  # reads the whole file before it loads
 _folder = tempfile.TemporaryDirectory()
 
 
 def checkpoint(name, kind="plain"):
-    """The folder of a tiny model that is "plain", "lossless" or "calibrated"."""
+    """The folder of a tiny model that is "plain", "lossless", "fixed_point" or "calibrated"."""
     folder = os.path.join(_folder.name, f"{name}-{kind}")
     if os.path.exists(folder):
         return folder
     if kind == "plain":
         torch.manual_seed(0)
-        model = t.AutoModelForCausalLM.from_config(CONFIGS[name]())
+        model = (t.AutoModel if name == "bert" else t.AutoModelForCausalLM).from_config(CONFIGS[name]())
         for key, weight in model.named_parameters():
             if key.endswith("bias"):
                 weight.data.normal_(std=0.3)
@@ -50,6 +77,8 @@ def checkpoint(name, kind="plain"):
         byte_tokenizer().save_pretrained(folder)
     elif kind == "lossless":
         compress_checkpoint(checkpoint(name), folder, PtwmConfig())
+    elif kind == "fixed_point":
+        compress_checkpoint(checkpoint(name), folder, PtwmConfig(lossy=kind, lossy_bits=6))
     else:
         data = list(torch.randint(3, VOCABULARY, (2, 4, 32), generator=torch.Generator().manual_seed(0)))
         config = PtwmConfig(lossy="calibrated", lossy_bits=5)

@@ -15,7 +15,7 @@ from ptwm_hf.integrations.vllm.weights import PackedParameter
 from tests.support.calibration import relative_error
 from tests.support.files import contents, damage, run_code, split
 from tests.support.tensors import all_same, same
-from tests.support.vllm import as_rank, changed_copy, checkpoint, engine_config
+from tests.support.vllm import UNUSUAL, as_rank, changed_copy, checkpoint, engine_config
 
 PTWM = {"quantization": "ptwm"}
 
@@ -110,7 +110,7 @@ def test_damage_is_an_error(options, tmp_path):
         model_of(folder, **options)
 
 
-@pytest.mark.parametrize("name", ["fastsafetensors", "instanttensor", "runai_streamer", "modelexpress"])
+@pytest.mark.parametrize("name", ["fastsafetensors", "instanttensor", "runai_streamer", "runai_streamer_sharded"])
 def test_loaders_that_bypass_safetensors(name, hub):
     hub.commit("me/small", contents(checkpoint("qwen", "lossless")))
     for source in (checkpoint("qwen", "lossless"), "me/small"):
@@ -157,6 +157,21 @@ def test_each_rank_holds_the_plain_models_bits(name, kind, rank, ranks, dtype):
             values, bias = weight.packed.decoded(), getattr(layer, "bias", None)
             x = torch.randn(3, values.shape[1]).to(values.dtype)
             assert relative_error(layer.quant_method.apply(layer, x, bias), F.linear(x, values, bias)) < 0.01
+
+
+@pytest.mark.parametrize("name", [*UNUSUAL, "bert"])
+def test_other_models_keep_their_bits_and_levels(name):
+    plain = dict(model_of(checkpoint(name, "fixed_point")).named_parameters())
+    weights = packed_weights(model_of(checkpoint(name, "fixed_point"), **PTWM))
+    assert len(weights) >= 4
+    for key, weight in weights.items():
+        assert same(weight.decoded(), plain[key].data) and weight.layout.levels(), key
+
+
+def test_a_layer_that_is_not_told_its_name_can_be_excluded():
+    settings = {"quant_method": "ptwm", "modules_to_not_convert": ["embed_tokens"]}
+    model = model_of(checkpoint("llama"), hf_overrides={"quantization_config": settings}, **PTWM)
+    assert {"model.embed_tokens.weight", "lm_head.weight"} & packed_weights(model).keys() == {"lm_head.weight"}
 
 
 def test_a_tied_head_is_held_once():

@@ -71,8 +71,10 @@ def test_a_weight_that_changes_after_its_copy_keeps_the_change():
 
 @pytest.mark.parametrize("source", [lambda: t.weights(200, 64), lambda: t.levels(200, 64)])
 @pytest.mark.parametrize("batch", [(), (0,), (1,), (2, 3), (13,), (70,)])
-def test_products(source, batch, monkeypatch):
+@pytest.mark.parametrize("has_matmul", [False, True])
+def test_products(source, batch, has_matmul, monkeypatch):
     monkeypatch.setattr(weights, "_CPU_BAND", 1)
+    monkeypatch.setattr(weights, "_has_cpu_matmul", lambda dtype: has_matmul)
     weight, plain = packed(source())
     x, bias = torch.randn(*batch, 128).bfloat16()[..., ::2], (torch.randn(200) * plain.float().std()).bfloat16()
     exact = F.linear(x.double(), plain.double(), bias.double())
@@ -127,6 +129,34 @@ def test_a_weight_that_is_tied_to_a_plain_layer_stays_plain():
     model.head.weight = model.embedding.weight
     load(model, {"w": values}, lambda _, w: model.embedding.weight.data.copy_(w), lambda name, _: name != "head")
     assert same(model.head.weight.data, values) and not staging.is_staged(model.head.weight)
+
+
+def test_levels_survive_a_model_that_reads_everything_first():
+    model, levels = model_of(a=(64, 64), b=(64, 64)), {"a": t.levels(64, 64), "b": t.levels(64, 64, seed=1)}
+    with staging.Packer(model, lambda *_: True) as packer:
+        for name, tensor in list(packer.watch(((name, values_of(levels[name])) for name in levels), levels.get)):
+            model.get_submodule(name).weight.data.copy_(tensor)
+    packer.finish()
+    assert model.a.weight.packed.layout.levels() and model.b.weight.packed.layout.levels()
+
+
+@pytest.mark.parametrize("is_packed", [True, False])
+def test_a_view_that_the_model_keeps_is_refused(is_packed):
+    model = model_of(layer=(64, 64))
+    model.half_of_it = model.layer.weight.data[:32]
+    with pytest.raises(PtwmError, match="weight of layer, because"):
+        load(model, {"w": t.weights(64, 64)}, lambda _, w: model.layer.weight.data.copy_(w), lambda *_: is_packed)
+
+
+def test_weights_that_share_memory_are_refused():
+    model = model_of(a=(64, 64), b=(64, 64))
+    model.a.weight.data = model.b.weight.data
+    with pytest.raises(PtwmError, match="weight of a, because"):
+        load(model, {}, None, lambda *_: False)
+
+
+def test_one_exclusion_serves_every_block():
+    assert '["mlp.experts"]' in str(weights.direct_use_error("model.layers.12.mlp.experts.routed_experts.w2_weight"))
 
 
 def test_a_missing_weight_is_refused():
