@@ -502,4 +502,4 @@ def test_vllm_layers_never_wait_for_the_host(has_levels, launches, movable_data,
 
 @pytest.mark.parametrize("has_levels", [False, True])
 def test_vllm_experts(has_levels, with_triton, movable_data):
-    assert_experts_agree(has_levels, DEVICE, size=16)
+    assert_experts_agree(has_levels, DEVICE, size=32)

@@ -3,6 +3,7 @@
 import contextlib
 import os
 import tempfile
+import uuid
 from unittest import mock
 
 import safetensors.torch
@@ -14,6 +15,7 @@ from ptwm_hf import PtwmConfig, compress_checkpoint
 from tests.support.calibration import byte_tokenizer
 
 ENVIRONMENT = {
+    "CUDA_VISIBLE_DEVICES": "",  # vLLM 0.36 insists on Triton, and only so accepts it without a GPU
     "VLLM_CPU_OMP_THREADS_BIND": "nobind",
     "VLLM_NO_USAGE_STATS": "1",
     "VLLM_HOST_IP": "127.0.0.1",
@@ -26,7 +28,7 @@ GROUPED = SIZES | {"intermediate_size": 256, "num_key_value_heads": 2}
 CONFIGS = {
     "qwen": lambda: t.Qwen2Config(**GROUPED, tie_word_embeddings=True),  # joined projections with biases
     "llama": lambda: t.LlamaConfig(**GROUPED | {"num_key_value_heads": 1}),  # two ranks share its keys
-    "gpt2": lambda: t.GPT2Config(**SIZES),  # transposed, and joined in the file
+    "gpt2": lambda: t.GPT2Config(**SIZES, activation_function="relu"),  # transposed, and joined in the file
     "neox": lambda: t.GPTNeoXConfig(**SIZES, intermediate_size=256),  # vLLM reorders its rows
     "moe": lambda: t.Qwen2MoeConfig(
         **GROUPED, num_experts=4, num_experts_per_tok=2, moe_intermediate_size=128, shared_expert_intermediate_size=128
@@ -109,10 +111,11 @@ def as_rank(config, rank, ranks):
 
     # vLLM's worker for the CPU does the same to `empty_cache`.
     with set_current_vllm_config(config), mock.patch("torch.accelerator.empty_cache"):
-        if not parallel_state.model_parallel_is_initialized():
-            meeting = f"file://{_folder.name}/meeting-{os.getpid()}"
+        if not torch.distributed.is_initialized():
+            meeting = f"file://{_folder.name}/meeting-{uuid.uuid4()}"
             parallel_state.init_distributed_environment(1, 0, meeting, local_rank=0, backend="gloo")
-            parallel_state.initialize_model_parallel(backend="gloo")
+        parallel_state.destroy_model_parallel()  # only a model with experts gets a group for them
+        parallel_state.initialize_model_parallel(backend="gloo")
         group = parallel_state.get_tp_group()
         group.rank_in_group, group.world_size = rank, ranks
         try:
