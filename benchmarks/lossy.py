@@ -1,8 +1,9 @@
-"""Calibrated checkpoints: KL divergence against size, beside NF4 and llama.cpp's types. It takes about half an hour.
+"""Calibrated checkpoints: KL divergence against size, beside NF4 and llama.cpp's types. It takes about an hour.
 
 Real files, calibrated on the models' own text, and judged in float32 on the first 4,096 tokens of two texts. One is
 --text, or else new text of the model's. The other is German: bash's help, from the system's own translation of it.
 --ggml is libggml-base.so, as in `micromamba create -p DIR -c conda-forge llama.cpp`.
+--folder keeps the checkpoints, and those that are there already are not made again.
 """
 
 import argparse
@@ -69,16 +70,13 @@ class Judge:
         return torch.tensor(tokens[:TOKENS]).view(-1, ROW)
 
 
-def ours(repo: str, bits: float, judge: Judge, out: Path) -> Point:
-    ptwm_hf.compress_checkpoint(snapshot(repo), out, PtwmConfig(lossy="calibrated", lossy_bits=bits))
-    return measured(out, f"{bits:g}", judge)
-
-
-def measured(folder: Path, name: str, judge: Judge) -> Point:
+def ours(repo: str, bits: float, judge: Judge, folder: Path) -> Point:
+    if not folder.exists():
+        ptwm_hf.compress_checkpoint(snapshot(repo), folder, PtwmConfig(lossy="calibrated", lossy_bits=bits))
     model = AutoModelForCausalLM.from_pretrained(folder, quantization_config=PtwmConfig(keep_compressed=True))
     sizes = (folder / "model.safetensors").stat().st_size, ptwm_hf.memory_footprint(model)
     stored, held = (8 * size / model.num_parameters() for size in sizes)
-    return Point(name, stored, held, *judge(ptwm_hf.decompress_model(model)))
+    return Point(f"{bits:g}", stored, held, *judge(ptwm_hf.decompress_model(model)))
 
 
 def of_llama_cpp(repo: str, library: Path, judge: Judge) -> list[Point]:
@@ -134,7 +132,7 @@ def main(text: Path | None, library: Path | None, plot: Path | None, out: Path) 
     results, own_rows, peer_rows = {}, [], []
     for repo in PEERS:
         judge, name = Judge(repo, text), repo.partition("/")[2]
-        curve = [ours(repo, bits, judge, out / f"{name}-{bits}") for bits in SIZES]
+        curve = [ours(repo, bits, judge, out / f"{name}-{bits:g}") for bits in SIZES]
         own_rows += [(name, p.name, f"{p.bits:.3f}", f"{p.held:.2f}", *divergences(p)) for p in curve]
         peers = [*(of_llama_cpp(repo, library, judge) if library else []), of_nf4(repo, judge)]
         peer_rows += [(name, p.name, f"{p.bits:.2f}", *divergences(p), *compared(curve, p)) for p in peers]
@@ -150,9 +148,9 @@ def main(text: Path | None, library: Path | None, plot: Path | None, out: Path) 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    for option in ("--text", "--ggml", "--plot"):
+    for option in ("--text", "--ggml", "--plot", "--folder"):
         parser.add_argument(option, type=Path)
     options = parser.parse_args()
     torch.set_num_threads(2)
     with tempfile.TemporaryDirectory() as folder:
-        main(options.text, options.ggml, options.plot, Path(folder))
+        main(options.text, options.ggml, options.plot, options.folder or Path(folder))
