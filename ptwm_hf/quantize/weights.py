@@ -171,7 +171,7 @@ def _spare_overlapping(weights: list[Weight]) -> None:
 def place_of(tensor: torch.Tensor) -> tuple[str, int]:
     """Name the memory that a tensor lies in, and its first byte there."""
     if is_kept(tensor):
-        return f"kept {tensor.store.token}", int(tensor.storage_offset()) * tensor.itemsize
+        return f"kept {tensor.store.fake_address}", int(tensor.storage_offset()) * tensor.itemsize
     return str(tensor.device), tensor.data_ptr()
 
 

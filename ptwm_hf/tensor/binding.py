@@ -10,7 +10,7 @@ import functools
 import math
 import mmap
 import threading
-from collections.abc import Callable, Hashable
+from collections.abc import Hashable
 
 import torch
 
@@ -19,10 +19,10 @@ from ptwm_hf.layouts.base import Decoder, Layout, Matrix, Product, empty
 from ptwm_hf.tensor import probes
 from ptwm_hf.tensor.storage import Casts, Storage, cast
 
-_MOST_BOUND = 128  # products of one storage; prompts come in every length
-_KEPT_SCRATCH = 64 << 20  # bytes; a larger buffer is not worth keeping between products
-_SHARED_BY_ROWS = 64  # with more rows in x, torch's threads divide those between them, and not the weight
-_STREAMED = 1 << 20  # bytes
+_MAX_BOUND_PRODUCTS = 128  # products of one storage; prompts come in every length
+_REUSED_SCRATCH = 64 << 20  # bytes; a larger buffer is not worth keeping between products
+_MANY_ROWS = 64  # with more rows in x, torch's threads divide those between them, and each reads all the weight
+_PAST_CACHE_FROM = 1 << 20  # bytes; a larger weight that all threads read is decoded past the cache
 _local = threading.local()
 _linear = torch._C._nn.linear
 
@@ -34,28 +34,31 @@ def bind(
 
     `x` is a matrix, or has the strides of a new tensor. The key holds all that this looks at.
     """
-    products = store.products  # before the layout: see `Storage._hold`
-    product = _from_layout(store, matrix, x, bias, may_fuse) or decoding(store, matrix, x, bias)
+    products = store.products  # before the layout: see `Storage._set_source`
+    product = _from_layout(store, matrix, x, bias, may_fuse) or decoding_product(store, matrix, x, bias)
     if not store.is_lent:
         remember(products, key, product)
     return product
 
 
 def remember(products: dict[Hashable, Product], key: Hashable, product: Product) -> None:
-    if len(products) >= _MOST_BOUND:
+    """Store a bound product under `key`, and first forget all others if there are too many."""
+    if len(products) >= _MAX_BOUND_PRODUCTS:
         products.clear()
     products[key] = product
 
 
-def decoding(store: Storage, matrix: Matrix, x: torch.Tensor, bias: torch.Tensor | None) -> Product:
+def decoding_product(store: Storage, matrix: Matrix, x: torch.Tensor, bias: torch.Tensor | None) -> Product:
     """Return a product that decodes the weight and calls torch's own kernel. It never declines."""
-    (layout, casts), align_offset = store.layout(), store.align_offset(matrix.start)
+    layout, casts = store.layout()
+    align_offset = store.align_offset(matrix.start)
     if width := probes.exact_band_width(x.flatten(0, -2), matrix, bias is not None, align_offset):
-        return _in_bands(layout, casts, matrix, width, align_offset)
+        return _product_in_bands(layout, casts, matrix, width, align_offset)
     count, dtype, device, transposed = matrix.inputs * matrix.outputs, store.dtype, store.device, matrix.transposed
     size = (matrix.outputs, matrix.inputs) if transposed else (matrix.inputs, matrix.outputs)
-    stride, is_shared = (size[1], 1), math.prod(x.shape[:-1]) > _SHARED_BY_ROWS
-    decode = bind_decode(layout, casts, matrix.start, matrix.stop, align_offset, is_shared)
+    stride = (size[1], 1)
+    all_threads_read = math.prod(x.shape[:-1]) > _MANY_ROWS
+    decode = bind_decode(layout, casts, matrix.start, matrix.stop, align_offset, all_threads_read)
     needs_no_scratch = device.type != "cpu" and not align_offset
 
     def product(x: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
@@ -70,11 +73,11 @@ def decoding(store: Storage, matrix: Matrix, x: torch.Tensor, bias: torch.Tensor
 
 
 def bind_decode(
-    layout: Layout, casts: Casts, start: int, stop: int, align_offset: int, is_shared: bool = False
+    layout: Layout, casts: Casts, start: int, stop: int, align_offset: int, all_threads_read: bool = False
 ) -> Decoder:
     """Return the decoder of a range, for memory that begins `align_offset` elements past an aligned address.
 
-    If that memory `is_shared`, all threads read all of it.
+    `all_threads_read` says that every thread of torch will read all of that memory.
     """
 
     def decode_and_cast(out: torch.Tensor) -> None:
@@ -84,24 +87,30 @@ def bind_decode(
         return decode_and_cast
     if align_offset and layout.device.type != "cpu":
         return functools.partial(layout.decode, start, stop)
-    return layout.bind_decode(start, stop, is_shared and (stop - start) * layout.dtype.itemsize > _STREAMED)
+    past_cache = all_threads_read and (stop - start) * layout.dtype.itemsize > _PAST_CACHE_FROM
+    return layout.bind_decode(start, stop, past_cache)
 
 
 def scratch(count: int, dtype: torch.dtype, device: torch.device) -> torch.Tensor:
-    """Return at least `count` elements, valid until this thread's next call. Fresh memory costs as much as decoding."""
-    if device.type != "cpu" or count * dtype.itemsize > _KEPT_SCRATCH:
+    """Return a flat tensor of at least `count` elements, which is valid until this thread's next call.
+
+    It is reused, because touching fresh memory costs as much as decoding.
+    """
+    if device.type != "cpu" or count * dtype.itemsize > _REUSED_SCRATCH:
         return empty(count, dtype, device)
-    held = getattr(_local, "buffer", None)
-    if held is None or held.dtype != dtype:
+    buffer = getattr(_local, "buffer", None)
+    if buffer is None or buffer.dtype != dtype:
         with torch.inference_mode(False):
-            _local.buffer = held = (_reserve() if held is None else held).view(dtype)
-    return held
+            if buffer is None:
+                buffer = _map_scratch()
+            _local.buffer = buffer = buffer.view(dtype)
+    return buffer
 
 
-def _reserve() -> torch.Tensor:
+def _map_scratch() -> torch.Tensor:
     """Map a thread's scratch. Pages cost nothing until written, and a buffer that grew by malloc would leave holes."""
-    buffer = torch.frombuffer(mmap.mmap(-1, _KEPT_SCRATCH, access=mmap.ACCESS_COPY), dtype=torch.uint8)
-    heap.after_allocating(buffer.data_ptr(), _KEPT_SCRATCH)
+    buffer = torch.frombuffer(mmap.mmap(-1, _REUSED_SCRATCH, access=mmap.ACCESS_COPY), dtype=torch.uint8)
+    heap.after_allocating(buffer.data_ptr(), _REUSED_SCRATCH)
     return buffer
 
 
@@ -122,9 +131,10 @@ def _from_layout(
     return None if order is None else layout.bind_linear(matrix, batch, order)
 
 
-def _in_bands(layout: Layout, casts: Casts, matrix: Matrix, width: int, align_offset: int) -> Product:
+def _product_in_bands(layout: Layout, casts: Casts, matrix: Matrix, width: int, align_offset: int) -> Product:
     """Return a CPU product that decodes `width` outputs at a time. Each band of rows has the matrix's own alignment."""
-    (start, inputs, outputs, transposed), dtype = matrix, casts[-1] if casts else layout.dtype
+    start, inputs, outputs, transposed = matrix
+    dtype = casts[-1] if casts else layout.dtype
 
     @functools.cache
     def decoder(first: int, last: int) -> Decoder:
@@ -146,7 +156,9 @@ def _in_bands(layout: Layout, casts: Casts, matrix: Matrix, width: int, align_of
             band[row : row + step] = rows(row, min(row + step, inputs), outputs, 0)[:, first:last]
         return band
 
-    band: Callable[[int, int], torch.Tensor] = band_of_rows if transposed else band_of_columns
-    return lambda x, bias: probes.multiply_in_bands(x.flatten(0, -2), outputs, bias, width, band).view(
-        *x.shape[:-1], outputs
-    )
+    def product(x: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
+        band = band_of_rows if transposed else band_of_columns
+        result = probes.multiply_in_bands(x.flatten(0, -2), outputs, bias, width, band)
+        return result.view(*x.shape[:-1], outputs)
+
+    return product

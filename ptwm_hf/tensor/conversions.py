@@ -12,17 +12,18 @@ from ptwm_hf.layouts.device import backends
 from ptwm_hf.layouts.device.layout import DeviceLayout
 from ptwm_hf.layouts.source import Source
 from ptwm_hf.tensor.dispatch import aten, shortcut
-from ptwm_hf.tensor.storage import Casts, Storage, compressed, have_same_bits
-from ptwm_hf.tensor.view import KeptView, in_memory_order, like
+from ptwm_hf.tensor.storage import Casts, Storage, encode_source, have_same_bits
+from ptwm_hf.tensor.view import KeptView, in_memory_order, meta_like
 
-_round_trips: "weakref.WeakKeyDictionary[Source, dict[Casts, bool]]" = weakref.WeakKeyDictionary()
+# For each source, whether casts that end in its own dtype give its bits back.
+_is_exact_round_trip: "weakref.WeakKeyDictionary[Source, dict[Casts, bool]]" = weakref.WeakKeyDictionary()
 
 
 def storage_of(tensor: torch.Tensor, role: Role, steps: StepBook | None = None) -> Storage:
     """Compress the dense `tensor` in the order in which its values lie. They become levels if `steps` has theirs."""
     values = in_memory_order(tensor.detach())
     levels = steps.find(values.cpu()) if steps and values.dtype in DTYPES else None
-    return Storage(compressed(values, role, levels), role=role)
+    return Storage(encode_source(values, role, levels), role=role)
 
 
 def is_autocasting() -> bool:
@@ -31,7 +32,8 @@ def is_autocasting() -> bool:
     return torch.autocast_decrement_nesting() > 0
 
 
-def same_order(a: torch.Tensor, b: torch.Tensor) -> bool:
+def _have_same_strides(a: torch.Tensor, b: torch.Tensor) -> bool:
+    """Tell whether two tensors of one shape lie alike in memory. The stride of an axis of size 1 is ignored."""
     return all(size == 1 or x == y for size, x, y in zip(a.shape, a.stride(), b.stride(), strict=True))
 
 
@@ -46,8 +48,9 @@ def _convert(
     non_blocking: bool = False,
     memory_format: torch.memory_format | None = None,
 ) -> object:
-    """Moves the compressed bytes, and puts off a change of dtype until the values are read."""
-    target, device, store = func(like(x), dtype=dtype, memory_format=memory_format), device or x.device, x.store
+    """Serve `to`: move the compressed bytes, and put off a change of dtype until the values are read."""
+    target = func(meta_like(x), dtype=dtype, memory_format=memory_format)  # the result's dtype and strides
+    device, store = device or x.device, x.store
     if device.type == "meta":
         return target
     is_float = x.is_floating_point() and target.is_floating_point()
@@ -55,30 +58,33 @@ def _convert(
         return NotImplemented
     source, casts = store.snapshot() if device == x.device else store.snapshot_for_move()
     if target.dtype != x.dtype:
-        casts = _shortened(source, (*casts, target.dtype), store.role)
-    is_reordered = not same_order(x, target)
+        casts = _without_round_trips(source, (*casts, target.dtype), store.role)
+    is_reordered = not _have_same_strides(x, target)
+    is_narrowed = target.itemsize < source.dtype.itemsize and target.dtype != x.dtype
     # Autocast's copy lasts for one step, so encoding it would only cost time.
-    if is_reordered or (target.itemsize < source.dtype.itemsize and target.dtype != x.dtype and not is_autocasting()):
+    if is_reordered or (is_narrowed and not is_autocasting()):
         encoded = storage_of(func(x.decoded(), dtype=dtype, memory_format=memory_format), store.role).source
         if is_reordered or encoded.held.nbytes < source.held.nbytes:
             source, casts = encoded, ()
     source = source.to(device, store.role, non_blocking)
-    source = source.pinned(store.role) if pin_memory and device.type == "cpu" else source
+    if pin_memory and device.type == "cpu":
+        source = source.pinned(store.role)
     converted = Storage(source, casts, store.role)
     converted.is_checkpoint_part = store.is_checkpoint_part
     return x.over(converted, target.shape, target.stride())
 
 
-def _shortened(source: Source, casts: Casts, role: Role) -> Casts:
+def _without_round_trips(source: Source, casts: Casts, role: Role) -> Casts:
     """Return fewer casts with the same result. A round trip that changes no bit leaves none, so fusing goes on."""
     if casts[-1] == source.dtype:
-        known = _round_trips.setdefault(source, {})
+        known = _is_exact_round_trip.setdefault(source, {})
         can_compare = source.device.type != "meta" and not backends.is_capturing(source.device)
         if casts not in known and can_compare:  # even a trip through a wider dtype changes a NaN
             known[casts] = have_same_bits(source.layout(role), source.layout(role), casts)
         if known.get(casts):
             return ()
-    if len(casts) > 3 and casts[-4:-2] == casts[-2:] and casts[-1].itemsize != casts[-2].itemsize:
+    repeats_last_two = len(casts) >= 4 and casts[-4:-2] == casts[-2:]
+    if repeats_last_two and casts[-1].itemsize != casts[-2].itemsize:
         return casts[:-2]  # a second round trip changes nothing, and layerwise casting makes one for each step
     return casts
 

@@ -21,17 +21,19 @@ aten = torch.ops.aten
 Rule = Callable[[OpOverload, Sequence[object], dict[str, object]], object]
 Shortcut = TypeVar("Shortcut", bound=Callable[..., object])
 
-_KEYS, _Excluded = torch._C.DispatchKey, torch._C._SetExcludeDispatchKeyGuard
-_AsCalled = torch._C._RestorePythonTLSSnapshot  # type: ignore[attr-defined]
-_TRANSPOSE, _TRACER = aten.t.default, torch._C._dispatch_key_parse("Tracer")
+_KEYS = torch._C.DispatchKey
+_SetExcluded = torch._C._SetExcludeDispatchKeyGuard  # with False, it switches a key on again for a block
+_RestoreCallersKeys = torch._C._RestorePythonTLSSnapshot  # type: ignore[attr-defined]
+_TRANSPOSE = aten.t.default
+_TRACER = torch._C._dispatch_key_parse("Tracer")
 _UNDECLARED_WRITES = ("running_mean", "running_var")  # the schemas of batch norm do not say so
 _UNDECLARED_VIEWS = (aten._unsafe_view, aten.unsafe_split, aten.unsafe_split_with_sizes)
 _RESTRIDING = (aten.t_, aten.transpose_, aten.squeeze_, aten.unsqueeze_, aten.as_strided_)
 _READ_THE_STORAGE = (aten.as_strided_copy, aten.as_strided_scatter, aten._reshape_alias_copy)
-FIRST_KEY = torch._C.DispatchKey.PythonTLSSnapshot
-_MAY_ASSIGN = aten._has_compatible_shallow_copy_type.default
+FIRST_KEY = torch._C.DispatchKey.PythonTLSSnapshot  # the first that a subclass has, and ordinary tensors lack
+_BEFORE_DATA_ASSIGNMENT = aten._has_compatible_shallow_copy_type.default
 # For any subclass, torch computes these or their gradients by another algorithm, which gives other bits.
-_BY_KIND_OF_TENSOR = (
+_DIFFER_FOR_SUBCLASSES = (
     aten.linalg_eigvals, aten.linalg_eigvalsh, aten.linalg_svdvals, aten.linalg_matrix_rank, aten.prod, aten.cumprod,
 )  # fmt: skip
 
@@ -44,8 +46,11 @@ def shortcut(*operators: OpOverload, eager: bool = True, traced: bool = False) -
     """Register a handler for real tensors, for those that torch.compile traces, or for both."""
 
     def register(handler: Shortcut) -> Shortcut:
-        for table, is_wanted in ((_SHORTCUTS, eager), (_TRACED_SHORTCUTS, traced)):
-            table.update(dict.fromkeys(operators if is_wanted else (), handler))
+        for operator in operators:
+            if eager:
+                _SHORTCUTS[operator] = handler
+            if traced:
+                _TRACED_SHORTCUTS[operator] = handler
         return handler
 
     return register
@@ -53,7 +58,7 @@ def shortcut(*operators: OpOverload, eager: bool = True, traced: bool = False) -
 
 def run(func: OpOverload, args: Sequence[object], kwargs: dict[str, object]) -> object:
     """Serve an operator that was given a kept tensor: by its shortcut if one accepts, or else by its rule."""
-    # Half the calls of a forward pass. It reads no values, and what follows it is checked.
+    # A transpose comes before each product. It skips the checks below, because it reads no values.
     if func is _TRANSPOSE and (result := _transpose(func, args[0])) is not NotImplemented:  # type: ignore[arg-type]
         return result
     table = _SHORTCUTS
@@ -63,27 +68,31 @@ def run(func: OpOverload, args: Sequence[object], kwargs: dict[str, object]) -> 
                 table = _TRACED_SHORTCUTS
             elif argument.store.is_lent:
                 argument.store.recompress()
-    with _AsCalled():  # the tracer is suspended by the time that we are called
+    with _RestoreCallersKeys():  # the tracer is suspended by the time that we are called
         if torch._C._dispatch_tls_is_dispatch_key_included(_TRACER):
             raise needs_plain("Tracing for TorchScript or ONNX")
-    if table is _SHORTCUTS and torch._C._len_torch_dispatch_stack() and _rule(func) is not _view:
+    if table is _SHORTCUTS and torch._C._len_torch_dispatch_stack() and _rule_for(func) is not _view:
         return _under_a_mode(func, args, kwargs)
     if (handler := table.get(func)) and (result := handler(func, *args, **kwargs)) is not NotImplemented:
         return result
     # torch has switched off every key above ours. Kernels use these inside, and would ignore a lazy conjugate.
-    with _Excluded(_KEYS.Conjugate, False), _Excluded(_KEYS.Negative, False), _Excluded(_KEYS.ZeroTensor, False):
-        return _rule(func)(func, args, kwargs)
+    with (
+        _SetExcluded(_KEYS.Conjugate, False),
+        _SetExcluded(_KEYS.Negative, False),
+        _SetExcluded(_KEYS.ZeroTensor, False),
+    ):
+        return _rule_for(func)(func, args, kwargs)
 
 
 def _under_a_mode(func: OpOverload, args: Sequence[object], kwargs: dict[str, object]) -> object:
     """Run an operator that a dispatch mode has declined. The mode would see our buffers, but not what fills them."""
-    if _rule(func) is _decompose:
+    if _rule_for(func) is _decompose:
         return _decompose(func, args, kwargs)
     modes = torch._C._TorchDispatchModeKey
     if torch._C._get_dispatch_mode(modes.PROXY) or torch._C._get_dispatch_mode(modes.FUNCTIONAL):
         raise needs_plain("Tracing by make_fx or torch.export")
     if torch._C._get_dispatch_mode(modes.FAKE):
-        return _call(
+        return _call_on_plain(
             func, args, kwargs, lambda x: torch.empty_strided(x.shape, x.stride(), dtype=x.dtype, device=x.device)
         )
     with _disable_current_modes():
@@ -91,7 +100,7 @@ def _under_a_mode(func: OpOverload, args: Sequence[object], kwargs: dict[str, ob
 
 
 @functools.cache
-def _rule(func: OpOverload) -> Rule:
+def _rule_for(func: OpOverload) -> Rule:
     """Choose the rule for an operator, from its schema and its kernels."""
 
     def has_kernel(key: str) -> bool:  # in C++: a Python decomposition is not what a plain tensor would run
@@ -123,7 +132,7 @@ def _written_arguments(func: OpOverload) -> tuple[str, ...]:
 def _decompose(func: OpOverload, args: Sequence[object], kwargs: dict[str, object]) -> object:
     """Take a composite operator apart. Such operators arrive whole in inference mode."""
     # With view tracking back on: matmul picks its kernel by whether `weight.t()` requires grad.
-    with _Excluded(_KEYS.ADInplaceOrView, False), _Excluded(FIRST_KEY, False):
+    with _SetExcluded(_KEYS.ADInplaceOrView, False), _SetExcluded(FIRST_KEY, False):
         return func._op_dk(_KEYS.CompositeImplicitAutograd, *args, **kwargs)
 
 
@@ -134,15 +143,17 @@ def _read(func: OpOverload, args: Sequence[object], kwargs: dict[str, object]) -
     def values(tensor: KeptView) -> torch.Tensor:
         if tensor.store.is_lent:
             plain = tensor.borrowed()
+        elif func.overloadpacket in _READ_THE_STORAGE:
+            plain = tensor.decoded_with_storage()
         else:
-            plain = tensor.with_storage() if func.overloadpacket in _READ_THE_STORAGE else tensor.decoded()
+            plain = tensor.decoded()
         # Autograd is off here, but a kernel may look at this to decide what backward will need.
         return plain.requires_grad_() if tensor.requires_grad and not tensor.store.is_traced else plain
 
-    return _call(func, args, kwargs, values)
+    return _call_on_plain(func, args, kwargs, values)
 
 
-def _call(
+def _call_on_plain(
     func: OpOverload, args: Sequence[object], kwargs: dict[str, object], plain: Callable[[KeptView], torch.Tensor]
 ) -> object:
     """Call `func` with each kept tensor replaced by `plain(tensor)`."""
@@ -150,15 +161,20 @@ def _call(
     def stand_in(value: object) -> object:
         return plain(value) if is_kept(value) else value
 
-    return func(*[_map(stand_in, a) for a in args], **{name: _map(stand_in, a) for name, a in kwargs.items()})
+    return func(
+        *[_map_nested(stand_in, a) for a in args], **{name: _map_nested(stand_in, a) for name, a in kwargs.items()}
+    )
 
 
-def _map(function: Callable[[object], object], value: object) -> object:
-    """Apply `function` inside lists and tuples. torch's pytrees make cycles, which would keep decoded weights alive."""
-    return type(value)(_map(function, item) for item in value) if isinstance(value, list | tuple) else function(value)
+def _map_nested(function: Callable[[object], object], value: object) -> object:
+    """Apply `function` inside lists and tuples. torch's pytrees make cycles, which keep decoded weights alive."""
+    if isinstance(value, list | tuple):
+        return type(value)(_map_nested(function, item) for item in value)
+    return function(value)
 
 
 def _kept_in(value: object) -> list[KeptView]:
+    """List the kept tensors in a value, or in its nested lists and tuples."""
     if isinstance(value, list | tuple):
         return [tensor for item in value for tensor in _kept_in(item)]
     return [value] if is_kept(value) else []
@@ -171,25 +187,18 @@ def _view(func: OpOverload, args: Sequence[object], kwargs: dict[str, object]) -
         return _read(func, args, kwargs)
     store = base.store
     with contextlib.nullcontext() if store.is_traced else _disable_current_modes():
-        views = func(
-            Geometry.of(base).within(torch.empty(store.numel, dtype=store.dtype, device="meta")), *args[1:], **kwargs
-        )
+        meta_storage = torch.empty(store.numel, dtype=store.dtype, device="meta")
+        views = func(Geometry.of(base).within(meta_storage), *args[1:], **kwargs)
 
     def lazy(view: torch.Tensor) -> torch.Tensor:
         if view.is_neg() or view.is_conj() or view.is_nested or view.layout != torch.strided:
             raise needs_plain(str(func))
         geometry = Geometry.of(view)
-        if view.numel() and _end_byte(geometry) > store.numel * store.dtype.itemsize:  # the meta device does not check
+        if not geometry.ends_within(store):  # the meta device does not check
             raise RuntimeError(f"{func}: the view is out of bounds for a storage of {store.numel} elements")
         return base.restrided(*geometry)
 
     return lazy(views) if isinstance(views, torch.Tensor) else [lazy(view) for view in views]
-
-
-def _end_byte(view: Geometry) -> int:
-    """Return the byte after the last that `view` reaches."""
-    last = view.offset + sum((size - 1) * step for size, step in zip(view.size, view.stride, strict=True))
-    return (last + 1) * view.dtype.itemsize
 
 
 def _reshape_in_place(func: OpOverload, args: Sequence[object], kwargs: dict[str, object]) -> object:
@@ -200,7 +209,7 @@ def _reshape_in_place(func: OpOverload, args: Sequence[object], kwargs: dict[str
     elif func.overloadpacket in _RESTRIDING and is_kept(x) and not x.store.is_traced:
         x.data = _view(func, args, kwargs)  # type: ignore[assignment]
     elif func is aten.set_.source_Tensor and not is_kept(x):
-        return _call(func, args, kwargs, KeptView.borrowed)
+        return _call_on_plain(func, args, kwargs, KeptView.borrowed)
     elif is_kept(x) or func.overloadpacket is aten.set_:
         raise needs_plain(str(func))
     else:
@@ -223,13 +232,13 @@ def _write(func: OpOverload, args: Sequence[object], kwargs: dict[str, object]) 
         return stand_ins[tensor]
 
     try:
-        result = _call(func, args, kwargs, stand_in)
+        result = _call_on_plain(func, args, kwargs, stand_in)
         if any(Geometry.of(plain) != Geometry.of(kept) for kept, plain in stand_ins.items() if kept.store in stores):
             for store in stores:
                 store.recompress(discard=True)
             raise needs_plain(f"Resizing by {func}")  # as out= does to an argument of another shape
         originals = {id(plain): kept for kept, plain in stand_ins.items()}
-        result = _map(lambda item: originals.get(id(item), item), result)
+        result = _map_nested(lambda item: originals.get(id(item), item), result)
         for store in stores:
             store.after_write()
         return result
@@ -255,28 +264,30 @@ def _is_set_to(func: OpOverload, x: torch.Tensor, y: torch.Tensor) -> bool:
 
 
 @shortcut(aten.empty_like.default, aten.zeros_like.default, aten.ones_like.default, traced=True)
-def _like(func: OpOverload, x: KeptView, **options: object) -> object:
+def _new_like(func: OpOverload, x: KeptView, **options: object) -> object:
     return func(torch.empty_strided(x.shape, x.stride(), dtype=x.dtype, device=x.device), **options)
 
 
-def _may_assign(keys: torch._C.DispatchKeySet, tensor: torch.Tensor, values: torch.Tensor) -> bool:
+def _before_data_assignment(keys: torch._C.DispatchKeySet, tensor: torch.Tensor, values: torch.Tensor) -> bool:
     """Give a kept `values` real memory. torch calls this before `tensor.data = values`, which takes that memory."""
     if is_kept(values) and not is_kept(tensor):
         if values.store.is_traced or values.store.is_seen_by_other_processes():
             raise needs_plain("Sharing a weight's memory with an ordinary tensor (assign its .clone() instead)")
         torch._functionalize_unsafe_set(values, values.borrowed())
-    return _MAY_ASSIGN.redispatch(keys.remove(FIRST_KEY), tensor, values)
+    return _BEFORE_DATA_ASSIGNMENT.redispatch(keys.remove(FIRST_KEY), tensor, values)
 
 
-def _on_plain(
+def _run_on_copy(
     func: OpOverload, keys: torch._C.DispatchKeySet, x: torch.Tensor, *args: object, **kwargs: object
 ) -> object:
+    """Run one of `_DIFFER_FOR_SUBCLASSES` on a decoded copy. Other subclasses pass through."""
     if is_kept(x):
         return func(x.clone(), *args, **kwargs)
     return func.redispatch(keys.remove(FIRST_KEY), x, *args, **kwargs)
 
 
-def _on_copies(operator: HigherOrderOperator, *args: object, **kwargs: object) -> object:
+def _run_control_flow(operator: HigherOrderOperator, *args: object, **kwargs: object) -> object:
+    """Run torch.cond or its like on decoded copies of its kept arguments."""
     args, kwargs = tree_map_only(KeptView, KeptView.clone, (args, kwargs))
     return operator(*args, **kwargs)
 
@@ -285,12 +296,12 @@ def serve_control_flow(kind: type[KeptView]) -> None:
     """Let torch.cond and its like run on decoded copies. They need a rule for each subclass."""
     for name in ("cond", "while_loop", "scan", "map_impl", "flex_attention"):
         if operator := getattr(torch.ops.higher_order, name, None):
-            operator.py_impl(kind)(functools.partial(_on_copies, operator))
+            operator.py_impl(kind)(functools.partial(_run_control_flow, operator))
 
 
 _library = torch.library.Library("aten", "IMPL")
-_library.impl(_MAY_ASSIGN, _may_assign, FIRST_KEY.name, with_keyset=True)
-for _packet in _BY_KIND_OF_TENSOR:
+_library.impl(_BEFORE_DATA_ASSIGNMENT, _before_data_assignment, FIRST_KEY.name, with_keyset=True)
+for _packet in _DIFFER_FOR_SUBCLASSES:
     for _func in (getattr(_packet, overload) for overload in _packet.overloads()):
         if torch._C._dispatch_has_kernel(_func.name()):
-            _library.impl(_func, functools.partial(_on_plain, _func), FIRST_KEY.name, with_keyset=True)
+            _library.impl(_func, functools.partial(_run_on_copy, _func), FIRST_KEY.name, with_keyset=True)

@@ -30,11 +30,13 @@ def _is_joinable(x: torch.Tensor, first: KeptView) -> bool:
     )
 
 
-def _pieces(x: KeptView) -> int:
-    return len(held.segments) if isinstance(held := x.store.source.held, JoinedLayout) else 1
+def _segment_count(x: KeptView) -> int:
+    held = x.store.source.held
+    return len(held.segments) if isinstance(held, JoinedLayout) else 1
 
 
-def _over(x: KeptView, segments: list[Segment], shape: torch.Size) -> KeptView:
+def _joined_like(x: KeptView, segments: list[Segment], shape: torch.Size) -> KeptView:
+    """Return a kept tensor of `shape` that is made of `segments`, with the device, casts and role of `x`."""
     source = join(segments, tuple(shape))
     store = Storage(source if x.is_cpu else Source(source.held, x.device), x.store.casts, x.store.role)
     store.is_checkpoint_part = x.store.is_checkpoint_part
@@ -43,6 +45,7 @@ def _over(x: KeptView, segments: list[Segment], shape: torch.Size) -> KeptView:
 
 @shortcut(aten.cat.default, aten.stack.default)
 def _join(func: OpOverload, tensors: list[KeptView], dim: int = 0) -> object:
+    """Serve `cat` and `stack` by listing the inputs' segments in the result's order."""
     first = tensors[0]
     if not is_kept(first) or not all(_is_joinable(x, first) for x in tensors):
         return NotImplemented
@@ -57,7 +60,9 @@ def _join(func: OpOverload, tensors: list[KeptView], dim: int = 0) -> object:
             shape.insert(dim, 1)
     outer, inner = shapes[0][:dim], shapes[0][dim + 1 :]
     turns = math.prod(outer)  # each input gives a piece in turn, this many times
-    if any((shape[:dim], shape[dim + 1 :]) != (outer, inner) for shape in shapes) or turns > min(map(_pieces, tensors)):
+    if any((shape[:dim], shape[dim + 1 :]) != (outer, inner) for shape in shapes):
+        return NotImplemented
+    if turns > min(map(_segment_count, tensors)):  # it would cut blobs into small pieces
         return NotImplemented
     segments = [
         segment
@@ -65,11 +70,12 @@ def _join(func: OpOverload, tensors: list[KeptView], dim: int = 0) -> object:
         for x in tensors
         for segment in segments_of(x.store.source, turn * x.numel() // turns, (turn + 1) * x.numel() // turns)
     ]
-    return _over(first, segments, torch.Size([*outer, sum(shape[dim] for shape in shapes), *inner]))
+    return _joined_like(first, segments, torch.Size([*outer, sum(shape[dim] for shape in shapes), *inner]))
 
 
 @shortcut(aten.clone.default)
 def _clone(func: OpOverload, x: KeptView, memory_format: torch.memory_format | None = None) -> object:
+    """Serve `contiguous()` of joined parts without decoding, and `clone()` by decoding once."""
     if memory_format == torch.contiguous_format and x.is_cpu and isinstance(x.store.source.held, JoinedLayout):
         return _take_apart(x)
     if memory_format not in (None, torch.preserve_format) or x.dtype != x.store.dtype or not x.is_contiguous():
@@ -82,16 +88,17 @@ def _take_apart(x: KeptView) -> object:
     """Serve `contiguous()` of some of the joined parts, by a new join of those."""
     if x.dtype != x.store.dtype or not x.numel():
         return NotImplemented
-    axes, length = x.dim(), 1  # the last axes are contiguous, in segments of `length`
+    # Find the first `axes` axes, behind which all is contiguous, in runs of `length` elements.
+    axes, length = x.dim(), 1
     while axes and (x.shape[axes - 1] == 1 or x.stride(axes - 1) == length):
-        axes, length = axes - 1, length * x.shape[axes - 1]
-    if x.numel() // length > _pieces(x):
+        axes -= 1
+        length *= x.shape[axes]
+    if x.numel() // length > _segment_count(x):
         return NotImplemented
     steps = (range(0, x.shape[axis] * x.stride(axis), x.stride(axis) or 1) for axis in range(axes))
     starts = [int(x.storage_offset()) + sum(place) for place in itertools.product(*steps)]
     segments = [segment for start in starts for segment in segments_of(x.store.source, start, start + length)]
-    if len(starts) * length != x.numel() or any(
-        segment.length != math.prod(segment.source.shape) for segment in segments
-    ):
+    are_whole_parts = all(segment.length == math.prod(segment.source.shape) for segment in segments)
+    if len(starts) * length != x.numel() or not are_whole_parts:
         return NotImplemented
-    return _over(x, segments, x.shape)
+    return _joined_like(x, segments, x.shape)

@@ -12,13 +12,14 @@ from torch.autograd import forward_ad
 from ptwm_hf.layouts.base import Matrix, Product
 from ptwm_hf.tensor import binding, probes
 from ptwm_hf.tensor.dispatch import FIRST_KEY
-from ptwm_hf.tensor.products import PLAIN, is_bias, is_ordinary
-from ptwm_hf.tensor.view import KeptView
+from ptwm_hf.tensor.products import is_plain_bias, is_plain_input
+from ptwm_hf.tensor.view import PLAIN_TYPES, KeptView
 
-_LONGEST_FUSED = 8  # positions of a sequence. A longer one is a prompt, which comes once, and may as well be exact
-_torchs_own = torch.library.get_kernel("aten::linear", FIRST_KEY)
-_is_grad_enabled, _modes = torch.is_grad_enabled, torch._C._len_torch_dispatch_stack
-_are_usual: dict[int, bool] = {}  # for each set of dispatch keys
+_MAX_FUSED_POSITIONS = 8  # a longer sequence is a prompt, which comes once, and may as well be exact
+_torch_linear = torch.library.get_kernel("aten::linear", FIRST_KEY)
+_is_grad_enabled = torch.is_grad_enabled
+_count_dispatch_modes = torch._C._len_torch_dispatch_stack
+_has_only_autograd_by_keys: dict[int, bool] = {}  # the answers of `_has_only_autograd`
 
 
 def _linear(
@@ -28,50 +29,50 @@ def _linear(
 
     The product is looked up by the weight's present storage and by all that was checked, so it is never stale.
     """
-    if (is_usual := _are_usual.get(keys.raw_repr())) is None:
-        is_usual = _are_usual[keys.raw_repr()] = _have_nothing_to_do(keys)
+    if (has_only_autograd := _has_only_autograd_by_keys.get(keys.raw_repr())) is None:
+        has_only_autograd = _has_only_autograd_by_keys[keys.raw_repr()] = _has_only_autograd(keys)
     if (
-        is_usual
+        has_only_autograd
         and isinstance(weight, KeptView)
-        and type(x) in PLAIN
-        and (bias is None or type(bias) in PLAIN)
-        and not _modes()
+        and type(x) in PLAIN_TYPES
+        and (bias is None or type(bias) in PLAIN_TYPES)
+        and not _count_dispatch_modes()
         and not (store := weight.store).is_traced
         and not (
             _is_grad_enabled()
             and (x.requires_grad or weight.requires_grad or (bias is not None and bias.requires_grad))
         )
-        and forward_ad._current_level < 0
+        and forward_ad._current_level < 0  # no forward-mode autograd
     ):
         key = (
             x.shape, x.stride(), x.dtype, x.device,
             weight.shape, weight.stride(), weight.storage_offset(), weight.dtype,
             None if bias is None else (bias.shape, bias.stride(), bias.dtype, bias.device),
-            x.is_cpu and (x.data_ptr() % 64 == 0, probes.torch_settings()),
+            x.is_cpu and (x.data_ptr() % 64 == 0, probes.torch_settings()),  # what the probes depend on
         )  # fmt: skip
         product = store.products.get(key) or _bind(key, x, weight, bias)
         if product and (result := product(x, bias)) is not None:
             return result
-    return _torchs_own.call_boxed(keys, x, weight, bias)
+    return _torch_linear.call_boxed(keys, x, weight, bias)
 
 
-def _have_nothing_to_do(keys: DispatchKeySet) -> bool:
-    """Whether no key but autograd's stands before a dense tensor's kernel: no autocast, tracing, vmap or the like."""
+def _has_only_autograd(keys: DispatchKeySet) -> bool:
+    """Tell whether only autograd stands before a dense tensor's kernel: no autocast, tracing, vmap or the like."""
     rest = keys.remove(FIRST_KEY).remove(DispatchKey.Python).remove(DispatchKey.AutogradFunctionality)
     return not rest.remove(DispatchKey.Dense).highestPriorityTypeId().value
 
 
 def _bind(key: tuple[object, ...], x: torch.Tensor, weight: KeptView, bias: torch.Tensor | None) -> Product | None:
     """Bind the product for this call. Return None unless torch would compute it as one product of matrices."""
-    if x.dim() < 2 or weight.dim() != 2 or not x.numel() or not weight.numel() or not is_ordinary(x, weight):
+    if x.dim() < 2 or weight.dim() != 2 or not x.numel() or not weight.numel() or not is_plain_input(x, weight):
         return None
     outputs, inputs = weight.shape
-    if x.shape[-1] != inputs or weight.stride() != (inputs, 1) or not is_bias(bias, x, outputs):
+    if x.shape[-1] != inputs or weight.stride() != (inputs, 1) or not is_plain_bias(bias, x, outputs):
         return None
     if x.stride() != torch.empty(x.shape, device="meta").stride() or not (bias is None or bias.stride() == (1,)):
         return None
     matrix = Matrix(int(weight.storage_offset()), inputs, outputs, transposed=True)
-    is_prompt = x.dim() > 2 and x.shape[-2] > _LONGEST_FUSED
+    is_prompt = x.dim() > 2 and x.shape[-2] > _MAX_FUSED_POSITIONS
     return binding.bind(weight.store, key, matrix, x, bias, may_fuse=not is_prompt)
 
 

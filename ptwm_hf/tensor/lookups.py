@@ -13,7 +13,7 @@ from ptwm_hf.tensor.view import is_kept
 _MAX_MODE = 2  # of an embedding bag
 
 
-def _rows(weight: torch.Tensor, indices: torch.Tensor | None, wrap: bool = False) -> torch.Tensor | None:
+def _decode_rows(weight: torch.Tensor, indices: torch.Tensor | None, wrap: bool = False) -> torch.Tensor | None:
     """Decode `weight[indices]`, or return None to leave that to torch. With `wrap`, negative indices count back."""
     if not is_kept(weight) or type(indices) is not torch.Tensor or weight.store.is_lent:
         return None
@@ -25,10 +25,13 @@ def _rows(weight: torch.Tensor, indices: torch.Tensor | None, wrap: bool = False
     order = sorted(range(1, weight.dim()), key=lambda axis: -weight.stride()[axis])
     if not weight.is_contiguous() and not weight.permute(0, *order).is_contiguous():
         return None
-    table, flat = Table(int(weight.storage_offset()), len(weight), math.prod(weight.shape[1:])), indices.flatten()
+    table = Table(int(weight.storage_offset()), len(weight), math.prod(weight.shape[1:]))
+    flat = indices.flatten()
     layout, casts = weight.store.layout()
+    if wrap:
+        flat = torch.where(flat < 0, flat + table.rows, flat)
     try:
-        rows = cast(layout.gather(table, torch.where(flat < 0, flat + table.rows, flat) if wrap else flat), casts)
+        rows = cast(layout.gather(table, flat), casts)
     except IndexError:
         return None  # torch's own kernel knows what to say
     if weight.is_contiguous():
@@ -36,24 +39,28 @@ def _rows(weight: torch.Tensor, indices: torch.Tensor | None, wrap: bool = False
     return rows.as_strided((len(flat), *weight.shape[1:]), (table.width, *weight.stride()[1:]))
 
 
-def _contiguous(rows: torch.Tensor | None, weight: torch.Tensor, shape: torch.Size) -> object:
+def _lookup_result(rows: torch.Tensor | None, weight: torch.Tensor, shape: torch.Size) -> object:
+    """Give decoded `rows` the `shape` of their indices, or return NotImplemented if there are none."""
     return NotImplemented if rows is None else rows.contiguous().view(*shape, *weight.shape[1:])
 
 
 @shortcut(aten.embedding.default)
 def _embedding(func: OpOverload, weight: torch.Tensor, indices: torch.Tensor, *only_for_backward: object) -> object:
-    return _contiguous(_rows(weight, indices) if weight.dim() == 2 else None, weight, indices.shape)
+    return _lookup_result(_decode_rows(weight, indices) if weight.dim() == 2 else None, weight, indices.shape)
 
 
 @shortcut(aten.index_select.default)
 def _index_select(func: OpOverload, weight: torch.Tensor, dim: int, indices: torch.Tensor) -> object:
-    return _contiguous(_rows(weight, indices) if dim == 0 and indices.dim() == 1 else None, weight, indices.shape)
+    return _lookup_result(
+        _decode_rows(weight, indices) if dim == 0 and indices.dim() == 1 else None, weight, indices.shape
+    )
 
 
 @shortcut(aten.index.Tensor)
 def _index(func: OpOverload, weight: torch.Tensor, indices: list[torch.Tensor | None]) -> object:
+    """Serve `weight[indices, ...]` by decoding the rows that the first index names."""
     first = indices[0] if indices else None
-    if first is None or (rows := _rows(weight, first, wrap=True)) is None:
+    if first is None or (rows := _decode_rows(weight, first, wrap=True)) is None:
         return NotImplemented
     if len(indices) == 1 and weight.is_contiguous() and first.is_contiguous():
         return rows
@@ -75,18 +82,19 @@ def _embedding_bag(
     include_last_offset: bool = False,
     padding_idx: int = -1,
 ) -> object:
+    """Run torch's own kernel on a small table of the rows that the bags use."""
     if not weight.is_contiguous() or not weight.is_cpu or is_kept(indices):
         return NotImplemented
     # The padding row is always in the table, because torch sums in another order without one.
     wanted = torch.cat([indices.flatten(), indices.new_tensor([padding_idx] if padding_idx >= 0 else [])])
-    numbers, places = wanted.unique(return_inverse=True)
-    if (table := _rows(weight, numbers)) is None:
+    used_rows, places = wanted.unique(return_inverse=True)
+    if (table := _decode_rows(weight, used_rows)) is None:
         return NotImplemented
     options = scale_grad_by_freq, mode, sparse, per_sample_weights, include_last_offset
     padding = int(places[-1]) if padding_idx >= 0 else -1
-    *results, winners = func(
-        table, places[: indices.numel()].view(indices.shape).to(indices), offsets, *options, padding
-    )
+    table_indices = places[: indices.numel()].view(indices.shape).to(indices)
+    *results, max_indices = func(table, table_indices, offsets, *options, padding)
     if mode == _MAX_MODE:  # backward needs the rows' own numbers; an empty bag has none
-        winners = torch.where(results[-1].view(-1, 1)[: len(winners)] > 0, numbers.to(winners)[winners], winners)
-    return *results, winners
+        bag_sizes = results[-1].view(-1, 1)[: len(max_indices)]
+        max_indices = torch.where(bag_sizes > 0, used_rows.to(max_indices)[max_indices], max_indices)
+    return *results, max_indices

@@ -17,7 +17,7 @@ from ptwm_hf import limits
 from ptwm_hf.codec.blob import Blob, parse_bytes
 from ptwm_hf.codec.native.engine import Engine
 from ptwm_hf.codec.pages import MemoryPages
-from ptwm_hf.codec.tensors import bytes_of, extent
+from ptwm_hf.codec.tensors import bytes_of
 from ptwm_hf.errors import CorruptCheckpointError, located
 from ptwm_hf.layouts import choice
 from ptwm_hf.layouts.base import Role
@@ -50,23 +50,24 @@ def rebuild(
     Everything is checked, so `torch.load` may call this with weights_only=True. The blob is parsed at its first
     use, because torch's older file format fills it in only after this has returned.
     """
-    (dtype, shape, casts, fused), attributes = contents, dict(attributes)
+    dtype, shape, casts, fused = contents
+    attributes = dict(attributes)
     role = Role(bool(fused), bool(attributes.pop(_INPUTS_FIRST, False)))
     if place.is_meta:
         return torch.empty_strided(geometry[0], geometry[1], dtype=geometry[3], device="meta")
-    if (store := _storages.get(vars(blob).get("token", 0))) is None:
+    if (store := _storages.get(vars(blob).get("fake_address", 0))) is None:
         limits.element_count(shape, dtype.itemsize)
         parse = functools.partial(_parse, blob.detach())
         source = Source(UnparsedBlob(dtype, tuple(shape), blob.nbytes, parse, located("a pickled weight")))
         store = Storage(source.to(place.device, role), tuple(casts), role)
-        vars(blob)["token"], _storages[store.token] = store.token, store
+        vars(blob)["fake_address"] = store.fake_address  # so that other views of this blob find the storage
+        _storages[store.fake_address] = store
     return view_of(store, Geometry(*geometry), requires_grad, attributes)
 
 
 def view_of(store: Storage, view: Geometry, requires_grad: bool, attributes: dict[str, object]) -> CompressedTensor:
-    span = extent(view.size, view.stride)
-    is_inside = not span or (view.offset + span) * view.dtype.itemsize <= store.numel * store.dtype.itemsize
-    if min(*view.size, *view.stride, view.offset, 0) < 0 or not is_inside:
+    """Make a kept tensor over `store` from a pickle's geometry, after checking that."""
+    if not view.ends_within(store) or any(number < 0 for number in (*view.size, *view.stride, view.offset)):
         raise CorruptCheckpointError("a pickled weight lies outside its blob")
     return CompressedTensor.assemble(store, view, requires_grad, attributes)
 
@@ -76,20 +77,25 @@ def _parse(blob: torch.Tensor) -> Blob:
 
 
 def _reduce(tensor: CompressedTensor) -> Reduced:
+    """Pickle a kept tensor for a file: as a call of `rebuild` on its blob."""
     store = tensor.store
     source, casts = store.snapshot()
-    if (blob := _blobs.get(key := (store.token, store.writes))) is None:
+    key = (store.fake_address, store.times_lent)
+    if (blob := _blobs.get(key)) is None:
         blob = _blobs[key] = torch.from_numpy(source.values().blob())
-    contents, place = (source.dtype, source.shape, casts, store.role.fused), torch.empty(0, device=tensor.device)
+    contents = (source.dtype, source.shape, casts, store.role.fused)
+    place = torch.empty(0, device=tensor.device)
     attributes = tensor.attributes() | ({_INPUTS_FIRST: True} if store.role.inputs_first else {})
     return rebuild, (blob, contents, place, tuple(Geometry.of(tensor)), tensor.requires_grad, attributes)
 
 
 def _send_tensor(tensor: CompressedTensor) -> Reduced:
+    """Pickle a kept tensor for another process. Its views share the storage there too."""
     return view_of, (tensor.store, Geometry.of(tensor), tensor.requires_grad, tensor.attributes())
 
 
 def _send_storage(store: Storage) -> Reduced:
+    """Pickle a storage for another process, and note that writes to it would now be missed."""
     source, casts = store.snapshot()
     store.is_sent = True
     return _received_storage, (_sendable(source), store.device, casts, store.role)
@@ -101,10 +107,14 @@ def _sendable(source: Source) -> "_Call":
         parts = {part: _sendable(part) for part in {segment.source for segment in held.segments}}
         segments = [_Call(Segment, parts[segment.source], segment.start, segment.length) for segment in held.segments]
         return _Call(Source, _Call(JoinedLayout, segments, held.shape))
-    return _Call(Source, source.mapped) if source.mapped else _Call(_received_blob, source.values().blob())
+    if source.mapped:
+        return _Call(Source, source.mapped)
+    return _Call(_received_blob, source.values().blob())
 
 
 class _Call:
+    """An object that unpickles as the result of `function(*arguments)`."""
+
     def __init__(self, function: Callable[..., object], *arguments: object) -> None:
         self._reduced = function, arguments
 

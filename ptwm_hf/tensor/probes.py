@@ -23,7 +23,7 @@ from ptwm_hf.layouts.base import Matrix
 from ptwm_hf.layouts.tiered.jobs import MAX_BATCH
 from ptwm_hf.layouts.tiered.layout import TieredLayout, orders
 
-FEWEST_WEIGHTS = 1 << 16  # that `exact_order` pays for; fewer are decoded in less time than a call takes
+FEWEST_WEIGHTS = 1 << 16  # for `exact_order` to pay; fewer are decoded in less time than a call takes
 BAND_BYTES = 8 << 20
 HUGE_BYTES, HUGE_BANDS = 256 << 20, 8  # a vocabulary's matrix, decoded whole, would undo much of the saving
 
@@ -31,10 +31,10 @@ _CAN_PROBE = hasattr(mmap, "MAP_PRIVATE")
 _HUGE_ZERO_PAGE = Path("/sys/kernel/mm/transparent_hugepage/use_zero_page")
 _CANCELLING_ROWS, _ORDINARY_ROWS, _TINY_ROWS = 23, 6, 3  # of the small matrix that an order is probed on
 _PROBE_ROWS = _CANCELLING_ROWS + _ORDINARY_ROWS + _TINY_ROWS
-_MOST_ROUNDS = 6  # one row's rounding error may agree by chance, so small shapes get several inputs
+_MAX_ROUNDS = 6  # one row's rounding error may agree by chance, so small shapes get several inputs
 _WEIGHTS_IN_ALL_ROUNDS = 1 << 23
 _PROBED_INPUTS = 2048  # of a matrix whose outputs lie side by side
-_SLIGHT = 2.0**-16  # scales a bias so that it hides no rounding error
+_SMALL_BIAS = 2.0**-16  # scales a bias so that it hides no rounding error
 
 
 def torch_settings() -> tuple[object, ...]:
@@ -102,7 +102,11 @@ def exact_band_width(x: torch.Tensor, matrix: Matrix, has_bias: bool, align_offs
 def _probe_orders(
     batch: int, shape: Matrix, dtype: torch.dtype, has_bias: bool, isa: str, settings: object
 ) -> int | None:
-    """Run torch on a matrix of `shape`, and our kernel on the few distinct rows of that, in each of its orders."""
+    """Return the order in which our kernel has torch's bits for a matrix of `shape`, or None.
+
+    torch multiplies a matrix of that size, which is zeros but for copies of a few distinct rows. Our kernel multiplies
+    only those rows, in each of its orders. `settings` serves only as a key of the cache.
+    """
     if not (candidates := orders(dtype, isa)):
         return None
     inputs, outputs = shape.inputs, shape.outputs
@@ -127,11 +131,11 @@ def _probe_orders(
     def cancelling_case() -> tuple[torch.Tensor, torch.Tensor | None]:
         x = noise(batch, inputs).abs()
         x[:, right] = x[:, left]
-        bias = noise(_PROBE_ROWS).abs() * _SLIGHT
+        bias = noise(_PROBE_ROWS).abs() * _SMALL_BIAS
         bias[-_TINY_ROWS:] = 0
         return x, bias if has_bias else None
 
-    rounds = min(_WEIGHTS_IN_ALL_ROUNDS // (inputs * outputs) + 1, _MOST_ROUNDS)
+    rounds = min(_WEIGHTS_IN_ALL_ROUNDS // (inputs * outputs) + 1, _MAX_ROUNDS)
     cases = [cancelling_case() for _ in range(rounds)]
     if has_bias:
         cases.append((noise(batch, inputs), noise(_PROBE_ROWS) * 64))  # ordinary sums show how a bias is rounded
@@ -178,7 +182,7 @@ def _probe_bands(batch: int, shape: Matrix, width: int, dtype: torch.dtype, has_
     if not has_bias:
         return agrees(-values, None)
     bias = noise(outputs)
-    return agrees(noise(pairs, len(probed)), bias) and agrees(-values, bias * _SLIGHT)  # ordinary sums, then zeros
+    return agrees(noise(pairs, len(probed)), bias) and agrees(-values, bias * _SMALL_BIAS)  # ordinary sums, then zeros
 
 
 def _mostly_zeros(shape: Matrix, dtype: torch.dtype, fill: Callable[[torch.Tensor], object]) -> torch.Tensor:

@@ -10,15 +10,13 @@ from ptwm_hf.layouts.base import Matrix, Table, expert_of_each, experts_with_tok
 from ptwm_hf.tensor import binding, probes
 from ptwm_hf.tensor.dispatch import aten, shortcut
 from ptwm_hf.tensor.storage import Storage
-from ptwm_hf.tensor.view import KeptView, is_dense, is_kept
-
-PLAIN = (torch.Tensor, torch.nn.Parameter)
+from ptwm_hf.tensor.view import PLAIN_TYPES, KeptView, is_dense, is_kept
 
 
-def is_ordinary(x: torch.Tensor, weight: KeptView) -> bool:
+def is_plain_input(x: torch.Tensor, weight: KeptView) -> bool:
     """Say whether `x` is a plain tensor that agrees with the compressed `weight`. Others get the general rule."""
     return (
-        type(x) in PLAIN
+        type(x) in PLAIN_TYPES
         and x.dtype == weight.dtype == weight.store.dtype
         and x.device == weight.store.device
         and x.layout == torch.strided
@@ -26,27 +24,32 @@ def is_ordinary(x: torch.Tensor, weight: KeptView) -> bool:
     )
 
 
-def is_bias(bias: torch.Tensor | None, x: torch.Tensor, outputs: int) -> bool:
+def is_plain_bias(bias: torch.Tensor | None, x: torch.Tensor, outputs: int) -> bool:
     """Say whether `bias` is None, or a plain vector that suits the product."""
     return bias is None or (
-        type(bias) in PLAIN and (bias.shape, bias.dtype, bias.device) == ((outputs,), x.dtype, x.device)
+        type(bias) in PLAIN_TYPES and (bias.shape, bias.dtype, bias.device) == ((outputs,), x.dtype, x.device)
     )
 
 
 def _multiply(x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None) -> object:
-    if not isinstance(weight, KeptView) or not is_ordinary(x, weight):
+    """Compute `x @ weight + bias` by a bound product, or return NotImplemented."""
+    if not isinstance(weight, KeptView) or not is_plain_input(x, weight):
         return NotImplemented
-    store, matrix = weight.store, _matrix(x.shape, weight.shape, weight.stride(), weight.storage_offset())
-    if not matrix or not is_bias(bias, x, matrix.outputs):
+    store = weight.store
+    matrix = _matrix_of(x.shape, weight.shape, weight.stride(), weight.storage_offset())
+    if not matrix or not is_plain_bias(bias, x, matrix.outputs):
         return NotImplemented
-    on_cpu = x.is_cpu and (x.data_ptr() % 64 == 0, probes.torch_settings())
-    key = matrix, x.shape, x.stride(), None if bias is None else bias.stride(), on_cpu
-    result = (store.products.get(key) or binding.bind(store, key, matrix, x, bias))(x, bias)
-    return binding.decoding(store, matrix, x, bias)(x, bias) if result is None else result
+    probed_for = x.is_cpu and (x.data_ptr() % 64 == 0, probes.torch_settings())
+    key = matrix, x.shape, x.stride(), None if bias is None else bias.stride(), probed_for
+    product = store.products.get(key) or binding.bind(store, key, matrix, x, bias)
+    result = product(x, bias)
+    if result is None:  # the kernel has declined these values
+        result = binding.decoding_product(store, matrix, x, bias)(x, bias)
+    return result
 
 
 @functools.lru_cache(4096)
-def _matrix(x_size: torch.Size, size: torch.Size, stride: tuple[int, ...], start: int) -> Matrix | None:
+def _matrix_of(x_size: torch.Size, size: torch.Size, stride: tuple[int, ...], start: int) -> Matrix | None:
     """Return the weight's place in its storage, if it is a dense matrix that fits x and nothing is empty."""
     if not len(x_size) == len(size) == 2 or x_size[1] != size[0] or 0 in (*x_size, *size):
         return None
@@ -72,7 +75,7 @@ def _bmm(func: OpOverload, x: torch.Tensor, weight: torch.Tensor) -> object:
 
     `F.linear` comes here with a frozen weight and a slice of x.
     """
-    if not is_kept(weight) or not weight.store.role.fused or not is_ordinary(x, weight) or x.dim() != 3:
+    if not is_kept(weight) or not weight.store.role.fused or not is_plain_input(x, weight) or x.dim() != 3:
         return NotImplemented
     if weight.dim() != 3 or not 0 < len(x) == len(weight) or (len(x) > 1 and weight.stride(0)):
         return NotImplemented
@@ -81,12 +84,14 @@ def _bmm(func: OpOverload, x: torch.Tensor, weight: torch.Tensor) -> object:
 
 @shortcut(aten.convolution.default)
 def _convolution(func: OpOverload, x: torch.Tensor, weight: torch.Tensor, *rest: object) -> object:
-    if not is_kept(weight) or not is_ordinary(x, weight) or not weight.numel():
+    """Run torch's own convolution on the weight, decoded into scratch memory."""
+    if not is_kept(weight) or not is_plain_input(x, weight) or not weight.numel():
         return NotImplemented
     store, start, span = weight.store, int(weight.storage_offset()), extent(weight.shape, weight.stride())
     align_offset = store.align_offset(start)
     buffer = binding.scratch(align_offset + span, x.dtype, x.device)
-    binding.bind_decode(*store.layout(), start, start + span, align_offset, is_shared=True)(buffer[align_offset:])
+    decode = binding.bind_decode(*store.layout(), start, start + span, align_offset, all_threads_read=True)
+    decode(buffer[align_offset:])
     values = buffer.as_strided(weight.shape, weight.stride(), align_offset)
     values.requires_grad = weight.requires_grad  # torch picks the kernel by that too
     return func(x, values, *(part.decoded() if is_kept(part) else part for part in rest))
@@ -97,22 +102,24 @@ def _grouped_mm(
     func: OpOverload, x: torch.Tensor, weight: torch.Tensor, ends: torch.Tensor | None = None, *rest: object
 ) -> object:
     """Multiply tokens that are sorted by expert by a stack of experts. Experts without a token are not decoded."""
-    if not is_kept(weight) or not is_ordinary(x, weight) or (x.dim(), weight.dim()) != (2, 3):
+    if not is_kept(weight) or not is_plain_input(x, weight) or (x.dim(), weight.dim()) != (2, 3):
         return NotImplemented
-    (count, inputs, outputs), store, start = weight.shape, weight.store, int(weight.storage_offset())
+    count, inputs, outputs = weight.shape
+    store, start = weight.store, int(weight.storage_offset())
     if ends is None or ends.shape != (count,) or weight.stride(0) != inputs * outputs or not is_dense(weight):
         return NotImplemented
     layout, experts = store.layout_without_casts(), Table(start, count, inputs * outputs)
     if store.role.fused and layout and x.shape[1] == inputs and x.numel() and all(value is None for value in rest):
-        if x.is_cpu and (used := experts_with_tokens(ends)) and used[-1][2] == len(x):
+        used = experts_with_tokens(ends) if x.is_cpu else []
+        if used and used[-1][2] == len(x):  # every token has an expert
             return torch.cat([torch.mm(x[first:last], weight[expert]) for expert, first, last in used])
-        first = Matrix(start, inputs, outputs, weight.stride(1) == 1)
-        if ends.device == x.device and (result := _routed(store, first, x, ends)) is not None:
+        first = Matrix(start, inputs, outputs, transposed=weight.stride(1) == 1)
+        if ends.device == x.device and (result := _routed_product(store, first, x, ends)) is not None:
             return result
     buffer = binding.scratch(weight.numel(), x.dtype, x.device)
     if layout:
         layout.decode_used_experts(experts, ends, buffer, len(x))
-    elif not x.is_cpu:  # where `ends` may not be read
+    elif not x.is_cpu:  # reading `ends` would make the host wait, so decode all
         store.read(start, start + weight.numel(), buffer)
     else:
         for expert, _, _ in experts_with_tokens(ends):
@@ -121,12 +128,13 @@ def _grouped_mm(
     return func(x, buffer.as_strided(weight.shape, weight.stride()), ends, *rest)
 
 
-def _routed(store: Storage, first: Matrix, x: torch.Tensor, ends: torch.Tensor) -> torch.Tensor | None:
+def _routed_product(store: Storage, first: Matrix, x: torch.Tensor, ends: torch.Tensor) -> torch.Tensor | None:
     """Run the fused product with each vector's own expert, which the device looks up itself."""
     key, products = (first, len(ends), len(x)), store.products
     if not (product := products.get(key)):
         layout = store.layout_without_casts()
-        if not (product := layout.bind_routed(first, len(ends), len(x)) if layout else None):
+        product = layout.bind_routed(first, len(ends), len(x)) if layout else None
+        if not product:
             return None
         binding.remember(products, key, product)
     return product(x.contiguous(), expert_of_each(ends, len(x)))

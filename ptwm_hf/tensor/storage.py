@@ -35,44 +35,43 @@ def needs_plain(action: str) -> PtwmError:
     return PtwmError(f"{action} needs an ordinary weight, but this one is compressed; call decompress_model(model)")
 
 
-def refused(action: str) -> Callable[..., NoReturn]:
-    def method(*args: object, **kwargs: object) -> NoReturn:
-        raise needs_plain(action)
-
-    return method
+def _refuse_access(*args: object, **kwargs: object) -> NoReturn:
+    raise needs_plain("Access to a weight's storage")
 
 
 class AbsentMemory(torch.UntypedStorage):
-    """What `untyped_storage()` gives: a size and an identity, by which libraries find ties, but no bytes.
+    """The result of a kept tensor's `untyped_storage()`: a size and an address to find ties by, but no bytes.
 
     It lies on the meta device, so that torch's C++ side, too, refuses to put it under a tensor.
     """
 
-    token: int
+    fake_address: int
 
     def data_ptr(self) -> int:
-        return self.token
+        return self.fake_address
 
     def __repr__(self) -> str:
         return f"AbsentMemory(nbytes={self.nbytes()})"
 
     # Every other method that reaches for the bytes goes through one of these.
-    __getitem__ = __setitem__ = __iter__ = __reduce__ = refused("Access to a weight's storage")
-    clone = copy_ = fill_ = resize_ = byteswap = share_memory_ = refused("Access to a weight's storage")
-    cpu = cuda = to = type = pin_memory = _to = _write_file = refused("Access to a weight's storage")
+    __getitem__ = __setitem__ = __iter__ = __reduce__ = _refuse_access
+    clone = copy_ = fill_ = resize_ = byteswap = share_memory_ = _refuse_access
+    cpu = cuda = to = type = pin_memory = _to = _write_file = _refuse_access
 
 
-Casts = tuple[torch.dtype, ...]
+Casts = tuple[torch.dtype, ...]  # conversions that are put off until the values are read, in their order
 
 ALIGNMENT = 64  # bytes, of torch's own allocations. BLAS libraries order their sums by an address's remainder
-_WORTH_RETURNING = 1 << 17  # elements, from which freed memory is given back to the system
-_COMPARED = 1 << 20  # elements at a time
-_tokens = itertools.count()
-_lent: "weakref.WeakValueDictionary[int, Storage]" = weakref.WeakValueDictionary()
+_TRIM_FROM = 1 << 17  # elements; once so many are encoded again, the freed memory goes back to the system
+_COMPARE_WINDOW = 1 << 20  # elements at a time
+_UNMAPPABLE = 1 << 62  # no process has addresses from here on
+_ADDRESS_SPACING = 1 << 38  # bytes between two storages' fake addresses, which is more than any tensor has
+_storage_numbers = itertools.count()
+_lent_storages: "weakref.WeakValueDictionary[int, Storage]" = weakref.WeakValueDictionary()
 
 
 class BaseStorage:
-    """The part that torch.compile's stand-in has too: `numel` values of `dtype`."""
+    """The base of `Storage` and of torch.compile's `TracedStorage`: `numel` values of `dtype` on a device."""
 
     is_traced = is_lent = False
 
@@ -80,13 +79,13 @@ class BaseStorage:
         self.dtype, self.numel, self.device = dtype, numel, device
         # Libraries tell tied weights apart by address. This one is unique, and no process can map it,
         # so code that does dereference it faults rather than read wrong weights.
-        self.token = (1 << 62) + (next(_tokens) << 38) % (1 << 62)
+        self.fake_address = _UNMAPPABLE + (next(_storage_numbers) * _ADDRESS_SPACING) % _UNMAPPABLE
 
     @forks.cached_property
     def memory(self) -> AbsentMemory:
         with _disable_current_modes():
             memory = AbsentMemory(self.numel * self.dtype.itemsize, device="meta")
-        memory.token = self.token
+        memory.fake_address = self.fake_address
         return memory
 
     def decoded(self, size: tuple[int, ...], stride: tuple[int, ...], offset: int) -> torch.Tensor:
@@ -94,31 +93,32 @@ class BaseStorage:
         raise NotImplementedError
 
     def handle(self) -> torch.Tensor:
-        """Return the tensor that stands for this storage in a compiled graph."""
+        """Return the one-byte tensor that stands for this storage in a compiled graph."""
         raise NotImplementedError
 
 
 class Storage(BaseStorage):
-    """The values are the source's, converted to each of `casts` in turn.
+    """The shared values of kept tensors: those of `source`, converted to each of `casts` in turn.
 
-    `first_align_offset` is how many elements past an aligned address the plain values began.
+    `first_align_offset` is how many elements past an aligned address the plain values began. `products` holds the
+    functions that `binding` has chosen for the present values.
     """
 
     # Other processes hold the same values, and would not see a write.
     is_shared = False  # by `share_memory_`, with any process
     is_sent = False  # to or from a process that multiprocessing knows
-    writes = 0  # how often the values have been lent, and so may have changed
+    times_lent = 0  # each time, the values may have changed
     is_checkpoint_part = False  # of a checkpoint that is being loaded, whose tensors may be joined into one weight
-    is_foreign = False  # lent memory that something other than a tensor may write to, so it is never taken back
-    _before: tuple[Source, Casts] | None = None  # what it held when the values were lent
-    _handle: Callable[[], torch.Tensor | None] = staticmethod(lambda: None)
+    is_lent_for_good = False  # something other than a tensor may write to the lent memory
+    _before_lending: tuple[Source, Casts] | None = None  # what it held when the values were lent
+    _handle: Callable[[], torch.Tensor | None] = staticmethod(lambda: None)  # a weak reference, once there is one
 
     def __init__(self, source: Source, casts: Casts = (), role: Role = EXACT, first_align_offset: int = 0) -> None:
         super().__init__(casts[-1] if casts else source.dtype, math.prod(source.shape), source.device)
         self.role, self.first_align_offset = role, first_align_offset
-        self._hold(source, casts)
+        self._set_source(source, casts)
 
-    def _hold(self, source: Source, casts: Casts) -> None:
+    def _set_source(self, source: Source, casts: Casts) -> None:
         """Take `source` as the values, and drop the bound products. Every change of values or layout comes this way."""
         self.source, self.casts = source, casts
         # A new dictionary: a thread that is still binding to the old values files its product in the old one.
@@ -131,8 +131,8 @@ class Storage(BaseStorage):
         memory = tensor.untyped_storage()
         store = cls(_plain_source(tensor, shape or (memory.nbytes() // tensor.itemsize,)), role=role)
         store.is_lent = True
-        store.is_foreign = not memory.resizable() or (tensor.is_cpu and memory.is_shared())
-        _lent[store.token] = store
+        store.is_lent_for_good = not memory.resizable() or (tensor.is_cpu and memory.is_shared())
+        _lent_storages[store.fake_address] = store
         return store
 
     def layout(self) -> tuple[Layout, Casts]:
@@ -171,7 +171,7 @@ class Storage(BaseStorage):
         with forks.LOCK, _disable_current_modes():
             self.recompress()
             if self.is_lent:
-                return compressed(self._values(), self.role), ()
+                return encode_source(self._lent_values(), self.role), ()
             return self.source, self.casts
 
     def snapshot_for_move(self) -> tuple[Source, Casts]:
@@ -186,7 +186,7 @@ class Storage(BaseStorage):
             if source.device.type != "cpu" and not self.is_lent and not source.is_captured:
                 source = Source(source.held, source.device)
                 source.layout(role)
-            self._hold(source, self.casts)
+            self._set_source(source, self.casts)
 
     def apply_casts_if_fused(self) -> None:
         """Encode the values again if casts keep them from being fused: a kernel multiplies in the dtype that is held.
@@ -199,37 +199,38 @@ class Storage(BaseStorage):
                 return
             if any(part.is_mapped for part in parts_of(source)) or source.values().levels():
                 return
-            self._hold(compressed(self.read(0, self.numel).view(source.shape), self.role), ())
+            self._set_source(encode_source(self.read(0, self.numel).view(source.shape), self.role), ())
 
     def lend(self) -> torch.Tensor:
         """Decode all the values into lasting memory, and return them flat and writable."""
         with forks.LOCK, _disable_current_modes(), torch.inference_mode(False):
-            self.writes += 1
+            self.times_lent += 1
             if not self.is_lent:
                 source = _plain_source(self.read(0, self.numel), self.source.shape)
-                self._before = self.source, self.casts
+                self._before_lending = self.source, self.casts
                 self.is_lent = True
-                _lent[self.token] = self
-                self._hold(source, ())
-            return self._values(flat=True)
+                _lent_storages[self.fake_address] = self
+                self._set_source(source, ())
+            return self._lent_values(flat=True)
 
     def recompress(self, discard: bool = False) -> None:
         """Compress the values again, if nothing else holds them. With `discard`, as they were before they were lent."""
         with forks.LOCK, _disable_current_modes():
-            if not self.is_lent or self.is_foreign or (self._is_borrowed() and not discard):
+            if not self.is_lent or self.is_lent_for_good or (self._is_borrowed() and not discard):
                 return
-            if self._before and (discard or self._is_unchanged()):  # so a mapped or quantized weight stays one
-                self._hold(*self._before)
+            if self._before_lending and (discard or self._is_unchanged()):  # so a mapped or quantized weight stays one
+                self._set_source(*self._before_lending)
             elif self._is_borrowed():
                 return
             else:
-                self._hold(compressed(self._values(), self.role), ())
-            self._before, self.is_lent = None, False
-            _lent.pop(self.token, None)
-            if self.numel >= _WORTH_RETURNING:
+                self._set_source(encode_source(self._lent_values(), self.role), ())
+            self._before_lending, self.is_lent = None, False
+            _lent_storages.pop(self.fake_address, None)
+            if self.numel >= _TRIM_FROM:
                 heap.trim()
 
     def is_seen_by_other_processes(self) -> bool:
+        """Tell whether another process may be using these values, and would miss a write."""
         return self.is_shared or (
             self.is_sent and bool(multiprocessing.parent_process() or multiprocessing.active_children())
         )
@@ -240,7 +241,7 @@ class Storage(BaseStorage):
             readers = None
             if self.is_seen_by_other_processes():
                 readers = "other processes have"
-            elif self._before and self._before[0].is_captured:
+            elif self._before_lending and self._before_lending[0].is_captured:
                 readers = "a CUDA graph has"
             if readers and self.is_lent and not self._is_unchanged():
                 self.recompress(discard=True)
@@ -249,7 +250,7 @@ class Storage(BaseStorage):
             torch.autograd.graph.increment_version(handle)  # a compiled graph has saved it for backward
 
     def handle(self) -> torch.Tensor:
-        """Return the handle. All have one shape, so like layers share a graph. `of_handle` finds the storage again."""
+        """Return the one-byte tensor for compiled graphs. All handles are alike, so like layers share a graph."""
         with forks.LOCK, _disable_current_modes(), torch.inference_mode(False):
             if (handle := self._handle()) is None:
                 handle = torch.empty(1, dtype=torch.uint8, device=self.device)
@@ -259,6 +260,7 @@ class Storage(BaseStorage):
 
     @staticmethod
     def of_handle(handle: torch.Tensor) -> "Storage":
+        """Return the storage that a compiled graph's handle stands for."""
         if (store := vars(handle.untyped_storage()).get("kept")) is None:
             raise needs_plain("A graph that was copied or stored")
         return store
@@ -267,25 +269,26 @@ class Storage(BaseStorage):
         assert isinstance(self.source.held, PlainLayout)
         return self.source.held.data
 
-    def _values(self, flat: bool = False) -> torch.Tensor:
-        """Return a new tensor in the lent memory. A view of ours would share its autograd history and version."""
+    def _lent_values(self, flat: bool = False) -> torch.Tensor:
+        """Return the lent values as a new tensor. A view would share our tensor's autograd history and version."""
         data = self._lent_bytes()
         values = data.new_empty(0, dtype=self.dtype).set_(data.untyped_storage())
         return values if flat else values.view(self.source.shape)
 
     def _is_borrowed(self) -> bool:
-        """Whether any other tensor lies in the lent memory. The two users that remain are ours and the storage."""
+        """Tell whether any other tensor lies in the lent memory. Our own tensor and its storage are two users."""
         memory = self._lent_bytes().untyped_storage()
         return torch._C._storage_Use_Count(memory._cdata) > 2
 
     def _is_unchanged(self) -> bool:
-        if not self._before:
+        """Tell whether the lent values still have the bits that they had before they were lent."""
+        if not self._before_lending:
             return False
-        source, casts = self._before
+        source, casts = self._before_lending
         return have_same_bits(self.source.layout(), source.layout(self.role), casts)
 
 
-def compressed(values: torch.Tensor, role: Role, levels: Levels | None = None) -> Source:
+def encode_source(values: torch.Tensor, role: Role, levels: Levels | None = None) -> Source:
     """Encode the contiguous `values`, or their `levels` if they have such, into a source on their device."""
     if levels:
         return Source(LevelsLayout(levels)).to(values.device, role)
@@ -303,8 +306,8 @@ def cast(values: torch.Tensor, casts: Casts) -> torch.Tensor:
 
 
 def have_same_bits(layout: Layout, other: Layout, casts: Casts) -> bool:
-    """Whether the values of `layout` are those of `other` after `casts`."""
-    for start, stop in windows(0, layout.numel, _COMPARED):
+    """Tell whether the values of `layout` are those of `other` after `casts`."""
+    for start, stop in windows(0, layout.numel, _COMPARE_WINDOW):
         theirs = cast(other.decode(start, stop), casts)
         if not torch.equal(layout.decode(start, stop).view(torch.uint8), theirs.view(torch.uint8)):
             return False
@@ -312,7 +315,8 @@ def have_same_bits(layout: Layout, other: Layout, casts: Casts) -> bool:
 
 
 def recompress_all() -> None:
-    for reference in _lent.valuerefs():
+    """Compress every lent storage again whose memory no tensor uses any more."""
+    for reference in _lent_storages.valuerefs():
         if store := reference():
             store.recompress()
 

@@ -17,9 +17,9 @@ from ptwm_hf.layouts.base import EXACT, Role
 from ptwm_hf.tensor import compiling, dispatch
 from ptwm_hf.tensor.conversions import storage_of
 from ptwm_hf.tensor.storage import Storage, needs_plain, recompress_all
-from ptwm_hf.tensor.view import Geometry, KeptView, in_memory_order, is_dense, is_kept
+from ptwm_hf.tensor.view import PLAIN_TYPES, Geometry, KeptView, in_memory_order, is_dense, is_kept
 
-_DATA = vars(torch._C.TensorBase)["data"]
+_DATA = vars(torch._C.TensorBase)["data"]  # torch's own property
 
 
 def _on_borrowed(name: str) -> Callable[..., object]:
@@ -36,11 +36,11 @@ def _on_borrowed(name: str) -> Callable[..., object]:
     return method
 
 
-class _ForTheCompiler:
-    """Offers the protocol of traceable subclasses to torch's compiler alone.
+class _UnflattenForCompilerOnly:
+    """A `__tensor_unflatten__` that exists only when torch's compiler asks for it.
 
-    Others take it to mean that the inner tensors are the memory: huggingface_hub sizes shards by them, and
-    `Module.to` swaps such a parameter, which fails while any graph refers to it, where it could assign `.data`.
+    Other callers take that method to mean that the inner tensors are the memory: huggingface_hub sizes shards by them,
+    and `Module.to` swaps such a parameter, which fails while any graph refers to it, where it could assign `.data`.
     """
 
     def __get__(self, tensor: KeptView | None, owner: type[KeptView]) -> Callable[..., KeptView]:
@@ -54,6 +54,8 @@ class _ForTheCompiler:
 
 
 class CompressedTensor(KeptView):
+    """A kept tensor. Make one with `compress` or `over`; calling the class gives an ordinary parameter."""
+
     __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
 
     def __new__(cls, tensor: torch.Tensor, requires_grad: bool = False) -> torch.nn.Parameter:  # type: ignore[misc]
@@ -87,15 +89,15 @@ class CompressedTensor(KeptView):
         """Return a kept tensor in the very memory of `values`. It is compressed once the caller lets go of that."""
         if not isinstance(values, torch.Tensor):
             raise TypeError(f"Variable data has to be a tensor, but got {type(values).__name__}")
-        is_ordinary = type(values) in (torch.Tensor, torch.nn.Parameter) and values.layout == torch.strided
+        is_ordinary = type(values) in PLAIN_TYPES and values.layout == torch.strided
         if not is_ordinary or values.is_meta or values.is_nested or values.is_conj() or values.is_neg():
             raise needs_plain(f"Assigning this {type(values).__name__} on {values.device} to .data")
-        is_all = is_dense(values) and values.nbytes == values.untyped_storage().nbytes()
-        shape = tuple(in_memory_order(values).shape) if is_all else None
+        fills_storage = is_dense(values) and values.nbytes == values.untyped_storage().nbytes()
+        shape = tuple(in_memory_order(values).shape) if fills_storage else None
         return self.over(Storage.borrowed_from(values, shape, self.store.role), *Geometry.of(values))
 
     def data_ptr(self) -> int:
-        return self.store.token + int(self.storage_offset()) * self.element_size()
+        return self.store.fake_address + int(self.storage_offset()) * self.element_size()
 
     const_data_ptr = data_ptr
 
@@ -119,7 +121,9 @@ class CompressedTensor(KeptView):
         return float(self.decoded()) if not self.store.is_traced else super().__float__()
 
     numpy: Callable[..., np.ndarray] = _on_borrowed("numpy")  # type: ignore[assignment]
-    apply_, map_, map2_ = map(_on_borrowed, ("apply_", "map_", "map2_"))  # type: ignore[assignment]
+    apply_ = _on_borrowed("apply_")  # type: ignore[assignment]
+    map_ = _on_borrowed("map_")  # type: ignore[assignment]
+    map2_ = _on_borrowed("map2_")  # type: ignore[assignment]
     __dlpack__ = _on_borrowed("__dlpack__")
 
     def __format__(self, spec: str) -> str:
@@ -143,6 +147,7 @@ class CompressedTensor(KeptView):
 
     @classmethod
     def assemble(cls, store: Storage, geometry: Geometry, requires_grad: bool, attributes: dict[str, object]) -> Self:
+        """Make a kept tensor over `store`, with the `requires_grad` and `attributes` of one that it copies."""
         tensor = cls.over(store, *geometry)
         tensor.requires_grad = requires_grad
         vars(tensor).update(attributes, store=store)
@@ -150,12 +155,13 @@ class CompressedTensor(KeptView):
 
     @property
     def handle(self) -> torch.Tensor:
+        """The one-byte tensor that stands for this one in a compiled graph (see `compiling`)."""
         if "_handle" not in vars(self):
             self._handle = self.store.handle()  # the storage itself does not keep it alive
         return self._handle
 
     __tensor_flatten__ = compiling.flatten
-    __tensor_unflatten__ = _ForTheCompiler()
+    __tensor_unflatten__ = _UnflattenForCompilerOnly()
 
     def _stable_hash_for_caching(self) -> str:
         return repr((Geometry.of(self), self.requires_grad, self.__tensor_flatten__(), self.device))

@@ -5,10 +5,15 @@ from typing import NamedTuple, Self, TypeGuard
 
 import torch
 
+from ptwm_hf.codec.tensors import extent
 from ptwm_hf.tensor.storage import BaseStorage, Storage, needs_plain
+
+PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)  # exactly these: a subclass may hold its values in any way
 
 
 class Geometry(NamedTuple):
+    """The place of a view's elements in its storage."""
+
     size: tuple[int, ...]
     stride: tuple[int, ...]
     offset: int
@@ -21,12 +26,20 @@ class Geometry(NamedTuple):
     def within(self, values: torch.Tensor) -> torch.Tensor:
         """Return this view of the flat tensor `values`."""
         if values.dtype != self.dtype:
-            whole = len(values) * values.itemsize // self.dtype.itemsize * self.dtype.itemsize
-            values = values.view(torch.uint8)[:whole].view(self.dtype)
+            size = len(values) * values.itemsize
+            whole_elements = size - size % self.dtype.itemsize
+            values = values.view(torch.uint8)[:whole_elements].view(self.dtype)
         return values.as_strided(self.size, self.stride, self.offset)
 
+    def ends_within(self, store: BaseStorage) -> bool:
+        """Tell whether this view is empty, or its last byte lies in `store`."""
+        span = extent(self.size, self.stride)
+        return not span or (self.offset + span) * self.dtype.itemsize <= store.numel * store.dtype.itemsize
 
-class _NoStore:
+
+class _MissingStore:
+    """Raises when a tensor has no `store`, as after a transform that copies only the wrapper."""
+
     def __get__(self, tensor: object, owner: object) -> object:
         if tensor is None:
             return self
@@ -39,8 +52,8 @@ class KeptView(torch.Tensor):
     The operators are written against this class, so that they need not import the one that calls them.
     """
 
-    # While torch.compile traces, it is a stand-in whose operators never reach for the rest of a Storage.
-    store: Storage = _NoStore()  # type: ignore[assignment]
+    # The storage; torch's own method has that name. While torch.compile traces, it is a `TracedStorage`.
+    store: Storage = _MissingStore()  # type: ignore[assignment]
 
     @classmethod
     def over(
@@ -75,16 +88,16 @@ class KeptView(torch.Tensor):
         return view
 
     def is_whole(self) -> bool:
-        """Whether this has each element of its storage once, in any order of the axes."""
+        """Tell whether this view has each element of its storage once, in any order of the axes."""
         return self.dtype == self.store.dtype and self.numel() == self.store.numel and is_dense(self)
 
     def decoded(self) -> torch.Tensor:
         """Decode the values, with this tensor's strides and alignment."""
         if self.dtype != self.store.dtype:
-            return self.with_storage()
+            return self.decoded_with_storage()
         return self.store.decoded(tuple(self.shape), self.stride(), self.storage_offset())  # type: ignore[arg-type]
 
-    def with_storage(self) -> torch.Tensor:
+    def decoded_with_storage(self) -> torch.Tensor:
         """Decode the whole storage, and return this view of the copy."""
         return Geometry.of(self).within(self.store.decoded((self.store.numel,), (1,), 0).clone())
 
@@ -105,9 +118,10 @@ def in_memory_order(tensor: torch.Tensor) -> torch.Tensor:
 
 
 def is_dense(tensor: torch.Tensor) -> bool:
-    return tensor.is_contiguous() or in_memory_order(like(tensor)).is_contiguous()
+    """Tell whether the elements fill their memory without gaps or overlaps, in any order of the axes."""
+    return tensor.is_contiguous() or in_memory_order(meta_like(tensor)).is_contiguous()
 
 
-def like(tensor: torch.Tensor) -> torch.Tensor:
+def meta_like(tensor: torch.Tensor) -> torch.Tensor:
     """Return a tensor of the same shape, strides and dtype, without memory."""
     return torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device="meta")

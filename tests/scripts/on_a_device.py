@@ -292,7 +292,7 @@ def test_record_stream_reaches_the_compressed_bytes(monkeypatch):
     weight, seen, stream = kept(weights(64, 64)).to(DEVICE), [], torch.Stream(device="cpu")
     monkeypatch.setattr(torch.Tensor, "record_stream", lambda x, stream: seen.append(x))
     torch.ops.aten.record_stream(weight, stream)
-    assert len(seen) == 1 and seen[0] is layout_of(weight).data and not weight.store.writes
+    assert len(seen) == 1 and seen[0] is layout_of(weight).data and not weight.store.times_lent
 
 
 @pytest.mark.parametrize("method", t.METHODS)
