@@ -1,6 +1,6 @@
 """Replaces a torch module's parameters with kept tensors and back, and decides which of them are kept."""
 
-from collections.abc import Callable, Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable
 from typing import NamedTuple
 
 import torch
@@ -15,7 +15,7 @@ from ptwm_hf.layouts.source import Source
 from ptwm_hf.tensor.conversions import storage_of
 from ptwm_hf.tensor.storage import ALIGNMENT, Storage, recompress_all
 from ptwm_hf.tensor.subclass import CompressedTensor
-from ptwm_hf.tensor.view import is_dense, is_kept
+from ptwm_hf.tensor.view import PLAIN_TYPES, is_dense, is_kept
 
 _EXCLUDED = "_ptwm_hf_excluded"  # a module's attribute: the keys of its parameters that stay plain
 _FUSED = "_ptwm_hf_fused"  # a module's attribute: its kept weights were fused, so new ones are to be too
@@ -25,7 +25,7 @@ class Slot(NamedTuple):
     """A place that holds a tensor: a parameter, a buffer, or a weight that Accelerate has offloaded to the CPU."""
 
     name: str
-    table: dict[str, torch.Tensor]
+    table: dict[str, torch.Tensor]  # the dictionary that holds it, under `key`
     key: str
     module: torch.nn.Module | None  # if it is a parameter that can be replaced
 
@@ -35,10 +35,12 @@ class Slot(NamedTuple):
 
 
 def adopt(source: Source, role: Role = EXACT) -> CompressedTensor:
+    """Return a kept tensor that holds all the values of `source`, without encoding anything."""
     return CompressedTensor.over(Storage(source, role=role), source.shape)
 
 
 def plain(tensor: torch.Tensor) -> torch.Tensor:
+    """Return `tensor` decoded if it is kept, and otherwise as it is."""
     return tensor.decoded() if is_kept(tensor) else tensor
 
 
@@ -55,10 +57,11 @@ def own_layout(tensor: torch.Tensor) -> Layout | None:
     return join(segments_of(source, start, start + tensor.numel()), tuple(tensor.shape)).values()
 
 
-def compressed(tensor: torch.Tensor, role: Role = EXACT, steps: StepBook | None = None) -> torch.Tensor:
+def kept_if_smaller(tensor: torch.Tensor, role: Role = EXACT, steps: StepBook | None = None) -> torch.Tensor:
     """Return `tensor` contiguous and with a storage of its own: compressed, or plain if that is no larger."""
     if is_kept(tensor) and tensor.is_contiguous() and tensor.dtype == tensor.store.dtype and tensor.is_cpu:
-        (source, casts), start = tensor.store.snapshot(), int(tensor.storage_offset())
+        source, casts = tensor.store.snapshot()
+        start = int(tensor.storage_offset())
         part = join(segments_of(source, start, start + tensor.numel()), tuple(tensor.shape))
         return CompressedTensor.over(Storage(part, casts, role), tensor.shape)
     if is_kept(tensor) and tensor.is_whole() and tensor.is_contiguous():
@@ -66,7 +69,8 @@ def compressed(tensor: torch.Tensor, role: Role = EXACT, steps: StepBook | None 
         return tensor
     if tensor.is_meta:
         return tensor
-    store = storage_of(tensor := plain(tensor).contiguous(), role, steps)
+    tensor = plain(tensor).contiguous()
+    store = storage_of(tensor, role, steps)
     return CompressedTensor.over(store, tensor.shape) if store.source.held.nbytes < tensor.nbytes else tensor
 
 
@@ -79,7 +83,8 @@ def role_of(tied: Iterable[Slot], fused: bool) -> Role:
 
     def has_inputs_first(slot: Slot) -> bool:
         as_indexed = type(slot.module).__name__ == "Conv1D" or getattr(slot.module, "is_transposed", None) is True
-        lies_by_columns = slot.tensor.dim() in (2, 3) and slot.tensor.stride(-2) == 1 < slot.tensor.stride(-1)
+        weight = slot.tensor
+        lies_by_columns = weight.dim() in (2, 3) and weight.stride(-2) == 1 and weight.stride(-1) > 1
         return as_indexed != lies_by_columns
 
     return Role(fused, all(map(has_inputs_first, tied)))
@@ -91,6 +96,7 @@ def is_matrix(tensor: torch.Tensor) -> bool:
 
 
 def is_named(name: str, parts: Iterable[str] | None) -> bool:
+    """Tell whether a dotted `name` contains one of `parts`, as whole dotted parts."""
     path = f".{name}.".replace("._orig_mod.", ".")  # which torch.compile puts in
     return any(f".{part}." in path for part in parts or ())
 
@@ -123,17 +129,26 @@ def in_own_names(model: torch.nn.Module, parts: Collection[str]) -> list[str]:
 
 
 def slots(model: torch.nn.Module) -> list[Slot]:
+    """List every place in `model` that holds a tensor. A tied weight has several."""
     found = []
     for path, module in model.named_modules(remove_duplicate=False):
         prefix = f"{path}." if path else ""
         owner = None if isinstance(module, torch.jit.ScriptModule) else module
         for table, holder in ((module._parameters, owner), (module._buffers, None)):
             found += [Slot(prefix + key, table, key, holder) for key, tensor in table.items() if tensor is not None]
-        if (offloaded := getattr(getattr(module, "_hf_hook", None), "weights_map", None)) is not None:
-            held = getattr(dataset := getattr(offloaded, "dataset", None), "state_dict", dataset) or {}
-            keys = {key: getattr(offloaded, "prefix", "") + key for key in (*module._parameters, *module._buffers)}
-            found += [Slot(prefix + key, held, full, None) for key, full in keys.items() if full in held]
+        found += _offloaded_slots(module, prefix)
     return found
+
+
+def _offloaded_slots(module: torch.nn.Module, prefix: str) -> list[Slot]:
+    """List the places where Accelerate holds the module's own tensors on the CPU."""
+    weights_map = getattr(getattr(module, "_hf_hook", None), "weights_map", None)
+    if weights_map is None:
+        return []
+    dataset = getattr(weights_map, "dataset", None)
+    table = getattr(dataset, "state_dict", dataset) or {}
+    table_keys = {key: getattr(weights_map, "prefix", "") + key for key in (*module._parameters, *module._buffers)}
+    return [Slot(prefix + key, table, table_key, None) for key, table_key in table_keys.items() if table_key in table]
 
 
 def adapter_prefixes(model: torch.nn.Module) -> tuple[str, ...]:
@@ -146,12 +161,14 @@ def adapter_prefixes(model: torch.nn.Module) -> tuple[str, ...]:
 
 
 def is_excluded(slot: Slot, names: Collection[str] | None) -> bool:
-    """Whether `modules_to_not_convert` names the parameter; or without such `names`, whether an earlier one did."""
-    return slot.key in getattr(slot.module, _EXCLUDED, ()) if names is None else is_named(slot.name, names)
+    """Tell whether `names`, a `modules_to_not_convert`, name the parameter. If None, whether earlier ones did."""
+    if names is None:
+        return slot.key in getattr(slot.module, _EXCLUDED, ())
+    return is_named(slot.name, names)
 
 
 def exclude(model: torch.nn.Module, names: Collection[str], besides_earlier: bool = False) -> None:
-    """Note on their own modules which parameters `names` exclude. That survives copies, pickles and wrapping."""
+    """Record on each module which of its parameters `names` exclude. That survives copies, pickles and wrapping."""
     names = in_own_names(model, names)
     keys: dict[torch.nn.Module, set[str]] = {}
     for slot in slots(model):
@@ -174,11 +191,13 @@ def is_fused(places: Iterable[Slot]) -> bool:
 
 
 def note_fused(places: Iterable[Slot], fused: bool) -> None:
-    """Note `fused` on the modules of these places, where it outlasts a weight that is replaced."""
+    """Record `fused` on the modules of these places, so that it outlasts a weight that is replaced."""
     for slot in places:
-        if slot.module is not None and fused:
+        if slot.module is None:
+            continue
+        if fused:
             vars(slot.module)[_FUSED] = True
-        elif slot.module is not None:
+        else:
             vars(slot.module).pop(_FUSED, None)
 
 
@@ -209,18 +228,18 @@ def keep_weights(
 
     for store, tied in _by_storage(everything).items():
         if any(is_excluded(slot, None) for slot in tied):
-            release_weights(tied)
+            make_plain(tied)
         elif store.role != (role := role_of(tied, is_fused(tied) if fused is None else fused)):
             store.set_role(role)
     fused = is_fused(everything) if fused is None else fused
     for tied in _by_memory(everything):
         if all(map(is_wanted, tied)):
-            _keep(tied, role_of(tied, fused), steps)
+            _keep_together(tied, role_of(tied, fused), steps)
     heap.trim()
 
 
 @torch.inference_mode(False)
-def release_weights(places: Iterable[Slot]) -> None:
+def make_plain(places: Iterable[Slot]) -> None:
     """Make the kept tensors in `places` ordinary, one storage at a time. Views of one storage stay so."""
     groups = list(_by_storage(places).values())  # without the storages, each of which is freed in its turn
     for tied in groups:
@@ -242,24 +261,27 @@ def held_bytes(tensors: Iterable[torch.Tensor]) -> int:
     recompress_all()
     places = [Slot("", {"": tensor}, "", None) for tensor in tensors]
     parts = {part for slot in places if is_kept(slot.tensor) for part in parts_of(slot.tensor.store.source)}
-    spans = (_span(tied) for tied in _by_memory(places))
+    kept_bytes = sum(part.nbytes for part in parts)
+    plain_bytes = sum(stop - start for start, stop in map(_address_range, _by_memory(places)))
     # Other subclasses and layouts keep their memory in their own way.
     others = {
-        slot.tensor for slot in places if not (is_kept(slot.tensor) or _has_span(slot.tensor) or slot.tensor.is_meta)
+        slot.tensor
+        for slot in places
+        if not (is_kept(slot.tensor) or _has_plain_memory(slot.tensor) or slot.tensor.is_meta)
     }
-    return sum(part.nbytes for part in parts) + sum(stop - start for start, stop in spans) + sum(map(_size, others))
+    return kept_bytes + plain_bytes + sum(map(_nominal_bytes, others))
 
 
-def _size(tensor: torch.Tensor) -> int:
+def _nominal_bytes(tensor: torch.Tensor) -> int:
     return 0 if torch.nn.parameter.is_lazy(tensor) else tensor.numel() * tensor.itemsize
 
 
-def _has_span(tensor: torch.Tensor) -> bool:
-    is_ordinary = type(tensor) in (torch.Tensor, torch.nn.Parameter) and tensor.layout == torch.strided
+def _has_plain_memory(tensor: torch.Tensor) -> bool:
+    is_ordinary = type(tensor) in PLAIN_TYPES and tensor.layout == torch.strided
     return is_ordinary and not (tensor.is_meta or tensor.is_nested or tensor.is_quantized) and tensor.numel() > 0
 
 
-def _span(tied: list[Slot]) -> tuple[int, int]:
+def _address_range(tied: list[Slot]) -> tuple[int, int]:
     """Return the addresses that the tensors lie between."""
     tensors = [slot.tensor for slot in tied]
     ends = (x.data_ptr() + extent(x.shape, x.stride()) * x.itemsize for x in tensors)
@@ -269,10 +291,10 @@ def _span(tied: list[Slot]) -> tuple[int, int]:
 def _by_memory(places: list[Slot]) -> list[list[Slot]]:
     """Group the ordinary tensors whose memory overlaps."""
     groups: list[list[Slot]] = []
-    end = ("", 0)
-    ordinary = [slot for slot in places if _has_span(slot.tensor)]
+    end = ("", 0)  # of the last group: its device, and the address behind it
+    ordinary = [slot for slot in places if _has_plain_memory(slot.tensor)]
     for slot in sorted(ordinary, key=lambda slot: (str(slot.tensor.device), slot.tensor.data_ptr())):
-        device, (start, stop) = str(slot.tensor.device), _span([slot])
+        device, (start, stop) = str(slot.tensor.device), _address_range([slot])
         if (device, start) >= end:
             groups.append([])
         groups[-1].append(slot)
@@ -280,27 +302,32 @@ def _by_memory(places: list[Slot]) -> list[list[Slot]]:
     return groups
 
 
-def _keep(tied: list[Slot], role: Role, steps: StepBook | None) -> None:
-    (start, stop), first = _span(tied), tied[0].tensor.detach()
+def _keep_together(tied: list[Slot], role: Role, steps: StepBook | None) -> None:
+    """Replace parameters whose memory overlaps by views of one compressed storage, if that is smaller."""
+    start, stop = _address_range(tied)
+    first = tied[0].tensor.detach()
     if any(slot.tensor.dtype != first.dtype for slot in tied) or (first.is_cpu and first.is_shared()):
         return
     count = (stop - start) // first.itemsize
-    if not (is_dense(first) and first.numel() == count):
+    if not (is_dense(first) and first.numel() == count):  # the first tensor alone does not cover them all
         if first.storage_offset() * first.itemsize + stop - start > first.untyped_storage().nbytes():
-            return
+            return  # nor does its storage
         first = first.as_strided((count,), (1,))
     store = storage_of(first, role, steps)
     store.first_align_offset = start % ALIGNMENT // first.itemsize
+
+    def same_view(old: torch.Tensor) -> torch.Tensor:
+        offset = (old.data_ptr() - start) // old.itemsize
+        return CompressedTensor.over(store, old.shape, old.stride(), offset)
+
     if store.source.held.nbytes < stop - start:
-        replace(
-            tied,
-            lambda old: CompressedTensor.over(store, old.shape, old.stride(), (old.data_ptr() - start) // old.itemsize),
-        )
+        replace(tied, same_view)
 
 
 def replace(tied: list[Slot], convert: Callable[[torch.Tensor], torch.Tensor]) -> None:
+    """Put `convert(tensor)` in place of each tensor. Parameters remain the same objects, and ties hold."""
     torch.clear_autocast_cache()  # it refers to parameters in a way that forbids swapping them
-    for old, places in _by_identity(tied):
+    for old, places in _by_identity(tied).items():
         new = convert(old)
         if isinstance(old, torch.nn.Parameter):
             new = _swap_contents(old, torch.nn.Parameter(new, old.requires_grad))
@@ -308,11 +335,12 @@ def replace(tied: list[Slot], convert: Callable[[torch.Tensor], torch.Tensor]) -
             slot.table[slot.key] = new
 
 
-def _by_identity(places: list[Slot]) -> Iterator[tuple[torch.Tensor, list[Slot]]]:
+def _by_identity(places: list[Slot]) -> dict[torch.Tensor, list[Slot]]:
+    """Group the places that hold the very same tensor."""
     groups: dict[torch.Tensor, list[Slot]] = {}
     for slot in places:
         groups.setdefault(slot.tensor, []).append(slot)
-    return iter(groups.items())
+    return groups
 
 
 def _swap_contents(old: torch.Tensor, new: torch.Tensor) -> torch.Tensor:

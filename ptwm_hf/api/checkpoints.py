@@ -20,6 +20,7 @@ from ptwm_hf.container.shard import Shard
 from ptwm_hf.container.writer import needs_calibration
 from ptwm_hf.errors import PtwmError
 from ptwm_hf.hub import bases, repos
+from ptwm_hf.save_settings import recipe_of
 
 if TYPE_CHECKING:
     import torch
@@ -53,7 +54,8 @@ class Location:
             tree, is_index = Folder(path.parent), names.is_index(path.name)
             if is_index:
                 watch = Watch(path.parent, family=names.family(path.name))
-            return Checkpoint(tree, [path.name], [WeightSet(tree, path.name, self.opener)], not is_index, {}, watch)
+            models = [WeightSet(tree, path.name, self.opener)]
+            return Checkpoint(tree, [path.name], models, is_single_file=not is_index, unreadable={}, watch=watch)
         if path.exists():
             tree = Folder(path, without)
             watch = Watch.of_files(path, tree.names())
@@ -66,7 +68,7 @@ class Location:
             tree, files = repos.download(self.name, self.revision, weights_only=fetch != "all")
         with watch.checking():
             found = discovery.open_all(tree, files, self.opener)
-        return Checkpoint(tree, files, found.models, False, found.unreadable, watch)
+        return Checkpoint(tree, files, found.models, is_single_file=False, unreadable=found.unreadable, watch=watch)
 
 
 class Checkpoint(NamedTuple):
@@ -74,10 +76,10 @@ class Checkpoint(NamedTuple):
 
     tree: Tree
     files: list[str]  # all of them, not only weights
-    models: list[WeightSet]
+    models: list[WeightSet]  # several for a pipeline, or for variants
     is_single_file: bool
     unreadable: dict[str, PtwmError]  # weight files that the model loads without
-    watch: Watch
+    watch: Watch  # tells if a save has changed the files since
 
     @property
     def shards(self) -> list[Shard]:
@@ -125,7 +127,7 @@ def compress_checkpoint(
     unreadable files are left out with a warning, and `.git` and `.cache` folders silently. From the Hub, weights for
     other runtimes, such as ONNX, are not downloaded; offline, the cached files are used.
     """
-    recipe = Recipe(config.method, config.lossy, config.lossy_bits) if config else Recipe()
+    recipe = recipe_of(config) if config else Recipe()
     location = Location(os.fspath(src), revision, config.base_model if config else None, threads)
     excluded = config.modules_to_not_convert if config else None
     convert(location, dst, recipe, calibration=Calibration(data, tokenizer, excluded, device))
@@ -181,6 +183,7 @@ def _file_to_write(checkpoint: Checkpoint, dst: PathLike) -> Path:
 
 
 def _write(checkpoint: Checkpoint, destination: Path, target: Target, safeguard: Safeguard, ranks: Ranks) -> Converted:
+    """Write the converted files to `destination`, with a progress bar."""
     if ranks.rank == 0:
         for error in checkpoint.unreadable.values():
             warnings.warn(f"Not converted, as the model loads without it: {error}", stacklevel=4)
@@ -206,6 +209,7 @@ def _size_on_disk(checkpoint: Checkpoint) -> int:
 
 
 def _source_paths(checkpoint: Checkpoint) -> list[Path]:
+    """Return the path of every file that the conversion reads."""
     source = checkpoint.tree
     assert isinstance(source, Folder)
     read = {*checkpoint.files, *(name for model in checkpoint.models for name in model.files)}
@@ -243,7 +247,11 @@ def _calibrate(
 
 
 def _open_source(location: Location, destination: Path, recipe: Recipe | None) -> Checkpoint:
-    """Open the source. Weights at a destination inside it may be replaced only if this conversion once wrote them."""
+    """Open the source, without a destination that lies inside it.
+
+    Weights that are already at such a destination may be replaced only if they look like this conversion's earlier
+    result.
+    """
     source = Path(location.name).expanduser()
     is_inside = source.is_dir() and destination.is_dir() and disk.is_within(destination, source)
     if not is_inside or disk.is_same(source, destination):
@@ -264,6 +272,7 @@ def _tensor_names(checkpoint: Checkpoint) -> set[tuple[str, str]]:
 
 
 def _open_base(location: Location, checkpoint: Checkpoint, destination: Path) -> bases.ChosenBase | None:
+    """Open the base model to store differences from, if the user has named one."""
     if not location.base_model:
         return None
     base = bases.ChosenBase(location.base_model, location.opener, destination)
@@ -275,6 +284,7 @@ def _open_base(location: Location, checkpoint: Checkpoint, destination: Path) ->
 def _safeguard(
     location: Location, checkpoint: Checkpoint, destination: Path, base: bases.ChosenBase | None
 ) -> Safeguard:
+    """Return the check that the conversion replaces neither its source, nor a base, nor another model's file."""
     return Safeguard(
         location.opener,
         others=destination,

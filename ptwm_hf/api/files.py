@@ -12,7 +12,7 @@ import torch
 from safetensors import SafetensorError
 
 from ptwm_hf import progress
-from ptwm_hf.api import is_compressed
+from ptwm_hf.api import is_kept
 from ptwm_hf.checkpoint.safeguard import Safeguard
 from ptwm_hf.checkpoint.staging import replacing
 from ptwm_hf.checkpoint.weight_sets import Opener
@@ -210,10 +210,12 @@ def save_file(
 
 
 def open_shard(filename: PathLike, base_model: PathLike | None = None) -> Shard:
+    """Open and check one weight file, of any format."""
     return bases.opener(base_model).lone_shard(FileSource(filename))
 
 
 def shard_of_bytes(data: bytes) -> Shard:
+    """Open and check a weight file that is held in memory."""
     return bases.opener().shard(MemorySource(data))
 
 
@@ -232,7 +234,7 @@ def items_of(tensors: Mapping[str, torch.Tensor]) -> dict[str, Item]:
             spec = Spec.of(element_of(tensor.dtype), tuple(tensor.shape))
         except (TypeError, ValueError) as error:
             raise also(type(error)(f"tensor {name!r}: {error}"), ValueError) from None
-        items[name] = _item(spec, tensor)
+        items[name] = _item_of(spec, tensor)
     return items
 
 
@@ -242,8 +244,9 @@ def _as_array(tensor: torch.Tensor) -> np.ndarray:
     return tensor.reshape(-1).contiguous().view(torch.uint8).numpy().view(dtype).reshape(tensor.shape)
 
 
-def _item(spec: Spec, tensor: torch.Tensor) -> Item:
-    if is_compressed(tensor):
+def _item_of(spec: Spec, tensor: torch.Tensor) -> Item:
+    """Describe one tensor for the writer. A kept one also offers its blob, so that it is not encoded again."""
+    if is_kept(tensor):
         from ptwm_hf.nn import own_layout
 
         if layout := own_layout(tensor):

@@ -37,9 +37,9 @@ class Outcome:
     size_after: int = 0
     is_changed: bool = False
     has_compressed_plain_files: bool = False  # so there is something for `decompress --in-place` to undo
-    skipped: list[str] = field(default_factory=list)  # why, for weights that are not for this kind of conversion
+    skipped: list[str] = field(default_factory=list)  # the reason for each set of weights that cannot be converted
     failures: list[str] = field(default_factory=list)
-    unnamed: list[Path] = field(default_factory=list)  # saved compressed; they would be converted if they were named
+    unnamed: list[Path] = field(default_factory=list)  # saved compressed, so converted only if given as SRC
     notes: list[str] = field(default_factory=list)
 
 
@@ -88,6 +88,7 @@ class Conversion:
         return disk.bytes_on_disk([*shared, *(path for model in self._models for path in self._files(model))])
 
     def _lock_repo(self, repo: Path | None, outcome: Outcome) -> contextlib.AbstractContextManager[cache.Repo | None]:
+        """Lock a cached repo for the block. For a model outside a cache, do nothing."""
         if not repo:
             return contextlib.nullcontext()
         return self._caches.locked(repo, self._planner.knows_users_of_blobs(repo), outcome.notes)
@@ -102,6 +103,7 @@ class Conversion:
         return [*paths, *(form for blob in blobs for form in cache.forms_of(blob))]
 
     def _convert_folder(self, folder: Path, repo: cache.Repo | None, outcome: Outcome) -> None:
+        """Plan the conversion of one folder, and run its steps."""
         staging.tidy(folder)
         if self._base and disk.is_same(folder, os.path.expanduser(self._base)):
             outcome.skipped.append(f"{folder}: it is the base model")
@@ -153,6 +155,7 @@ class Conversion:
                 outcome.has_compressed_plain_files = True
 
     def _open_base(self, folder: Path, sets: list[WeightSet]) -> bases.ChosenBase:
+        """Open the base model for the weights `sets`, unless their only copy could not safely depend on it."""
         assert self._base
         if any(origins.is_downloaded(path) for weights in sets for path in weights.paths):
             raise PtwmError(f"{folder}: it was downloaded, so it cannot be stored as a difference in place")
@@ -184,6 +187,7 @@ def _why_no_models(folder: Path) -> str:
 
 @contextlib.contextmanager
 def _reporting_errors(outcome: Outcome) -> Iterator[None]:
+    """Record an error of the block as a failure of this model, and go on with the others."""
     try:
         yield
     except (PtwmError, OSError, MemoryError) as error:

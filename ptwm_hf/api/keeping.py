@@ -27,9 +27,10 @@ from ptwm_hf.layouts.joined import parts_of
 from ptwm_hf.layouts.source import Source, UnparsedBlob
 from ptwm_hf.tensor.view import is_kept
 
-AroundRead = Callable[[], AbstractContextManager[None]]  # each read happens inside it, so it sees the read's error
+AroundRead = Callable[[], AbstractContextManager[None]]  # wraps each read, so that a load can record its error
 
-_WARN_ABOVE = 0.01  # of the kept bytes, if not mapped: a file holds its smallest matrices plain, which is no matter
+# The share of kept bytes that may be unmapped without a warning. A file holds its smallest matrices plain.
+_WARN_ABOVE = 0.01
 _IS_PLAIN, _IS_LOSSY = "is not compressed by ptwm-hf", "is lossy"
 
 
@@ -113,7 +114,7 @@ class KeptReader:
         """The files' scales, for calibrated weights that a library decodes, to transpose or reorder them."""
         return recipe_after(Recipe(), self._shards).steps
 
-    def finish(self, tensors: Iterable[torch.Tensor], checkpoint: str | os.PathLike[str] | None) -> None:
+    def finish_reading(self, tensors: Iterable[torch.Tensor], checkpoint: str | os.PathLike[str] | None) -> None:
         """Give the load's free memory back to the system, and warn if `tensors` were to be mapped but are not."""
         heap.trim()
         if not self._mmap:
@@ -138,6 +139,7 @@ class KeptReader:
             return Source(choice.of_blob(blob, stored.located))
 
     def _name_to_convert(self, checkpoint: str | os.PathLike[str] | None) -> str:
+        """Return the checkpoint's name for a `ptwm-hf compress` command."""
         folder_of_shards = os.path.dirname(self._shards[0].source.name) if self._shards else None
         name = os.fspath(checkpoint or folder_of_shards or ".")
         if os.path.isdir(name) and os.path.isfile(os.path.join(os.path.dirname(name), "model_index.json")):
@@ -145,6 +147,7 @@ class KeptReader:
         return name
 
     def _advice_on_mapping(self, name: str) -> str:
+        """Say why the weights are not mapped, and what to do about it."""
         reason = next(filter(None, map(_why_not_mappable, self._shards)), None)
         if reason == _IS_LOSSY:
             return "Lossy weights are unpacked as they load."
@@ -163,9 +166,11 @@ def read_kept(shard: Shard, device: torch.device, mmap: bool) -> dict[str, torch
         tensor = reader.read(stored, device)
         if tensor is None:
             tensor = stored.tensor()
-            tensor = (nn.compressed(tensor) if nn.is_matrix(tensor) else tensor).to(device)
+            if nn.is_matrix(tensor):
+                tensor = nn.kept_if_smaller(tensor)
+            tensor = tensor.to(device)
         tensors[name] = tensor
-    reader.finish(tensors.values(), shard.source.name)
+    reader.finish_reading(tensors.values(), shard.source.name)
     return tensors
 
 

@@ -43,7 +43,7 @@ def compress_model(model: Model, config: "PtwmConfig | None" = None) -> Model:
 def decompress_model(model: Model) -> Model:
     """Make every compressed weight of `model` an ordinary one, in place, and return the model. Ties hold."""
     slots = nn.slots(_as_module(model))
-    nn.release_weights(slots)
+    nn.make_plain(slots)
     nn.note_fused(slots, False)
     return model
 
@@ -57,6 +57,7 @@ def memory_footprint(model: object) -> int:
 
 
 def _as_module(model: object) -> torch.nn.Module:
+    """Return a module as it is, and a pipeline as a new module that holds its components."""
     if isinstance(model, torch.nn.Module):
         return model
     if not isinstance(components := getattr(model, "components", None), dict):

@@ -101,6 +101,8 @@ def packing(method: str, folder: Path) -> Iterator[Packer]:
 
 
 class _StandIn:
+    """Takes a tensor's place in a state, and pickles as a call of `restore` on its blob if that is smaller."""
+
     def __init__(self, tensor: torch.Tensor, packer: Packer) -> None:
         self._tensor, self._packer = tensor, packer
 
@@ -108,7 +110,9 @@ class _StandIn:
         blob = self._packer.blob(self._tensor)
         if len(blob) >= self._tensor.nbytes:
             return self._tensor.__reduce_ex__(protocol)
-        return restore, ((blob,) if self._tensor.is_cpu else (blob, self._tensor.new_empty(0)))
+        if self._tensor.is_cpu:
+            return restore, (blob,)
+        return restore, (blob, self._tensor.new_empty(0))
 
 
 def _is_worth_packing(value: object) -> TypeGuard[torch.Tensor]:

@@ -64,7 +64,8 @@ def decode(
     else:
         parsed = parse_bytes(bytes_of(blob), engine)
         if out is None:
-            return read_tensor(parsed, engine) if blob.is_cpu else read_tensor(parsed, engine).to(blob.device)
+            result = read_tensor(parsed, engine)
+            return result if blob.is_cpu else result.to(blob.device)
         _check_out(out, dtype_of(parsed.element), parsed.shape)
         if _can_decode_into(out, blob, torch.device("cpu")):
             parsed.read(0, parsed.size, out.data_ptr(), engine)

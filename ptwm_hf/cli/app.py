@@ -284,6 +284,7 @@ def run(
 
 
 def _replace_process(command: list[str], environment: dict[str, str]) -> NoReturn:
+    """Run `command` in place of this process."""
     try:
         if sys.platform == "win32":  # whose exec does not wait
             signal.signal(signal.SIGINT, lambda *_: None)  # the console sends it to the program too
@@ -299,6 +300,7 @@ def _replace_process(command: list[str], environment: dict[str, str]) -> NoRetur
 
 
 def _has_destination(dst: str | None, in_place: bool) -> TypeGuard[str]:
+    """Tell whether a copy is to be written. Exactly one of DST and --in-place must be given."""
     if (dst is None) != in_place:
         raise typer.BadParameter("give either DST or --in-place")
     return not in_place
@@ -319,6 +321,7 @@ def _locate(name: str, revision: str | None, base_model: str | None, threads: in
 
 
 def main() -> None:
+    """Run the command line, and print an expected error as one line."""
     for stream in (sys.stdout, sys.stderr):
         if hasattr(stream, "reconfigure"):
             stream.reconfigure(errors="backslashreplace")  # names need not fit the terminal's encoding

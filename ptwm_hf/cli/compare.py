@@ -37,12 +37,15 @@ class _Piece(NamedTuple):
 
 
 class _Codec(NamedTuple):
+    """A compressor. `prepare` turns a tensor into what `encode` takes."""
+
     encode: Callable[[Any], Any]
     decode: Callable[[Any], Any]
     prepare: Callable[[torch.Tensor], Any] = lambda tensor: bytes_of(tensor).tobytes()  # which is not timed
 
 
 def report(location: Location) -> Report:
+    """Measure each compressor on a sample of the checkpoint."""
     pieces, threads = _sample(location.open("headers").shards), location.threads or 1
     if not pieces:
         raise PtwmError(f"{location.name}: it has no weights to sample")
@@ -68,6 +71,7 @@ def estimate_ratio(shards: Sequence[Shard], threads: int | None) -> float:
 
 
 def render(found: Report) -> None:
+    """Print the report as a table."""
     output.line(
         f"A sample of {output.size(found['sample_bytes'])} from {found['source']}, on {found['threads']} thread(s)"
     )
@@ -92,6 +96,7 @@ def check_chart(path: Path, force: bool) -> None:
 
 
 def draw_chart(report: Report, path: Path) -> None:
+    """Draw the report's sizes and speeds as bars, into the file `path`."""
     from matplotlib.figure import Figure
 
     methods = report["methods"][::-1]
@@ -146,6 +151,7 @@ def _ratio(pieces: list[_Piece], sizes: list[float]) -> float:
 
 
 def _measure(name: str, codec: _Codec, pieces: list[_Piece]) -> Report:
+    """Time one compressor on the sample, and check that it gives the same bytes back."""
     tensors = [piece.tensor for piece in pieces]
     blobs, encode_seconds = _fastest_pass(codec.encode, codec.prepare, tensors)
     results, decode_seconds = _fastest_pass(codec.decode, lambda blob: blob, blobs)
@@ -163,6 +169,7 @@ def _measure(name: str, codec: _Codec, pieces: list[_Piece]) -> Report:
 
 
 def _codecs(threads: int, pieces: list[_Piece]) -> dict[str, _Codec]:
+    """Return the compressors that are installed and take this sample, by name."""
     codecs = {
         f"ptwm {method}": _Codec(
             partial(encode, method=method, threads=threads), partial(decode, threads=threads), torch.clone

@@ -82,6 +82,7 @@ def run_in_place(location: Location, recipe: Recipe | None, quiet: bool) -> bool
 
 
 def _summary(outcomes: list[Outcome], before: int, after: int, verb: str) -> str:
+    """Return the last line of an in-place run: the space that it freed, and what became of the models."""
     changed = sum(outcome.is_changed for outcome in outcomes)
     left = sum(bool(outcome.failures or outcome.skipped) for outcome in outcomes)
     unnamed = sum(bool(outcome.unnamed) for outcome in outcomes)
@@ -98,6 +99,7 @@ def _summary(outcomes: list[Outcome], before: int, after: int, verb: str) -> str
 
 
 def _remarks(outcome: Outcome, is_undo: bool) -> Iterator[str]:
+    """Yield a line for each part of a model that was left as it was, and for each note."""
     for why in (*outcome.failures, *outcome.skipped):
         yield f"{outcome.name}: left as it was: {why}"
     for path in outcome.unnamed:

@@ -24,6 +24,7 @@ from ptwm_hf.hub import bases
 
 
 def report(location: Location) -> Report:
+    """Describe the checkpoint at `location`, and each of its models if it is a folder of several."""
     path = Path(location.name).expanduser()
     models = _models_to_list(path)
     if not models:
@@ -37,6 +38,7 @@ def report(location: Location) -> Report:
 
 
 def render(found: Report) -> None:
+    """Print the report."""
     if "models" in found:
         _render_models(found)
     else:
@@ -44,6 +46,7 @@ def render(found: Report) -> None:
 
 
 def _describe(source: str, shards: list[Shard], estimate: Callable[[], float]) -> Report:
+    """Sum up the headers of `shards`. For plain ones, `estimate()` gives the ratio that compressing would reach."""
     methods = sorted({shard.manifest.recipe.method for shard in shards if shard.manifest})
     plain, stored = sum(shard.plain_size for shard in shards), sum(shard.source.size for shard in shards)
     formats = sorted({shard.format for shard in shards})
@@ -71,8 +74,8 @@ def _describe(source: str, shards: list[Shard], estimate: Callable[[], float]) -
         "stored_bytes": stored,
         "ratio": stored / plain if plain else None,
         "estimated_ratio": None if compressed else estimate(),
-        "by_dtype": _groups(shards, lambda name, spec: str(spec.tag) if spec.is_opaque else spec.element.name),
-        "by_layer": _groups(shards, lambda name, spec: _layer(name)),
+        "by_dtype": _sizes_by(shards, lambda name, spec: str(spec.tag) if spec.is_opaque else spec.element.name),
+        "by_layer": _sizes_by(shards, lambda name, spec: _layer_of(name)),
     }
 
 
@@ -88,9 +91,8 @@ def _render_checkpoint(found: Report) -> None:
         else:
             output.line("Lossy       no")
         output.line(f"Base model  {found['base_model'] or 'none'}")
-        output.line(
-            f"Size        {output.size(found['stored_bytes'])}, {_ratio(found)} of {output.size(found['plain_bytes'])}"
-        )
+        stored, plain = output.size(found["stored_bytes"]), output.size(found["plain_bytes"])
+        output.line(f"Size        {stored}, {_ratio_text(found)} of {plain}")
     else:
         estimate = found["estimated_ratio"]
         output.line(f"Format      {found['format']}, not compressed")
@@ -107,21 +109,21 @@ def _render_checkpoint(found: Report) -> None:
         for name, group in groups.items():
             rows.append([name, f"{group['tensors']:,}", output.size(group["plain_bytes"])])
             if found["compressed"]:
-                rows[-1] += [output.size(group["stored_bytes"]), _ratio(group)]
+                rows[-1] += [output.size(group["stored_bytes"]), _ratio_text(group)]
         output.table(headings, rows)
 
 
-def _ratio(group: dict[str, Any]) -> str:
+def _ratio_text(group: dict[str, Any]) -> str:
     return "-" if group["ratio"] is None else f"{group['ratio']:.3f}"
 
 
-def _layer(name: str) -> str:
+def _layer_of(name: str) -> str:
     """Return a name up to its first number, or else its module: "model.layers.3", "model.embed_tokens"."""
     numbered = re.match(r"(.*?\.)?\d+(?=\.)", name)
     return numbered[0] if numbered else name.rpartition(".")[0] or name
 
 
-def _groups(shards: list[Shard], key: Callable[[str, Spec], str]) -> dict[str, dict[str, Any]]:
+def _sizes_by(shards: list[Shard], key: Callable[[str, Spec], str]) -> dict[str, dict[str, Any]]:
     """Add up the sizes of the tensors that have the same `key(name, spec)`."""
     groups: dict[str, dict[str, Any]] = {}
     for shard in shards:
@@ -136,6 +138,7 @@ def _groups(shards: list[Shard], key: Callable[[str, Spec], str]) -> dict[str, d
 
 
 def _with_padded_numbers(name: str) -> str:
+    """Return a sort key under which layer 2 comes before layer 10."""
     return re.sub(r"\d+", lambda digits: digits[0].zfill(12), name)
 
 
@@ -192,6 +195,7 @@ class _Inventory:
 
 
 def _state_of(shards: list[Shard]) -> str:
+    """Say in a word or two whether a model's files are compressed."""
     plain = [shard for shard in shards if shard.format == "safetensors"]
     if not shards:
         return "see below"

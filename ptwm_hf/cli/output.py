@@ -19,6 +19,7 @@ Report = dict[str, Any]
 
 
 def show(report: Report, render: Callable[[Report], None], as_json: bool) -> None:
+    """Print a report as JSON, or else by `render`."""
     if as_json:
         print(json.dumps(report, indent=2))
     else:
@@ -26,6 +27,7 @@ def show(report: Report, render: Callable[[Report], None], as_json: bool) -> Non
 
 
 def line(text: str = "") -> None:
+    """Print one line, with its control characters escaped."""
     print(printable(text))
 
 
@@ -54,6 +56,7 @@ def table(headings: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
 
 
 def size(count: float) -> str:
+    """Format a number of bytes, in decimal units."""
     for unit, scale in (("TB", 1e12), ("GB", 1e9), ("MB", 1e6), ("kB", 1e3)):
         if count >= scale:
             return f"{count / scale:.1f} {unit}"

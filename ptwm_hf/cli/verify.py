@@ -27,6 +27,7 @@ class _Key(NamedTuple):
 
 
 def report(location: Location, against: Location | None) -> Report:
+    """Verify every tensor, compare it with `against` if that is given, and list the problems."""
     found: Report = {"source": location.name, "against": against.name if against else None}
     try:
         checkpoint = location.open("weights")
@@ -67,6 +68,7 @@ def report(location: Location, against: Location | None) -> Report:
 
 
 def render(found: Report) -> None:
+    """Print the problems, and the verdict."""
     for problem in found["problems"]:
         output.line(problem["error"])
     if not found["ok"]:
@@ -95,6 +97,7 @@ def _optimizer_states(checkpoint: Checkpoint) -> Iterator[Path]:
 
 
 def _tensors(checkpoint: Checkpoint, by_family: bool) -> Iterator[tuple[_Key, Shard]]:
+    """Yield the key and the file of each tensor. With `by_family`, keys also tell the models apart."""
     for model in checkpoint.models:
         family = posixpath.normpath(names.family(model.entry)) if by_family else ""
         yield from ((_Key(family, name), shard) for shard in model.shards.values() for name in shard.specs)

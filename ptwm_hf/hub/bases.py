@@ -133,6 +133,7 @@ class ChosenBase:
             warnings.warn(printable(risk), stacklevel=2)
 
     def _open(self, family: str) -> tuple[BaseReference, BaseLookup] | None:
+        """Open the base's weights for `family`. Return what a file records of them, and their lookup; or None."""
         tree, entry = _find(self._name, family, None, self._access)
         if entry is None and "/" not in family:  # a pipeline's component, saved on its own, with the pipeline as base
             tree, entry = _find(self._name, f"{self._destination.name}/{family}", None, self._access)
@@ -150,7 +151,7 @@ class ChosenBase:
 
 
 def _path_to_record(base: str) -> str:
-    """Return the absolute path of a local base. A link such as "latest" is followed, since it may be turned later."""
+    """Return the absolute path of a local base. A link such as "latest" is followed, since it may change later."""
     chain = disk.link_chain(absolute_if_local(base))
     if not chain[0].is_dir():  # a cache's link leads to a blob, whose name no longer says what it is
         chain = [chain[0], *takewhile(lambda path: path.suffix == chain[0].suffix, chain[1:])]
@@ -172,16 +173,16 @@ def _locate(access: HubAccess, base: BaseReference, source: Source, moved: str |
         elif base.repo:  # never as a path, even if there is such a folder
             found = [_find_in_tree(repos.CachedRepo(base.repo, base.revision, access), base.weights)]
         else:
-            found = [_find_at_path(str(base.path), base.weights), *_after_a_move(str(source.path), base)]
+            found = [_find_at_path(str(base.path), base.weights), *_find_after_a_move(str(source.path), base)]
     except PtwmError as error:
-        advice = f"; {_HOW_TO_MOVE}" if repos.is_absence(error) else ""
+        advice = f"; {_HOW_TO_MOVE}" if repos.is_missing_on_hub(error) else ""
         raise PtwmError(f"it needs the base model {base} ({error}){advice}") from error
     if not any(entry for _, entry in found):
         raise PtwmError(f"it needs the base model {base}, which is not at {found[0][0].label}; {_HOW_TO_MOVE}")
     return [(tree, entry) for tree, entry in found if entry]
 
 
-def _after_a_move(file: str, base: BaseReference) -> Iterator[tuple[Tree, str | None]]:
+def _find_after_a_move(file: str, base: BaseReference) -> Iterator[tuple[Tree, str | None]]:
     """Yield where the base may be if a folder that held both it and `file` has moved.
 
     Those places are the last parts of its recorded path, taken from each folder above `file`.

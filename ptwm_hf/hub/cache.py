@@ -1,10 +1,12 @@
 """Compresses a repo in the Hugging Face cache, which the client then uses as before.
 
 A snapshot's file is a link to `blobs/HASH`, and the client takes any link that leads somewhere for a finished download.
-The compressed form is a twin, `blobs/HASH.ptwm-METHOD`, and the link is turned to it: a hash never names other bytes.
+In this module *blob* is the Hub's word for such a file, and not one tensor's bytes. Its compressed *twin* is
+`blobs/HASH.ptwm-METHOD`, and the link is repointed to that, so a hash never names other bytes. A blob and its twins are
+the *forms* of one file.
 
 Each shard is compressed on its own, under the index as it was. So one twin serves every revision, and a snapshot loads
-whichever of its links are turned. The config gets its guard before any weight is compressed, and loses it last.
+whichever of its links are repointed. The config gets its guard before any weight is compressed, and loses it last.
 
 The original is removed under the client's lock, once no revision or repo uses it. Repos that share a file share its
 twin by hard links. In a cache without links, the snapshot's files are converted as in any folder, and
@@ -44,7 +46,7 @@ def forms_of(blob: Path) -> list[Path]:
 
 
 class Caches:
-    """What one run knows of the repos that it converts."""
+    """The blobs of the caches that one run converts, listed once, and the way to lock one of their repos."""
 
     def __init__(self, repos: Iterable[Path], dependents: Dependents, opener: Opener) -> None:
         self.dependents, self.opener = dependents, opener
@@ -83,7 +85,7 @@ class Repo:
         self._may_remove, self._notes = may_remove, notes
         self._batch_bytes = _BATCH_BYTES_PER_LINK * (len(self._linked_blobs()) - _FEW_LINKS)
         self._compared: set[frozenset[str]] = set()  # pairs of blobs that stand for the same file
-        self._replaced: list[Path] = []  # blobs that links were turned away from
+        self._replaced: list[Path] = []  # blobs that links no longer lead to
         self._replaced_bytes = 0
 
     def convert(
@@ -101,18 +103,18 @@ class Repo:
             old[config] = self._blob_of(config)
         safeguard = Safeguard(self._caches.opener, self._caches.dependents, originals=sets)
         safeguard.check(old)
-        new = {link: self._other_weights(old[link], shard, recipe, advance) for link, shard in to_convert.items()}
+        new = {link: self._converted_weights(old[link], shard, recipe, advance) for link, shard in to_convert.items()}
         if config_text is not None:
-            new_config = {config: self._other_config(old[config], config_text)}
+            new_config = {config: self._converted_config(old[config], config_text)}
             new = (new_config | new) if recipe else (new | new_config)  # the guard comes first, and goes last
         safeguard.require_unchanged()
-        self._turn_links(new)
+        self._repoint_links(new)
         self._replaced += old.values()
         self._replaced_bytes += disk.bytes_on_disk(old.values())
         return bool(new)
 
     def remove_replaced_blobs(self) -> None:
-        """Remove the blobs that links were turned away from, so that the next model has their room."""
+        """Remove the blobs that links no longer lead to, so that the next model has their room."""
         if self._replaced_bytes >= self._batch_bytes:
             self._remove_unused(self._replaced, set(self._linked_blobs()))
             self._replaced, self._replaced_bytes = [], 0
@@ -123,24 +125,28 @@ class Repo:
         self._remove_unused([form for name in sorted(used) for form in forms_of(self._blobs / name)], used)
 
     def _blob_of(self, link: Path) -> Path:
+        """Return the blob that a snapshot's link leads to, or raise if it leads elsewhere."""
         steps = disk.link_chain(link)
         if len(steps) < 2 or not disk.is_same(steps[1].parent, self._blobs):
             raise PtwmError(f"{link}: it is not a link to one of the repo's blobs")
         return self._blobs / steps[1].name
 
-    def _other_weights(self, old: Path, shard: Shard, recipe: Recipe | None, advance: Advance) -> Path:
+    def _converted_weights(self, old: Path, shard: Shard, recipe: Recipe | None, advance: Advance) -> Path:
+        """Return the form of the weight file `old` that `recipe` asks for, writing it if need be."""
+
         def write(draft: Path) -> None:
             conversion.convert_shard(shard, None, draft, Target(recipe, is_in_place=True), advance)
 
-        return self._other_form(old, _path_of_form(old, recipe.method if recipe else None), write)
+        return self._make_form(old, _path_of_form(old, recipe.method if recipe else None), write)
 
-    def _other_config(self, old: Path, text: bytes) -> Path:
+    def _converted_config(self, old: Path, text: bytes) -> Path:
+        """Return the form of the config `old` that has this `text`, writing it if need be."""
         new = _path_of_form(old, _GUARDED if guard.remove(text) != text else None)
         if new == old:
             raise PtwmError(f"{old}: this config was edited since it got its guard; download the model again")
-        return self._other_form(old, new, lambda draft: draft.write_bytes(text))
+        return self._make_form(old, new, lambda draft: draft.write_bytes(text))
 
-    def _other_form(self, old: Path, new: Path, write: Callable[[Path], object]) -> Path:
+    def _make_form(self, old: Path, new: Path, write: Callable[[Path], object]) -> Path:
         """Make `new` a blob that stands for the same file as `old`. One that is there already is used again."""
         is_config = _path_of_form(old, _GUARDED) in (old, new)
         if not self._reuse(old, new, is_config):
@@ -176,26 +182,27 @@ class Repo:
             raise PtwmError(f"{blob}: another model uses it, and it differs from this one's file of the same hash")
 
     def _require_same(self, old: Path, new: Path, is_config: bool) -> None:
+        """Raise unless the two blobs hold the same file, apart from compression and the guard."""
         if not is_config:
             require_same_file(*(self._caches.opener.shard(FileSource(path)) for path in (old, new)))
         elif guard.remove(old.read_bytes()) != guard.remove(new.read_bytes()):
             raise PtwmError(f"{old}: it differs from {new.name}")
 
-    def _turn_links(self, blobs: dict[Path, Path]) -> None:
+    def _repoint_links(self, blobs: dict[Path, Path]) -> None:
         """Point each link at its blob, in order, and all or none."""
-        turned: list[tuple[Path, str]] = []
+        repointed: list[tuple[Path, str]] = []
         disk.flush(self._blobs)
         try:
             for link, blob in blobs.items():
                 before = os.readlink(link)
-                self._point(link, os.path.join(os.path.dirname(before), blob.name))
-                turned.append((link, before))
+                self._replace_link(link, os.path.join(os.path.dirname(before), blob.name))
+                repointed.append((link, before))
         except OSError:
-            for link, before in reversed(turned):
-                self._point(link, before)
+            for link, before in reversed(repointed):
+                self._replace_link(link, before)
             raise
 
-    def _point(self, link: Path, target: str) -> None:
+    def _replace_link(self, link: Path, target: str) -> None:
         """Replace a link. The draft lies among the blobs, since `hf cache` rejects a snapshot with a stray link."""
         draft = self._blobs / f"{STAGING_PREFIX}{secrets.token_hex(8)}.tmp"
         draft.symlink_to(target)
@@ -206,13 +213,14 @@ class Repo:
         disk.flush(link.parent)
 
     def _remove_unused(self, blobs: Iterable[Path], used: set[str]) -> None:
+        """Remove each of `blobs` that no link uses, and whose replacement has been verified."""
         for blob in dict.fromkeys(blobs):
             if blob.name in used or not os.path.exists(blob) or self._is_needed_elsewhere(blob):
                 continue
             if not self._may_remove:
                 self._notes.append(f"{blob} stays, since other caches may use its folder; remove it if none does")
                 continue
-            if not self._has_stand_in(blob, used):
+            if not self._has_verified_replacement(blob, used):
                 self._notes.append(f"{blob} stays, since the file that stands in for it is damaged or differs")
                 continue
             lock = self.path.parent / ".locks" / self.path.name / f"{_path_of_form(blob, None).name}.lock"
@@ -221,7 +229,7 @@ class Repo:
                 if os.path.getsize(blob) < self._batch_bytes or blob.name not in self._linked_blobs():
                     self._remove(blob)
 
-    def _has_stand_in(self, blob: Path, used: set[str]) -> bool:
+    def _has_verified_replacement(self, blob: Path, used: set[str]) -> bool:
         """Tell whether a form of `blob` that is in use has been read back, and stands for the same file."""
         for other in (form for form in forms_of(blob) if form.name in used):
             with skipping_unreadable():
@@ -231,7 +239,7 @@ class Repo:
         return False
 
     def _is_needed_elsewhere(self, blob: Path) -> bool:
-        """Tell whether any surveyed file needs `blob` now. Any run may have turned its links since the survey."""
+        """Tell whether any surveyed file needs `blob` now. Another run may have changed its links since."""
         dependents, own = self._caches.dependents, disk.dir_entry(blob)
         for form in (blob, *forms_of(blob)):
             for use in reversed(dependents.of(form)):  # repos are converted in order, so the last is the likeliest
@@ -246,6 +254,7 @@ class Repo:
         return [os.path.basename(os.readlink(path)) for path in paths if os.path.islink(path)]
 
     def _remove(self, blob: Path) -> None:
+        """Delete a blob, or have the client delete it if it lies in the store that all repos share."""
         if not blob.is_symlink():
             FileSource.let_go(blob)
             blob.unlink(missing_ok=True)
@@ -255,6 +264,7 @@ class Repo:
 
 
 def _path_of_form(blob: Path, form: str | None) -> Path:
+    """Return the path of a blob's twin of that `form`, or with None, of its original."""
     original = blob.name.partition(names.TWIN)[0]
     return blob.with_name(f"{original}{names.TWIN}{form}" if form else original)
 

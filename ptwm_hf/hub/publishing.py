@@ -133,6 +133,7 @@ class Push:
         return Path(self._api.hf_hub_download(self.repo, name, revision=commit, token=self.token)).read_bytes()
 
     def _create_branch(self) -> None:
+        """Create the branch that is pushed to, unless it is the main one or a pull request's."""
         if self._revision is None or self._revision.startswith("refs/pr"):
             return
         try:
@@ -202,6 +203,7 @@ def updated_card(text: str, repo: str, shards: Mapping[str, Shard], tags: Sequen
 
 
 def _card_section(repo: str, shards: Mapping[str, Shard], auto_class: str | None) -> str:
+    """Write our section of the model card."""
     files, manifests = shards.values(), [shard.manifest for shard in shards.values() if shard.manifest]
     plain, stored = sum(shard.plain_size for shard in files), sum(shard.source.size for shard in files)
     parameters = sum(math.prod(spec.file_shape) for shard in files for spec in shard.specs.values())

@@ -49,6 +49,7 @@ class HubUnreachableError(PtwmError):
 
 
 def is_repo_id(name: str) -> bool:
+    """Tell whether `name` could be a Hub id. A bare name of a weight file is not taken for one."""
     try:
         validate_repo_id(name)
     except HFValidationError:
@@ -80,7 +81,7 @@ def errors_of(repo: str, failure: str = "not a local path, and the Hub request f
         raise PtwmError(f"{repo}: {failure} ({_detail(error)})") from error
 
 
-def is_absence(error: PtwmError) -> bool:
+def is_missing_on_hub(error: PtwmError) -> bool:
     """Tell whether the Hub has answered that there is no such repo or commit."""
     cause = error.__cause__
     return isinstance(cause, RepositoryNotFoundError | RevisionNotFoundError) and not isinstance(cause, GatedRepoError)
@@ -104,8 +105,8 @@ def download(repo: str, revision: str | None, weights_only: bool = False) -> tup
                 if isinstance(error, HfHubHTTPError) and error.response.status_code < 500:  # it has answered
                     raise error from None
                 raise missing from error
-            return folder, _needed(folder.names(), weights_only)
-        files = _needed([file.rfilename for file in info.siblings or []], weights_only)
+            return folder, _needed_files(folder.names(), weights_only)
+        files = _needed_files([file.rfilename for file in info.siblings or []], weights_only)
         if not any(map(names.is_weights, files)):
             raise PtwmError(f"{repo}: it has no weights; expected *.safetensors or pytorch_model.bin")
         # By the revision's name, which the cache then knows offline.
@@ -115,7 +116,8 @@ def download(repo: str, revision: str | None, weights_only: bool = False) -> tup
         return folder, files
 
 
-def _needed(files: list[str], weights_only: bool) -> list[str]:
+def _needed_files(files: list[str], weights_only: bool) -> list[str]:
+    """Choose the files to download: one format of each model's weights, and no other runtime's."""
     chosen = names.chosen_entries(files)
 
     def is_needed(name: str) -> bool:
@@ -175,7 +177,7 @@ class RemoteRepo(Tree):
         if constants.HF_HUB_OFFLINE:
             return None
         remote = cls(repo, revision)
-        weights = filter(names.is_weights, _needed(remote.names(), weights_only=True))
+        weights = filter(names.is_weights, _needed_files(remote.names(), weights_only=True))
         return remote if all(map(names.is_safetensors, weights)) else None
 
     def names(self) -> list[str]:
@@ -188,6 +190,8 @@ class RemoteRepo(Tree):
 
 
 class _RemoteFile(Source):
+    """A file on the Hub that is read by range requests."""
+
     def __init__(
         self, repo: str, name: str, commit: str | None, size: int | None, token: bool | str | None = None
     ) -> None:
@@ -220,7 +224,7 @@ class _RemoteFile(Source):
 
 def _receive(pieces: Iterator[bytes], skipped: int, out: np.ndarray) -> None:
     """Fill `out` from an answer, less its first `skipped` bytes. A mirror may ignore the range, and send it all."""
-    at = -skipped
+    at = -skipped  # where in `out` the next piece begins
     for piece in pieces:
         wanted = piece[max(-at, 0) : len(out) - at]
         out[max(at, 0) :][: len(wanted)] = np.frombuffer(wanted, np.uint8)

@@ -56,6 +56,8 @@ def start(original: Callable[[BaseProcess], None], process: BaseProcess) -> None
 
 
 class _InitializeOnUnpickling:
+    """An object whose unpickling runs the initializers."""
+
     def __reduce__(self) -> tuple[Callable[[list[bytes]], None], tuple[list[bytes]]]:
         pickles = []
         for initializer in INITIALIZERS:
@@ -68,6 +70,7 @@ class _InitializeOnUnpickling:
 
 
 def _initialize(pickles: list[bytes]) -> None:
+    """Run the pickled initializers, in the child."""
     for function, runner in map(pickle.loads, pickles):  # from our own parent, like the rest of the Process
         if runner:
             runner(function)

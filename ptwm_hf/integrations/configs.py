@@ -97,13 +97,14 @@ def read_diffusers_config(
 
 
 def interrupted_save(folder: Path) -> CorruptCheckpointError:
+    """Return the error for a half-saved folder that cannot be recovered."""
     return CorruptCheckpointError(f"{folder}: its save was interrupted and cannot be completed; save it again")
 
 
 # Writing
 
 
-def write(
+def write_config(
     original: Callable[..., None],
     config: PreTrainedConfig | ConfigMixin,
     json_file_path: str | os.PathLike[str],
@@ -126,6 +127,7 @@ def write(
 
 
 def _needs_guard(config: Path) -> bool:
+    """Tell whether this path is a config.json that lies beside compressed weights."""
     if config.name != names.CONFIG:
         return False
     compressed = [file.name for file in config.parent.glob(f"*{names.SUFFIX}") if is_marked(file)]
@@ -136,6 +138,7 @@ def _needs_guard(config: Path) -> bool:
 
 
 def has_guard(config: bytes | None) -> bool:
+    """Tell whether the text of a config holds the guard."""
     from ptwm_hf.checkpoint import guard
 
     return config is not None and guard.OPENING.encode() in config
@@ -144,7 +147,7 @@ def has_guard(config: bytes | None) -> bool:
 # Pushing
 
 
-def upload(
+def upload_config(
     original: Callable[..., object],
     config: PreTrainedConfig,
     working_dir: str | os.PathLike[str],
@@ -153,7 +156,7 @@ def upload(
     *args: Any,
     **kwargs: Any,
 ) -> object:
-    """Push a config of transformers, with the guard exactly if the repo's own has it, since the repo's weights stay."""
+    """Push a config of transformers. It gets the guard only if the repo's config has it: the weights there stay."""
     from ptwm_hf.checkpoint import guard
 
     local = pushed = Path(working_dir, names.CONFIG).read_bytes()

@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from ptwm_hf import progress
-from ptwm_hf.api import files, is_compressed
+from ptwm_hf.api import files, is_kept
 from ptwm_hf.api.files import SafeFile, SafeSlice
 from ptwm_hf.checkpoint import guard, names, origins
 from ptwm_hf.checkpoint.staging import Watch
@@ -30,7 +30,7 @@ from ptwm_hf.container.writer import is_partly_calibrated, recipe_after
 from ptwm_hf.errors import CorruptCheckpointError
 from ptwm_hf.hub import bases
 from ptwm_hf.integrations import offload, patches
-from ptwm_hf.integrations.state import LOAD, Load, setting
+from ptwm_hf.integrations.state import LOAD, Load, temporarily_set
 from ptwm_hf.save_settings import SaveSettings, family_of, recipe_of
 
 if TYPE_CHECKING:
@@ -62,9 +62,9 @@ def as_config(value: object) -> PtwmConfig | None:
 
 @contextlib.contextmanager
 def running(load: Load, library: str) -> Iterator[None]:
-    """Make `load` the running load for the time of the block, and then let go of its files."""
+    """Make `load` the running load for the time of the block, and then close its files."""
     try:
-        with setting(LOAD, load):
+        with temporarily_set(LOAD, load):
             yield
     except Exception as error:
         if guard.OPENING in str(error):  # the library has met the guard, so one of our patches does not fit
@@ -120,7 +120,7 @@ class LoadFile(SafeFile):
 
 
 class LoadSlice(SafeSlice):
-    """A tensor of such a file. It holds its load, because a loader reads on threads that do not see `LOAD`."""
+    """An unread tensor of a `LoadFile`. It holds its load, because a loader's threads do not see `LOAD`."""
 
     def __init__(self, stored: StoredTensor, file: LoadFile) -> None:
         super().__init__(stored, file)
@@ -181,14 +181,14 @@ def slices_for_bytes(load: Load, data: bytes) -> dict[str, LoadSlice] | None:
 
 
 def finish(model: torch.nn.Module, load: Load) -> None:
-    """Note on a loaded model how it saves: as the caller asked, or else as its checkpoint was saved.
+    """Record on a loaded model how it saves: as the caller asked, or else as its checkpoint was saved.
 
     Also round it, if the caller's config asks for that.
     """
     config = None if load.is_config_from_run else load.config
     shards, access = list(load.shards.values()), bases.HubAccess.of(load.arguments)
     base = bases.absolute_if_local(config.base_model) if config and config.base_model else None
-    offload.bind(model, bases.opener_factory(base, access))
+    offload.set_opener(model, bases.opener_factory(base, access))
     compressed = [shard for shard in shards if shard.format != "safetensors"]
     if not config and not compressed:
         return
@@ -207,16 +207,16 @@ def finish(model: torch.nn.Module, load: Load) -> None:
         from ptwm_hf.quantize.model import round_as_loaded
 
         round_as_loaded(model, config, recipe, stored)
-    if stored and stored.lossy and not any(map(is_compressed, model.parameters())):
+    if stored and stored.lossy and not any(map(is_kept, model.parameters())):
         progress.advise_once(_HOW_TO_KEEP)
     if recipe.steps:
-        heap.trim()  # finding them has read each blob again
+        heap.trim()  # collecting the scales has read each blob again
 
 
 def memory_footprint(original: Callable[..., int], model: torch.nn.Module, *args: Any, **kwargs: Any) -> int:
     """Count kept weights at their compressed size."""
     size = original(model, *args, **kwargs)
-    kept = list(filter(is_compressed, model.parameters()))
+    kept = list(filter(is_kept, model.parameters()))
     if not kept:
         return size
     from ptwm_hf import nn

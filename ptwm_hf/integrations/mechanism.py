@@ -99,6 +99,7 @@ class Patch:
         return None if fits else f"{self._label()} takes other arguments than ptwm_hf knows"
 
     def _label(self) -> str:
+        """Name the patched function and its library's version, for an error."""
         library = self.module.partition(".")[0]
         version = getattr(sys.modules.get(library), "__version__", "?")
         return f"{self.module}.{self.name} ({library} {version})"
@@ -107,6 +108,7 @@ class Patch:
         return self._is_enabled or (self.stays_while is not None and self.stays_while())
 
     def _update(self) -> None:
+        """Apply or undo the patch, so that the library's present attribute matches what is wanted."""
         if self._imported is None:
             return
         class_name, _, attribute = self.name.rpartition(".")
@@ -124,6 +126,7 @@ class Patch:
             self._apply(owner, attribute, original, current)
 
     def _apply(self, owner: object, attribute: str, original: Any, current: object) -> None:
+        """Put our wrapper in the place of `original`. `current` is what stands there now."""
         wrapper = self._wrapper_of(original, owner)
         setattr(owner, attribute, wrapper)
         if not self.everywhere:
@@ -137,6 +140,7 @@ class Patch:
             _replace_outside_modules(original, wrapper)
 
     def _revert(self, owner: object, attribute: str, original: object, current: object) -> None:
+        """Put `original` back, if `current` is our wrapper."""
         if current is not original:
             setattr(owner, attribute, original)
             if isinstance(owner, type) and any(vars(base).get(attribute) is original for base in owner.__mro__[1:]):
@@ -284,6 +288,7 @@ def _replace_outside_modules(old: object, new: Any) -> None:
 
 
 def _replace_values(namespace: dict[str, object], by_id: dict[int, object]) -> None:
+    """Replace the values of a namespace whose `id` is in `by_id`."""
     if isinstance(namespace.get("__loader__"), ExtensionFileLoader):  # the native module that defines the original
         return
     if by_id.keys().isdisjoint(map(id, list(namespace.values()))):  # as in nearly all modules, and this test is quick

@@ -55,7 +55,7 @@ def entries_in(model: torch.nn.Module, folder: Path) -> list[Entry]:
     return [entry for entry in entries(model) if disk.is_same(Path(entry[FILE]).parent, folder)]
 
 
-def bind(model: torch.nn.Module, opener: Callable[[], Opener]) -> None:
+def set_opener(model: torch.nn.Module, opener: Callable[[], Opener]) -> None:
     """Have the model open the files of its offloaded weights with `opener()`."""
     for entry in entries(model):
         entry[FILE] = BoundPath.of(entry[FILE], opener)

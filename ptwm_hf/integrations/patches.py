@@ -16,7 +16,7 @@ from ptwm_hf.integrations import children
 from ptwm_hf.integrations.mechanism import Patch, import_problem, unavailable
 from ptwm_hf.integrations.state import COMPRESS
 
-# What a patch can be needed for, in the words of the error. Without any other patch, nothing is refused.
+# The features that a patch can be needed for, as errors name them. A patch that has none is optional.
 LOADING = "loading compressed checkpoints"
 PTWM_FILES = "loading .ptwm files"
 KEEPING = "keep_compressed"
@@ -26,14 +26,15 @@ CALLBACK = "PtwmCallback"
 
 
 def _asks_to_compress(model: object, /, *args: object, **kwargs: object) -> bool:
+    """Tell from the arguments of a save or push whether it would write compressed files."""
     from ptwm_hf.save_settings import saves_compressed
 
     return bool(kwargs.get("compress", COMPRESS.get() or saves_compressed(model)))
 
 
 # A method that gains `compress=` must never swallow that argument and write plain files.
-_save = partial(Patch, needed_for=SAVING, uses=("save_directory", "push_to_hub"), is_needed_by=_asks_to_compress)
-_push = partial(Patch, uses=("repo_id",), is_needed_by=_asks_to_compress)
+_save_patch = partial(Patch, needed_for=SAVING, uses=("save_directory", "push_to_hub"), is_needed_by=_asks_to_compress)
+_push_patch = partial(Patch, uses=("repo_id",), is_needed_by=_asks_to_compress)
 
 _SAFETENSORS = [
     Patch("safetensors", "safe_open", "safetensors:safe_open", LOADING, everywhere=True),
@@ -46,13 +47,13 @@ _SAFETENSORS = [
 _CONFIG = "transformers.configuration_utils"
 _MODELING = "transformers.modeling_utils"
 _TRAINER = "transformers.trainer"
-_for_trainer = partial(Patch, after=_TRAINER)
+_trainer_patch = partial(Patch, after=_TRAINER)
 _UPLOAD_OPTIONS = ("folder_path", "ignore_patterns", "delete_patterns")
 
 _TRANSFORMERS = [
     Patch("transformers.models.auto.configuration_auto", "AutoConfig.from_pretrained", "configs:read_auto_config"),
-    Patch(_CONFIG, "PreTrainedConfig.to_json_file", "configs:write"),
-    Patch(_CONFIG, "PreTrainedConfig._upload_modified_files", "configs:upload", uses=("files_timestamps",)),
+    Patch(_CONFIG, "PreTrainedConfig.to_json_file", "configs:write_config"),
+    Patch(_CONFIG, "PreTrainedConfig._upload_modified_files", "configs:upload_config", uses=("files_timestamps",)),
     # Loading
     Patch(_MODELING, "PreTrainedModel.from_pretrained", "transformers.loading:from_pretrained", LOADING),
     Patch(_MODELING, "get_hf_quantizer", "transformers.loading:get_hf_quantizer", LOADING),
@@ -64,11 +65,16 @@ _TRANSFORMERS = [
         uses=("pretrained_model_name_or_path",),
     ),
     Patch(_MODELING, "load_state_dict", "transformers.loading:load_state_dict", PTWM_FILES),
-    Patch("transformers.core_model_loading", "spawn_materialize", "transformers.loading:schedule", after=_MODELING),
+    Patch(
+        "transformers.core_model_loading",
+        "spawn_materialize",
+        "transformers.loading:spawn_materialize",
+        after=_MODELING,
+    ),
     Patch(_MODELING, "PreTrainedModel.get_memory_footprint", "loading:memory_footprint"),
     # Saving
-    _save(_MODELING, "PreTrainedModel.save_pretrained", "transformers.saving:save_pretrained"),
-    _push(_MODELING, "PreTrainedModel.push_to_hub", "transformers.saving:push_to_hub"),
+    _save_patch(_MODELING, "PreTrainedModel.save_pretrained", "transformers.saving:save_pretrained"),
+    _push_patch(_MODELING, "PreTrainedModel.push_to_hub", "transformers.saving:push_to_hub"),
     Patch(
         _MODELING,
         "PreTrainedModel._upload_modified_files",
@@ -87,8 +93,10 @@ _TRANSFORMERS = [
     # Trainer's checkpoints
     Patch(_TRAINER, "Trainer._load_from_checkpoint", "transformers.trainer:resume"),
     Patch(_TRAINER, "Trainer._load_best_model", "transformers.trainer:load_best_model"),
-    _for_trainer("transformers.trainer_utils", "sort_checkpoints", "transformers.trainer:sort", everywhere=True),
-    _for_trainer(
+    _trainer_patch(
+        "transformers.trainer_utils", "sort_checkpoints", "transformers.trainer:sort_checkpoints", everywhere=True
+    ),
+    _trainer_patch(
         "transformers.trainer_pt_utils",
         "remove_dummy_checkpoint",
         "transformers.trainer:remove_weights",
@@ -99,10 +107,12 @@ _TRANSFORMERS = [
     Patch(_TRAINER, "Trainer._push_from_checkpoint", "transformers.trainer:push_checkpoint"),
     Patch(_TRAINER, "Trainer.push_to_hub", "transformers.trainer:push_to_hub"),
     Patch(_TRAINER, "Trainer._finish_current_push", "transformers.trainer:before_last_upload"),
-    _for_trainer("huggingface_hub.hf_api", "HfApi.upload_folder", "transformers.trainer:upload", uses=_UPLOAD_OPTIONS),
+    _trainer_patch(
+        "huggingface_hub.hf_api", "HfApi.upload_folder", "transformers.trainer:upload_folder", uses=_UPLOAD_OPTIONS
+    ),
     # What early releases of transformers 5 have in place of `sort_checkpoints` and `HfApi.upload_folder`
-    Patch(_TRAINER, "Trainer._sorted_checkpoints", "transformers.trainer:sort"),
-    Patch(_TRAINER, "upload_folder", "transformers.trainer:upload", uses=_UPLOAD_OPTIONS),
+    Patch(_TRAINER, "Trainer._sorted_checkpoints", "transformers.trainer:sort_checkpoints"),
+    Patch(_TRAINER, "upload_folder", "transformers.trainer:upload_folder", uses=_UPLOAD_OPTIONS),
 ]
 
 _CONFIG_MIXIN = "diffusers.configuration_utils"
@@ -113,7 +123,7 @@ _GROUPS = "diffusers.hooks.group_offloading"
 
 _DIFFUSERS = [
     Patch(_CONFIG_MIXIN, "ConfigMixin._dict_from_json_file", "configs:read_diffusers_config", LOADING),
-    Patch(_CONFIG_MIXIN, "ConfigMixin.to_json_file", "configs:write"),
+    Patch(_CONFIG_MIXIN, "ConfigMixin.to_json_file", "configs:write_config"),
     # Loading
     Patch(_MODELS, "ModelMixin.from_pretrained", "diffusers.loading:from_pretrained", LOADING),
     Patch(_MODELS, "_get_checkpoint_shard_files", "diffusers.loading:find_shards", LOADING),
@@ -132,16 +142,18 @@ _DIFFUSERS = [
     ),
     Patch(_MODELS, "ModelMixin.get_memory_footprint", "loading:memory_footprint"),
     # Saving
-    _save(_MODELS, "ModelMixin.save_pretrained", "diffusers.saving:save_pretrained"),
-    _push(_MODELS, "ModelMixin.push_to_hub", "diffusers.saving:push_to_hub"),
+    _save_patch(_MODELS, "ModelMixin.save_pretrained", "diffusers.saving:save_pretrained"),
+    _push_patch(_MODELS, "ModelMixin.push_to_hub", "diffusers.saving:push_to_hub"),
     Patch("diffusers.utils.hub_utils", "PushToHubMixin._upload_folder", "diffusers.saving:upload_plain", after=_MODELS),
     # Pipelines
     Patch(_PIPELINES, "DiffusionPipeline.from_pretrained", "diffusers.pipelines:from_pretrained", PIPELINES),
     Patch(
         "diffusers.loaders.single_file", "FromSingleFileMixin.from_single_file", "diffusers.pipelines:from_single_file"
     ),
-    _save(_PIPELINES, "DiffusionPipeline.save_pretrained", "diffusers.pipelines:save_pretrained", needed_for=None),
-    _push(_PIPELINES, "DiffusionPipeline.push_to_hub", "diffusers.pipelines:push_to_hub"),
+    _save_patch(
+        _PIPELINES, "DiffusionPipeline.save_pretrained", "diffusers.pipelines:save_pretrained", needed_for=None
+    ),
+    _push_patch(_PIPELINES, "DiffusionPipeline.push_to_hub", "diffusers.pipelines:push_to_hub"),
     Patch(_MODULAR, "ModularPipeline.load_components", "diffusers.pipelines:load_components"),
     Patch(
         _MODULAR, "ModularPipeline.save_pretrained", "diffusers.pipelines:save_modular", is_needed_by=_asks_to_compress
@@ -244,6 +256,7 @@ def _all_patches() -> list[Patch]:
 
 
 def _switch(is_installed: bool) -> None:
+    """Apply or undo every patch."""
     global _is_installed
     _is_installed = is_installed
     for patch in _all_patches():
@@ -251,10 +264,12 @@ def _switch(is_installed: bool) -> None:
 
 
 def _wait_for_module(patch: Patch, _: ModuleType) -> None:
+    """Have the patch applied once its own module is imported. Its `after` module has just been."""
     register_post_import_hook(partial(_attach, patch), patch.module)
 
 
 def _attach(patch: Patch, module: ModuleType) -> None:
+    """Patch a module that has just been imported, and look again for names that were missing."""
     patch.attach(module)
     for other in _all_patches():
         other.retry_if_missing()

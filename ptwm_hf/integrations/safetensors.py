@@ -9,7 +9,7 @@ import os
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
-from ptwm_hf.api import is_compressed
+from ptwm_hf.api import is_kept
 from ptwm_hf.container import marks
 from ptwm_hf.integrations.state import LOAD, SHARD_WRITER
 
@@ -56,7 +56,7 @@ def load(original: Callable[..., Tensors], data: bytes, *args: Any, **kwargs: An
 
 
 def save(original: Callable[..., bytes], tensors: Tensors, *args: Any, **kwargs: Any) -> bytes:
-    """Decode kept weights, whose memory safetensors cannot read."""
+    """Serialise tensors, after decoding the kept ones, whose memory safetensors cannot read."""
     return original(_decoded(tensors), *args, **kwargs)
 
 
@@ -75,6 +75,7 @@ def save_file(
 
 
 def _open_if_compressed(data: object) -> SafeFile | None:
+    """Open the bytes of a compressed file. For anything else, return None."""
     if not isinstance(data, bytes) or not marks.has_mark(data):
         return None
     from ptwm_hf.integrations import loading
@@ -94,6 +95,7 @@ def _raw_tensors(file: SafeFile) -> RawTensors:
 
 
 def _decoded(tensors: Tensors) -> Tensors:
-    if not isinstance(tensors, dict) or not any(map(is_compressed, tensors.values())):
+    """Return `tensors` with each kept one decoded."""
+    if not isinstance(tensors, dict) or not any(map(is_kept, tensors.values())):
         return tensors
-    return {name: tensor.decoded() if is_compressed(tensor) else tensor for name, tensor in tensors.items()}
+    return {name: tensor.decoded() if is_kept(tensor) else tensor for name, tensor in tensors.items()}

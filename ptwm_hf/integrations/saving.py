@@ -18,7 +18,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from ptwm_hf.api import files, is_compressed
+from ptwm_hf.api import files, is_kept
 from ptwm_hf.checkpoint import conversion, discovery, disk, names, rotation, staging
 from ptwm_hf.checkpoint.safeguard import SHALLOW_DEPTH, Dependents, Safeguard, UseKind
 from ptwm_hf.checkpoint.tree import Folder
@@ -27,7 +27,7 @@ from ptwm_hf.container.writer import Compression, write_compressed, write_plain_
 from ptwm_hf.errors import PtwmError, printable
 from ptwm_hf.hub import bases
 from ptwm_hf.integrations import offload
-from ptwm_hf.integrations.state import COMPRESS, SHARD_WRITER, WILL_BE_PUSHED, setting
+from ptwm_hf.integrations.state import COMPRESS, SHARD_WRITER, WILL_BE_PUSHED, temporarily_set
 from ptwm_hf.save_settings import SaveSettings, family_of, saves_compressed
 
 if TYPE_CHECKING:
@@ -56,17 +56,16 @@ class ModelSave:
         self.family = family_of(stem, self.arguments.get("variant"))
         self.compress = COMPRESS.get() if compress is None else compress
         self.settings = SaveSettings.of(model, self.compress, self.arguments.get("token", kwargs.get("token")))
-        # Whether the caller or the model has a say in compression. That is the same on every rank.
-        self.has_settings = self.compress is not None or saves_compressed(model)
+        self.has_settings = has_settings([model], self.compress)  # the same on every rank
 
     def can_be_left_to_library(self) -> bool:
-        """Tell whether the stock save does all that is needed, and harms nothing."""
+        """Tell whether the library's own save does all that is needed, and harms nothing."""
         if self.has_settings or offload.entries_in(self._model, self.destination):
             return False
         return not needs_staging(self.destination)
 
     def write(self, parameters: int) -> list[str]:
-        """Save the model, which has so many `parameters`, to its destination. Returns the files' names."""
+        """Save the model to its destination, and return the files' names. `parameters` is its number of weights."""
         destination, settings = self.destination, self.settings
         base = _choose_base(settings, destination, self.family)
         safeguard = safeguard_of(settings, destination, base)
@@ -107,11 +106,11 @@ class ModelSave:
                 listed_in = None if path.name == single_file else index_name
                 how = Compression(recipe, engine, base(self.family) if base else None, listed_in, parameters)
                 checksums[path.name] = write_compressed(path, files.items_of(tensors), metadata, how, lambda size: None)
-            elif any(map(is_compressed, tensors.values())):
+            elif any(map(is_kept, tensors.values())):
                 write_plain_items(path, files.items_of(tensors), metadata)  # which decodes one weight at a time
             return path.exists()
 
-        with setting(SHARD_WRITER, write_shard):
+        with temporarily_set(SHARD_WRITER, write_shard):
             self._run_library(area)
         if recipe and not checksums and any(map(names.is_weights, os.listdir(area))):
             raise PtwmError("the library did not write its shards through safetensors; upgrade ptwm-hf")
@@ -121,10 +120,16 @@ class ModelSave:
         return bool(checksums)
 
 
+def has_settings(models: Iterable[torch.nn.Module], compress: Compress) -> bool:
+    """Tell whether the caller, or one of the models, says how to save. Otherwise the save is plain, as without us."""
+    return compress is not None or any(map(saves_compressed, models))
+
+
 def needs_staging(destination: Path) -> bool:
     """Tell whether even a plain save into `destination` has to go through us.
 
-    It has to if compressed weights there could win over it or mix with it, or if a model nearby has them as its base.
+    It has to if compressed weights there could be loaded in its place or with it, or if the weights there are the base
+    of a model nearby.
     """
     if conversion.compressed_files(destination) or staging.is_pending(destination):
         return True

@@ -45,7 +45,7 @@ class Load:
     name: str | os.PathLike[str] | None  # of the checkpoint
     arguments: dict[str, Any]  # the call's keyword arguments
     config: PtwmConfig | None = None
-    is_config_from_run: bool = False  # `ptwm-hf run` gave the config, so it has no say in how the model saves
+    is_config_from_run: bool = False  # `ptwm-hf run` gave the config, which then affects only memory
     is_quantized: bool = False  # the checkpoint's config.json names a quantization of its own
     is_guarded: bool = False  # the checkpoint's config.json says that it is compressed
     shards: dict[str, Shard] = field(default_factory=dict)  # opened and checked, by absolute path
@@ -91,7 +91,7 @@ def run_environment(base: Mapping[str, str], keep_compressed: bool, fused: bool)
 
 
 @contextlib.contextmanager
-def setting(variable: ContextVar[T], value: T) -> Iterator[None]:
+def temporarily_set(variable: ContextVar[T], value: T) -> Iterator[None]:
     """Give a context variable a value for the time of the block."""
     token = variable.set(value)
     try:

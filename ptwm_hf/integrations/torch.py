@@ -1,4 +1,4 @@
-"""Lets `torch.load` read kept weights, and keeps them from TorchScript. Neither imports the tensor before it is met."""
+"""Lets `torch.load` read kept weights, and refuses them in TorchScript. It imports `tensor` only when it meets one."""
 
 import functools
 import pkgutil
@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from ptwm_hf.api import is_compressed
+from ptwm_hf.api import is_kept
 
 # The functions that our pickles name. Each checks what it is given, so it is safe with weights_only=True.
 _REBUILDERS = (
@@ -31,7 +31,7 @@ def create_script_module(
     """Refuse to script a module with kept weights: `torch.jit.save` copies their memory, and would write zeros."""
     for module in nn_module.modules():
         attributes = (*module._parameters.values(), *module._buffers.values(), *vars(module).values())
-        if any(map(is_compressed, attributes)):
+        if any(map(is_kept, attributes)):
             from ptwm_hf.tensor.storage import needs_plain
 
             raise needs_plain("TorchScript")

@@ -212,6 +212,6 @@ def test_a_cuda_graph_follows_new_indices(fused):
 def test_the_benchmark_sees_reads_on_the_host():
     from benchmarks.gpu_counts import host_reads
 
-    table, indices = nn.compressed(weights(99, 64)), torch.zeros(3, dtype=torch.int64, device="meta")
+    table, indices = nn.kept_if_smaller(weights(99, 64)), torch.zeros(3, dtype=torch.int64, device="meta")
     assert host_reads(lambda: (indices + 1, table.t())) == 0
     assert host_reads(lambda: (indices.tolist(), indices.cpu(), int(indices[0]))) == 3

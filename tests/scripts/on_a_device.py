@@ -128,7 +128,7 @@ def reads(copies):
 
 
 def kept(tensor):
-    return nn.compressed(tensor)
+    return nn.kept_if_smaller(tensor)
 
 
 def layout_of(weight):
@@ -433,12 +433,12 @@ def test_what_rows_do_not_suit_keeps_the_tiles(with_triton):
     one_wild_row[7, 0], far_apart[:, ::50] = 1000, 2.0**-30
     cases = [one_wild_row, far_apart, weights(64, 256, dtype=torch.float16), weights(512, 8), weights(64, 16, 3, 3)]
     for values in [weights(64, 256), *cases]:
-        weight = nn.compressed(values.to(DEVICE), Role(fused=True))
+        weight = nn.kept_if_smaller(values.to(DEVICE), Role(fused=True))
         assert type(layout_of(weight)) is (TileLayout if any(values is each for each in cases) else FloatRowLayout)
 
 
 def test_without_triton_fused_weights_keep_the_smaller_tiles():
-    assert type(layout_of(nn.compressed(weights(64, 256).to(DEVICE), Role(fused=True)))) is TileLayout
+    assert type(layout_of(nn.kept_if_smaller(weights(64, 256).to(DEVICE), Role(fused=True)))) is TileLayout
 
 
 def test_a_prompt_is_exact_and_a_batch_is_fused(launches):

@@ -72,7 +72,7 @@ def compress_state_dict(tensors: dict[str, torch.Tensor]) -> dict[str, torch.Ten
     return tensors
 
 
-def finish(model: torch.nn.Module, config: PtwmConfig, load: Load) -> None:
+def keep_chosen_weights(model: torch.nn.Module, config: PtwmConfig, load: Load) -> None:
     """Leave exactly those weights kept that `compress_model` would, and none in a file that is not mapped."""
     slots, excluded = nn.slots(model), config.modules_to_not_convert
     parameters = {slot.name for slot in slots if slot.module is not None}
@@ -84,16 +84,16 @@ def finish(model: torch.nn.Module, config: PtwmConfig, load: Load) -> None:
             _give_own_layout(tensor, config)
         if not nn.is_matrix(tensor) or not _saves_memory(tensor):
             to_decode.add(tensor)
-    nn.release_weights(slot for slot in slots if slot.tensor in to_decode)
+    nn.make_plain(slot for slot in slots if slot.tensor in to_decode)
     nn.keep_weights(model, config.fused, excluded)
-    KeptReader(load.shards.values(), mmap=config.mmap).finish((slot.tensor for slot in slots), load.name)
+    KeptReader(load.shards.values(), mmap=config.mmap).finish_reading((slot.tensor for slot in slots), load.name)
 
 
 def _give_own_layout(weight: torch.Tensor, config: PtwmConfig) -> None:
     """Encode a kept weight anew if it is a part of a larger tensor, is still in its file, or has been cast."""
     role = Role(config.fused)
     if weight.is_contiguous():
-        weight.data = nn.compressed(weight.detach(), role)  # of a file's fused matrix, only its own part
+        weight.data = nn.kept_if_smaller(weight.detach(), role)  # of a file's fused matrix, only its own part
     assert is_kept(weight)
     source = weight.store.source
     is_in_file = any(isinstance(part, FileLayout) for part in parts_of(source))
@@ -104,6 +104,7 @@ def _give_own_layout(weight: torch.Tensor, config: PtwmConfig) -> None:
 
 
 def _saves_memory(weight: torch.Tensor) -> bool:
+    """Tell whether a kept weight is smaller than its plain form. One that shares its storage counts as smaller."""
     assert is_kept(weight)
     if not weight.is_whole():
         return True

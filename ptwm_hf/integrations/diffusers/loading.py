@@ -118,7 +118,7 @@ def new_load(source: object, arguments: dict[str, Any]) -> Iterator[Load]:
 
 
 def keeping_copies(load: Load) -> contextlib.AbstractContextManager[object]:
-    """Keep the copies compressed that the block makes of kept weights, as it converts a single file's."""
+    """Return a context in which copies of kept weights are compressed too. Converting a single file makes many."""
     if not load.keeps_compressed:
         return contextlib.nullcontext()
     from ptwm_hf.integrations.diffusers.kept_weights import CompressCopies
@@ -131,7 +131,7 @@ def finish(model: torch.nn.Module, load: Load) -> None:
     if load.config and load.keeps_compressed:
         from ptwm_hf.integrations.diffusers import kept_weights
 
-        kept_weights.finish(model, load.config, load)
+        kept_weights.keep_chosen_weights(model, load.config, load)
     loading.finish(model, load)
 
 

@@ -13,8 +13,8 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch.overrides import TorchFunctionMode
 
-from ptwm_hf.api import files, is_compressed
-from ptwm_hf.integrations.state import LOAD, SHARD_WRITER, Load, setting
+from ptwm_hf.api import files, is_kept
+from ptwm_hf.integrations.state import LOAD, SHARD_WRITER, Load, temporarily_set
 
 if TYPE_CHECKING:
     from diffusers.hooks.group_offloading import ModuleGroup
@@ -52,7 +52,7 @@ def offload_group(original: Callable[..., None], group: ModuleGroup, *args: Any,
     """Write a group that has kept weights to a compressed file."""
     if not _kept_roles(group):
         return original(group, *args, **kwargs)
-    with setting(SHARD_WRITER, _write_compressed), _CheapPlaceholders():
+    with temporarily_set(SHARD_WRITER, _write_compressed), _CheapPlaceholders():
         return original(group, *args, **kwargs)
 
 
@@ -66,7 +66,7 @@ def onload_group(original: Callable[..., None], group: ModuleGroup, *args: Any, 
     def read_kept(stored: StoredTensor, device: torch.device) -> torch.Tensor | None:
         return KeptReader([], roles[stored.name]).read(stored, device) if stored.name in roles else None
 
-    with setting(LOAD, Load(None, {}, read_kept=read_kept)):
+    with temporarily_set(LOAD, Load(None, {}, read_kept=read_kept)):
         return original(group, *args, **kwargs)
 
 
@@ -81,7 +81,7 @@ class _CheapPlaceholders(TorchFunctionMode):
         kwargs: dict[str, Any] | None = None,
     ) -> object:
         kwargs = kwargs or {}
-        if func is not torch.empty_like or not is_compressed(weight := args[0]):
+        if func is not torch.empty_like or not is_kept(weight := args[0]):
             return func(*args, **kwargs)
         from ptwm_hf.tensor.subclass import compress
 
@@ -92,7 +92,7 @@ class _CheapPlaceholders(TorchFunctionMode):
 def _kept_roles(group: ModuleGroup) -> dict[str, Role]:
     """Return the role of each kept weight of the group, by its name in the group's file."""
     tensors = getattr(group, "key_to_tensor", {})
-    return {name: tensor.store.role for name, tensor in tensors.items() if is_compressed(tensor)}
+    return {name: tensor.store.role for name, tensor in tensors.items() if is_kept(tensor)}
 
 
 def _write_compressed(

@@ -20,9 +20,9 @@ from ptwm_hf.hub import bases
 from ptwm_hf.integrations.diffusers import loading, saving
 from ptwm_hf.integrations.loading import as_config
 from ptwm_hf.integrations.patches import LOADING, PIPELINES, require
-from ptwm_hf.integrations.saving import needs_staging, replaced_files, safeguard_of
-from ptwm_hf.integrations.state import COMPRESS, setting
-from ptwm_hf.save_settings import SaveSettings, family_of, saves_compressed
+from ptwm_hf.integrations.saving import has_settings, needs_staging, replaced_files, safeguard_of
+from ptwm_hf.integrations.state import COMPRESS, temporarily_set
+from ptwm_hf.save_settings import SaveSettings, family_of
 
 if TYPE_CHECKING:
     from diffusers import DiffusionPipeline, ModularPipeline
@@ -78,6 +78,8 @@ def load_components(original: Callable[..., None], pipeline: ModularPipeline, /,
 
 
 class _ConfigForEveryComponent(PipelineQuantizationConfig):
+    """Gives each component of a pipeline its share of one PtwmConfig."""
+
     def __init__(self, config: PtwmConfig) -> None:
         super().__init__(METHOD_NAME, config.to_dict())
 
@@ -121,12 +123,11 @@ def save_pretrained(
     arguments, destination = call.arguments, Path(call.arguments["save_directory"])
     _check_components(pipeline, destination, compress, arguments)
     models = _models_of(pipeline)
-    has_settings = compress is not None or any(map(saves_compressed, models))
     push = None
-    if has_settings and arguments.get("push_to_hub") and saving.uses_safetensors(arguments):
+    if has_settings(models, compress) and arguments.get("push_to_hub") and saving.uses_safetensors(arguments):
         push = saving.begin_push(pipeline, [SaveSettings.of(model, compress) for model in models], kwargs, destination)
         arguments["push_to_hub"] = False
-    with setting(COMPRESS, compress):
+    with temporarily_set(COMPRESS, compress):
         if not push:
             return original(pipeline, *args, **kwargs)
         original(*call.args, **call.kwargs)
@@ -142,15 +143,16 @@ def save_modular(
     compress: Compress = None,
     **kwargs: Any,
 ) -> None:
-    """Do the same for a modular pipeline. Its push goes through `saving.upload_plain`."""
+    """Save a modular pipeline's components as `compress` says. Its push goes through `saving.upload_plain`."""
     _check_components(pipeline, Path(save_directory), compress, kwargs)
-    with setting(COMPRESS, compress):
+    with temporarily_set(COMPRESS, compress):
         return original(pipeline, save_directory, *args, **kwargs)
 
 
 def push_to_hub(
     original: Callable[..., object], pipeline: DiffusionPipeline, *args: Any, compress: Compress = None, **kwargs: Any
 ) -> object:
+    """Save the pipeline to a temporary folder as `save_pretrained` would, and push that."""
     return saving.save_and_push(original, pipeline, _models_of(pipeline), compress, args, kwargs)
 
 
@@ -168,8 +170,7 @@ def _check_components(
         if not hasattr(model, "config"):
             continue
         folder = destination / name
-        has_settings = compress is not None or saves_compressed(model)
-        if not has_settings and not (saving.uses_safetensors(arguments) and needs_staging(folder)):
+        if not has_settings([model], compress) and not (saving.uses_safetensors(arguments) and needs_staging(folder)):
             continue
         settings = SaveSettings.of(model, compress)
         base = None

@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from ptwm_hf.api import is_compressed
+from ptwm_hf.api import is_kept
 from ptwm_hf.checkpoint import conversion, guard, names
 from ptwm_hf.checkpoint.tree import Folder
 from ptwm_hf.container.marks import is_marked
@@ -23,7 +23,7 @@ from ptwm_hf.errors import printable
 from ptwm_hf.integrations import configs, saving
 from ptwm_hf.integrations.diffusers.loading import STEM
 from ptwm_hf.integrations.patches import SAVING, require
-from ptwm_hf.save_settings import SaveSettings, saves_compressed
+from ptwm_hf.save_settings import SaveSettings
 
 if TYPE_CHECKING:
     from diffusers import DiffusionPipeline, ModelMixin
@@ -61,6 +61,7 @@ def save_pretrained(
 def push_to_hub(
     original: Callable[..., object], model: ModelMixin, *args: Any, compress: Compress = None, **kwargs: Any
 ) -> object:
+    """Save the model to a temporary folder as `save_pretrained` would, and push that."""
     return save_and_push(original, model, [model], compress, args, kwargs)
 
 
@@ -69,7 +70,7 @@ def upload_plain(
 ) -> object:
     """Take over diffusers' own upload if it has compressed weights, as from a modular pipeline, or the repo has.
 
-    Those in the repo would stay, unguarded, and could win.
+    Otherwise those in the repo would stay without their guard, and could be loaded instead of the new ones.
     """
     subfolder, files = (kwargs.get("subfolder") or "").strip("/"), Folder(working_dir).names()
     guarded_in_repo = []
@@ -108,8 +109,7 @@ def save_and_push(
     """Do the `push_to_hub` of a model, or of a pipeline of `models`, through a temporary folder."""
     arguments = inspect.signature(original).bind(pushed, *args, **kwargs).arguments
     check_format(arguments, compress)
-    has_settings = compress is not None or any(map(saves_compressed, models))
-    if not has_settings or not uses_safetensors(arguments):
+    if not saving.has_settings(models, compress) or not uses_safetensors(arguments):
         return original(pushed, *args, **kwargs)
     push = begin_push(pushed, [SaveSettings.of(model, compress) for model in models], arguments)
     with tempfile.TemporaryDirectory() as root:
@@ -159,7 +159,7 @@ def _decoding_state_dict(model: torch.nn.Module) -> contextlib.AbstractContextMa
     """Have `model.state_dict()` give plain tensors. A pickle of kept ones would need the plugin, and has no guard."""
 
     def decode(module: torch.nn.Module, state: dict[str, torch.Tensor], *rest: object) -> None:
-        state.update({name: tensor.decoded() for name, tensor in state.items() if is_compressed(tensor)})
+        state.update({name: tensor.decoded() for name, tensor in state.items() if is_kept(tensor)})
 
     return model.register_state_dict_post_hook(decode)
 

@@ -9,7 +9,7 @@ import sys
 
 
 def _imported(name):  # type: (str) -> bool
-    """False if there is no such module. One that is there, and fails, has its error printed by `site`."""
+    """Import a module, and return False if there is none. If it is there but fails, `site` prints the error."""
     try:
         importlib.import_module(name)
     except ImportError as error:
@@ -20,6 +20,7 @@ def _imported(name):  # type: (str) -> bool
 
 
 def _start():  # type: () -> None
+    """Run any `sitecustomize` that this one hides, and then import the plugin."""
     here = os.path.dirname(os.path.abspath(__file__))
     sys.path[:] = [folder for folder in sys.path if os.path.abspath(folder) != here]
     this = sys.modules.pop("sitecustomize")

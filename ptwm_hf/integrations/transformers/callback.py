@@ -31,7 +31,7 @@ from ptwm_hf.container.writer import Compression, write_compressed
 from ptwm_hf.errors import printable
 from ptwm_hf.hub import bases
 from ptwm_hf.integrations.patches import CALLBACK, SAVING, require
-from ptwm_hf.integrations.state import COMPRESS, SHARD_WRITER, setting
+from ptwm_hf.integrations.state import COMPRESS, SHARD_WRITER, temporarily_set
 from ptwm_hf.save_settings import recipe_of, saves_compressed
 
 if TYPE_CHECKING:
@@ -41,8 +41,8 @@ if TYPE_CHECKING:
 
 _WARN_ABOVE = 1 << 20  # bytes of a .pt file that is left plain
 _STATE_WORDS = ("optim", "model")  # in the names of what DeepSpeed, FSDP, XLA and SageMaker write
-_MAX_CHECKPOINTS_COUNTED = 4  # towards an anchor's worth: a looser bound would put off a new anchor too long
-_MAX_SAVES_SKIPPED = 8
+_MAX_CHECKPOINTS_COUNTED = 4  # in `Anchors`' estimate of its saving; with more, a new anchor would come too late
+_MAX_SAVES_SKIPPED = 8  # between two tries of a new anchor
 
 
 class PtwmCallback(TrainerCallback):
@@ -82,6 +82,7 @@ class PtwmCallback(TrainerCallback):
         self._anchors, self._resumed_at = None, state.global_step
 
     def on_save(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any) -> None:
+        """Remove the anchors that are no longer needed, and warn of files that were left plain."""
         checkpoint = self._checkpoint or Path(args.output_dir, f"checkpoint-{state.global_step}")
         if self._anchors:
             self._anchors.remove_unused()  # now that Trainer has deleted its old checkpoints
@@ -102,7 +103,7 @@ class PtwmCallback(TrainerCallback):
         anchors = self._anchors_of(args, folder.parent)
         anchor = anchors.current() if anchors else None
         config = PtwmConfig(self._recipe.method, base_model=str(anchor) if anchor else self._base)
-        with setting(COMPRESS, config), setting(SHARD_WRITER, self._file_writer(folder, anchor)):
+        with temporarily_set(COMPRESS, config), temporarily_set(SHARD_WRITER, self._file_writer(folder, anchor)):
             yield
         if anchors and folder.is_dir():
             anchors.after_save(folder)
@@ -112,7 +113,7 @@ class PtwmCallback(TrainerCallback):
     def _saving_final_model(self, model: torch.nn.Module) -> contextlib.AbstractContextManager[None]:
         """Compress the model that the block saves. Its own settings count only if this callback has no options."""
         uses_own_settings = saves_compressed(model) and not self.config and not self.differences
-        return setting(COMPRESS, None if uses_own_settings else PtwmConfig(self._recipe.method))
+        return temporarily_set(COMPRESS, None if uses_own_settings else PtwmConfig(self._recipe.method))
 
     @contextlib.contextmanager
     def _saving_optimizer(self, optimizer: torch.optim.Optimizer, folder: Path) -> Iterator[None]:
@@ -164,6 +165,8 @@ class PtwmCallback(TrainerCallback):
         return write
 
     def _files_left_plain(self, checkpoint: Path) -> list[Path]:
+        """List the checkpoint's files of weights or state that were not compressed."""
+
         def is_plain(name: str) -> bool:
             if name == packed_state.OPTIMIZER:
                 return not self._has_packed
@@ -181,6 +184,7 @@ class PtwmCallback(TrainerCallback):
 
 
 def _obstacle_to_differences(args: TrainingArguments) -> str | None:
+    """Say why this run's checkpoints cannot be differences. None if they can."""
     if args.push_to_hub:
         return "push_to_hub copies a checkpoint to where its anchor is not"
     if args.save_on_each_node and args.world_size > 1:
@@ -302,6 +306,7 @@ class Anchors:
             self._folder.rmdir()  # only if it is empty
 
     def _make_anchor(self, checkpoint: Path) -> Path | None:
+        """Link or copy the checkpoint's weights into a new anchor folder, and return that. None if it cannot be one."""
         weights = _weight_files(checkpoint)
         if not weights or any(name.count("/") > 1 for name in weights):  # a save looks no deeper for its base
             return None
@@ -320,6 +325,7 @@ class Anchors:
         return anchor
 
     def _rewrite_whole(self, checkpoint: Path) -> None:
+        """Convert a checkpoint's differences in place, so that it needs no base."""
         for folder in {(checkpoint / name).parent for name in _weight_files(checkpoint)}:
             opener = bases.opener()
             safeguard = Safeguard(opener, originals=discovery.open_folder(folder, opener).models)

@@ -29,7 +29,7 @@ if TYPE_CHECKING:
     from ptwm_hf.container.stored import StoredTensor
     from ptwm_hf.integrations.state import Load
 
-Limits = dict[int | str, int]  # `max_memory`: bytes for each device, "cpu" and "disk"
+MaxMemory = dict[int | str, int]  # `max_memory`: bytes for each device, "cpu" and "disk"
 
 _MAX_GROWTH_FROM_CAST = 1.1
 
@@ -43,7 +43,7 @@ _MIN_DENSE_BITS = 10.0  # in a file. Pruned weights take fewer there, and are he
 
 
 class KeptLoad:
-    """One model's load. It is also the quantizer's operation, which sees each weight after renaming and fusing."""
+    """Keeps one model's weights as it loads. transformers calls `convert` on each after renaming and fusing it."""
 
     def __init__(self, model: PreTrainedModel, config: PtwmConfig) -> None:
         self.model, self._config = model, config
@@ -52,7 +52,7 @@ class KeptLoad:
         self._dtypes = {name: parameter.dtype for name, parameter in parameters.items()}
         self._slots = {slot.name: slot for slot in nn.slots(model)}
         self._to_keep = _names_to_keep(model, parameters, config.modules_to_not_convert)
-        self._taken_over: set[str] = set()  # those of them that transformers passes to `convert`
+        self._to_convert: set[str] = set()  # those of them that transformers passes to `convert`
         self._keep_at_end: set[str] = set()  # those that it loads plain
         self._reader = KeptReader(())
         self._checkpoint: str | os.PathLike[str] | None = None
@@ -66,13 +66,13 @@ class KeptLoad:
         load.read_kept = self._read
         self.sizes = SizeEstimates(self.model, self._to_keep, shards, config.fused)
         # transformers gives what a quantizer takes over the load's dtype, whatever the parameter's own.
-        self._taken_over = {name for name in self._to_keep if self._dtypes[name] == dtype}
+        self._to_convert = {name for name in self._to_keep if self._dtypes[name] == dtype}
 
-    def takes_over(self, name: str) -> bool:
+    def will_convert(self, name: str) -> bool:
         """Tell whether a parameter that the checkpoint has is to go through `convert`."""
-        if name in self._to_keep and name not in self._taken_over:
+        if name in self._to_keep and name not in self._to_convert:
             self._keep_at_end.add(name)
-        return name in self._taken_over
+        return name in self._to_convert
 
     def convert(self, tensors: dict[str, torch.Tensor | list[torch.Tensor]], **kwargs: Any) -> dict[str, torch.Tensor]:
         """Return the tensors, kept."""
@@ -80,8 +80,8 @@ class KeptLoad:
         for name, given in tensors.items():
             tensor = given[0] if isinstance(given, list) else given
             if tensor.shape != self._shapes.get(name):
-                self._taken_over.discard(name)  # so transformers checks its shape after all, and reports it
-            results[name] = self._keep(name, tensor) if name in self._taken_over else tensor
+                self._to_convert.discard(name)  # so transformers checks its shape after all, and reports it
+            results[name] = self._keep(name, tensor) if name in self._to_convert else tensor
         return results
 
     def finish(self) -> None:
@@ -94,7 +94,7 @@ class KeptLoad:
                     f"{list(self._shapes[slot.name])} in the model"
                 )
         to_keep = {slot.tensor for slot in slots if slot.name in self._to_keep}
-        nn.release_weights([slot for slot in slots if slot.tensor not in to_keep])
+        nn.make_plain([slot for slot in slots if slot.tensor not in to_keep])
         if self._keep_at_end:
             nn.keep_weights(self.model, self._config.fused, only=self._keep_at_end)
         for slot in slots:
@@ -102,20 +102,22 @@ class KeptLoad:
                 slot.tensor.store.layout()  # nothing more will be joined to it, so it can go to its device
         nn.exclude(self.model, self._config.modules_to_not_convert or ())
         nn.note_fused(slots, self._config.fused)
-        self._reader.finish((slot.tensor for slot in slots), self._checkpoint)
+        self._reader.finish_reading((slot.tensor for slot in slots), self._checkpoint)
 
     def _read(self, stored: StoredTensor, device: torch.device) -> torch.Tensor | None:
+        """Read a tensor kept, and let transformers join it with others without decoding."""
         tensor = self._reader.read(stored, device)
         if is_kept(tensor):
             tensor.store.is_checkpoint_part = True
         return tensor
 
     def _keep(self, name: str, tensor: torch.Tensor) -> torch.Tensor:
+        """Return a loaded weight kept, with the role of the parameter `name`."""
         role = nn.role_of([self._slots[name]], self._config.fused)
-        kept = nn.compressed(tensor, role, None if is_kept(tensor) else self._reader.steps)
+        kept = nn.kept_if_smaller(tensor, role, None if is_kept(tensor) else self._reader.steps)
         if is_kept(kept) and kept.store.casts and not self._config.mmap:
             # In the model's own dtype, products need no conversion and can be fused. Levels would grow, though.
-            encoded = nn.compressed(kept.decoded(), role)
+            encoded = nn.kept_if_smaller(kept.decoded(), role)
             if nn.held_bytes([encoded]) < _MAX_GROWTH_FROM_CAST * nn.held_bytes([kept]):
                 return encoded
         return kept
@@ -134,14 +136,14 @@ def _names_to_keep(
 
 
 class _Bits(NamedTuple):
-    """Bits a weight, of a tensor in its file's dtype."""
+    """The bits that each weight of a tensor takes, kept and plain, in its file's dtype."""
 
     kept: float
     plain: float
 
 
 class SizeEstimates:
-    """The sizes that the parameters `kept` of an empty model will have, judged from the headers of its `shards`.
+    """Estimates what the parameters `kept` of an empty model will take, from the headers of its `shards`.
 
     Planning gives a parameter one size wherever it is put. With a device, that is its size there, which is the larger.
     """
@@ -180,24 +182,26 @@ class SizeEstimates:
             bits = max(bits, _FUSED_DEVICE_BITS)
         return bits / 8
 
-    def without_scratch(self, limits: Limits) -> Limits:
-        """Return `limits`, less each device's room for a decoded weight. The CPU decodes large weights in bands."""
+    def without_scratch(self, max_memory: MaxMemory) -> MaxMemory:
+        """Return `max_memory`, less each device's room for a decoded weight. The CPU decodes large weights in bands."""
         scratch = 0
         for module_name, module in self._model.named_modules(remove_duplicate=False):
             for name, parameter in module.named_parameters(module_name, recurse=False):
                 if name in self._kept and not isinstance(module, torch.nn.Embedding):  # which decodes only some rows
                     scratch = max(scratch, self._bytes_to_decode(parameter))
         return {
-            place: limit if place in ("cpu", "disk") else max(limit - scratch, 0) for place, limit in limits.items()
+            place: limit if place in ("cpu", "disk") else max(limit - scratch, 0) for place, limit in max_memory.items()
         }
 
     def _bytes_to_decode(self, parameter: torch.Tensor) -> int:
+        """Return the memory that decoding this weight takes on a device."""
         if self._has_triton:
             return parameter.nbytes
         return parameter.nbytes + min(parameter.numel(), REFERENCE_WINDOW) * REFERENCE_SCRATCH
 
 
 def _estimate_bits(shard: Shard, name: str) -> _Bits:
+    """Estimate a tensor's bits a weight in memory from its size in the file."""
     spec, manifest = shard.specs[name], shard.manifest
     usual_bits, plain = _DEVICE_BITS[spec.element.name], 8 * spec.element.size
     stored = 8 * shard.stored_size(name) / math.prod(spec.shape)

@@ -140,7 +140,7 @@ def load_state_dict(
     return original(checkpoint_file, *args, **kwargs)
 
 
-def schedule(
+def spawn_materialize(
     original: Callable[..., object],
     thread_pool: Executor | None,
     tensor: object,
@@ -157,6 +157,7 @@ def schedule(
 
 
 def _remove_guard(config: PreTrainedConfig, load: Load) -> None:
+    """Take the guard out of a model's config, and record it in the load. If a save was killed, finish that."""
     sentence = guard.remove_from_fields(vars(config))
     if not sentence:
         return

@@ -45,7 +45,7 @@ class PtwmQuantizer(HfQuantizer):
         return model
 
     def param_needs_quantization(self, model: PreTrainedModel, param_name: str, **kwargs: Any) -> bool:
-        return self._load_of(model).takes_over(param_name)
+        return self._load_of(model).will_convert(param_name)
 
     def get_quantize_ops(self) -> KeptLoad | None:
         return self._kept_load
@@ -66,6 +66,7 @@ class PtwmQuantizer(HfQuantizer):
         return True
 
     def _load_of(self, model: PreTrainedModel) -> KeptLoad:
+        """Return the `KeptLoad` of `model`, which is made at the first call."""
         from ptwm_hf.integrations.transformers.kept_weights import KeptLoad  # which plain loads never import
 
         if self._kept_load is None or self._kept_load.model is not model:

@@ -70,7 +70,10 @@ def push_to_hub(
 def upload_plain(
     original: Callable[..., object], model: PreTrainedModel, working_dir: str, repo_id: str, *args: Any, **kwargs: Any
 ) -> object:
-    """Take over a plain push if the repo has compressed weights, which would stay, unguarded, and could win."""
+    """Take over a plain push to a repo that has compressed weights, and remove them.
+
+    Otherwise they would stay there without their guard, and could be loaded instead of the new ones.
+    """
     options = _arguments_by_name(original, model, working_dir, repo_id, *args, **kwargs)
     folder, times_before = Path(options.pop("working_dir")), options.pop("files_timestamps")
     written = [name for name in os.listdir(folder) if os.path.getmtime(folder / name) > times_before.get(name, 0)]
@@ -84,6 +87,7 @@ def upload_plain(
 
 
 def _write_and_push(model: PreTrainedModel, save: saving.ModelSave) -> None:
+    """Serve `save_pretrained(push_to_hub=True)`: create the repo, save, and upload."""
     options = {"repo_id": os.path.basename(os.path.abspath(save.destination)), "token": save.arguments.get("token")}
     push = _begin_push(model, save.settings, options | save.arguments.get("kwargs", {}))
     written = save.write(model.num_parameters())
@@ -94,6 +98,7 @@ def _write_and_push(model: PreTrainedModel, save: saving.ModelSave) -> None:
 
 
 def _begin_push(model: PreTrainedModel, settings: SaveSettings, options: dict[str, Any]) -> Push:
+    """Create the repo, with transformers' user agent and the model's tags."""
     import huggingface_hub
     import transformers
 
@@ -129,6 +134,7 @@ def _is_spread_over_ranks(model: PreTrainedModel) -> bool:
 
 
 def _is_writing_rank(model: PreTrainedModel, is_main_process: bool) -> bool:
+    """Tell whether this process is the one that writes the files."""
     if hasattr(model, "should_save_on_this_rank"):
         return bool(model.should_save_on_this_rank(is_main_process))
     if _is_spread_over_ranks(model):

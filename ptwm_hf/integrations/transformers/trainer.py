@@ -28,7 +28,7 @@ from ptwm_hf.container.shard import Shard
 from ptwm_hf.errors import PtwmError, printable, skipping_unreadable
 from ptwm_hf.hub import bases, publishing
 from ptwm_hf.integrations import configs, saving
-from ptwm_hf.integrations.state import WILL_BE_PUSHED, setting
+from ptwm_hf.integrations.state import WILL_BE_PUSHED, temporarily_set
 
 if TYPE_CHECKING:
     from transformers import Trainer
@@ -53,13 +53,13 @@ def resume(
 
 
 def load_best_model(original: Callable[..., None], trainer: Trainer, *args: Any, **kwargs: Any) -> None:
-    """Do the same for the best checkpoint. Without its files, Trainer would only warn, and keep the last model."""
+    """Finish a killed conversion of the best checkpoint. Otherwise Trainer would warn, and keep the last model."""
     if best := trainer.state.best_model_checkpoint:
         _recover(Path(best))
     original(trainer, *args, **kwargs)
 
 
-def sort(original: Callable[..., list[str]], *args: Any, **kwargs: Any) -> list[str]:
+def sort_checkpoints(original: Callable[..., list[str]], *args: Any, **kwargs: Any) -> list[str]:
     """List the checkpoints that Trainer may delete, oldest first: by their true times, and without any base model."""
     for folder in filter(rotation.is_disturbed, map(Path, original(*args, **kwargs))):
         with skipping_unreadable():
@@ -101,7 +101,7 @@ def _recover(checkpoint: Path) -> None:
 
 def save_checkpoint(original: Callable[..., None], trainer: Trainer, *args: Any, **kwargs: Any) -> None:
     """Tell the save whether Trainer will push this checkpoint."""
-    with setting(WILL_BE_PUSHED, bool(trainer.args.push_to_hub and trainer.args.hub_strategy != "end")):
+    with temporarily_set(WILL_BE_PUSHED, bool(trainer.args.push_to_hub and trainer.args.hub_strategy != "end")):
         original(trainer, *args, **kwargs)
 
 
@@ -116,13 +116,13 @@ def push_checkpoint(original: Callable[..., None], trainer: Trainer, checkpoint_
     except PtwmError as error:  # no reason to stop training
         warnings.warn(printable(f"{checkpoint_folder} is saved, but not pushed: {error}"), stacklevel=2)
         return
-    with setting(_PUSHING_TRAINER, trainer):
+    with temporarily_set(_PUSHING_TRAINER, trainer):
         original(trainer, checkpoint_folder)
 
 
 def push_to_hub(original: Callable[..., object], trainer: Trainer, *args: Any, **kwargs: Any) -> object:
     """Tell the save and the upload inside this call that they belong to a push."""
-    with setting(WILL_BE_PUSHED, True), setting(_PUSHING_TRAINER, trainer):
+    with temporarily_set(WILL_BE_PUSHED, True), temporarily_set(_PUSHING_TRAINER, trainer):
         return original(trainer, *args, **kwargs)
 
 
@@ -139,7 +139,7 @@ def before_last_upload(original: Callable[..., None], trainer: Trainer) -> None:
         _update_card(trainer, shards, run)
 
 
-def upload(original: Callable[..., object], *args: Any, **kwargs: Any) -> object:
+def upload_folder(original: Callable[..., object], *args: Any, **kwargs: Any) -> object:
     """Have an upload of Trainer's delete the weights that it supersedes, if either they or the new are compressed."""
     trainer = _PUSHING_TRAINER.get()
     if not trainer:
@@ -147,7 +147,7 @@ def upload(original: Callable[..., object], *args: Any, **kwargs: Any) -> object
     folder, path_in_repo = Path(kwargs["folder_path"]), kwargs.get("path_in_repo") or ""
     weights = [name for name in discovery.weight_files(folder) if names.is_safetensors(name)]
     uploads_compressed = any(is_marked(folder / name) for name in weights)
-    replaces_compressed = False  # those would lose their guard, and could win over the plain weights
+    replaces_compressed = False  # those would lose their guard, and could be loaded instead of the plain weights
     if weights and not uploads_compressed:
         config = posixpath.join(path_in_repo, names.CONFIG)
         remote = _try_to_read(kwargs["repo_id"], config, kwargs.get("revision"), kwargs.get("token"))

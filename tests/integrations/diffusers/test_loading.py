@@ -13,7 +13,7 @@ from diffusers.quantizers import PipelineQuantizationConfig
 
 import ptwm_hf
 from ptwm_hf import BackendUnavailableError, CorruptCheckpointError, PtwmConfig, nn
-from ptwm_hf.api import is_compressed
+from ptwm_hf.api import is_kept
 from ptwm_hf.api.keeping import FileLayout
 from tests.support import layouts
 from tests.support.diffusion import PIPELINES, build, denoiser, flux_transformer, image, load, models
@@ -26,7 +26,7 @@ BF16 = {"torch_dtype": torch.bfloat16}
 
 
 def kept_names(model):
-    return {name for name, tensor in model.state_dict().items() if is_compressed(tensor)}
+    return {name for name, tensor in model.state_dict().items() if is_kept(tensor)}
 
 
 def is_like_the_plain_model_compressed(model, plain):
@@ -66,7 +66,7 @@ def test_mmap_and_fused(pipelines, recwarn):
     with pytest.warns(UserWarning, match="cannot be mapped"):
         Flux.from_pretrained(plain / "transformer", quantization_config=PtwmConfig(keep_compressed=True, mmap=True))
     pipeline = load(small, quantization_config=PtwmConfig(keep_compressed=True, fused=True))
-    assert all(weight.store.role.fused for weight in denoiser(pipeline).parameters() if is_compressed(weight))
+    assert all(weight.store.role.fused for weight in denoiser(pipeline).parameters() if is_kept(weight))
     assert torch.allclose(image(pipeline), expected, atol=0.05)
 
 
@@ -132,7 +132,7 @@ def plain_bytes(monkeypatch):
     handed, place = [], diffusers.models.model_loading_utils.load_model_dict_into_meta
 
     def watched(model, tensors, *args, **kwargs):
-        handed.append(sum(t.nbytes for t in tensors.values() if nn.is_matrix(t) and not is_compressed(t)))
+        handed.append(sum(t.nbytes for t in tensors.values() if nn.is_matrix(t) and not is_kept(t)))
         return place(model, tensors, *args, **kwargs)
 
     for module in (diffusers.models.model_loading_utils, diffusers.loaders.single_file_model):

@@ -8,7 +8,7 @@ from peft.utils import get_peft_model_state_dict
 
 import ptwm_hf
 from ptwm_hf import PtwmConfig
-from ptwm_hf.api import is_compressed
+from ptwm_hf.api import is_kept
 from tests.support import files
 from tests.support.diffusion import PIPELINES, denoiser, image, load, models
 from tests.support.tensors import same
@@ -18,7 +18,7 @@ CPU = torch.device("cpu")
 
 
 def kept(model):
-    return sum(is_compressed(weight) for weight in model.parameters())
+    return sum(is_kept(weight) for weight in model.parameters())
 
 
 def in_groups(pipeline, **options):
@@ -139,4 +139,4 @@ def test_layerwise_casting(pipelines):
     for pipeline in both:
         pipeline.transformer.enable_layerwise_casting(torch.float8_e4m3fn, torch.bfloat16)
     assert same(*map(image, both)) and same(*map(image, both))
-    assert max(len(w.store.casts) for w in both[1].transformer.parameters() if is_compressed(w)) < 4
+    assert max(len(w.store.casts) for w in both[1].transformer.parameters() if is_kept(w)) < 4
