@@ -137,9 +137,9 @@ def encode_levels(levels: Levels, engine: Engine) -> np.ndarray:
         data = torch.cat([band.values(levels.dtype) for band in levels.bands()]).view(-1).view(torch.uint8).numpy()
         recipe = Recipe("huffman", "fixed_point", levels.fixed_point, already_rounded=True)
         return encode_bytes(data, element, levels.shape, recipe, engine)
-    # Stored as they are: 4 bytes a level, a scale and a shift for each row and each band's columns, and node headers.
-    verbatim = 4 * (levels.rows * (levels.columns + 1) + len(levels.heights) * (levels.columns + 16))
-    sink = _start_blob(Calibrated.VERSION, "rans", element, levels.shape, verbatim)
+    # The sink grows by bands. Room for all would be twice the plain tensor, which a limit such as `ulimit -d` counts.
+    room = Calibrated.largest_band(levels.heights[0], levels.columns) + 16
+    sink = _start_blob(Calibrated.VERSION, "rans", element, levels.shape, room)
     Encoder(Recipe(), engine).write_levels(sink, levels)
     return _finish_blob(sink, engine)
 
@@ -158,7 +158,7 @@ def _finish_blob(sink: Sink, engine: Engine) -> np.ndarray:
     while pages.sealed_size(body) % _ALIGNMENT:
         body += 1
     blob = sink.buffer
+    blob.resize(pages.sealed_size(body), refcheck=False)  # mostly shrinks in place; no view of it is used again
     blob[sink.size : body] = 0
-    blob.resize(pages.sealed_size(body), refcheck=False)  # shrinks in place; no view of it is used again
     pages.seal(blob, engine)
     return blob

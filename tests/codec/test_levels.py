@@ -1,6 +1,7 @@
-"""Format 2 holds levels and steps exactly, at close to their entropy."""
+"""Format 2 holds levels and scales exactly, at close to their entropy."""
 
 import struct
+import tracemalloc
 
 import numpy as np
 import pytest
@@ -42,6 +43,18 @@ def test_levels_come_back_and_the_reference_decoder_agrees(dtype, band_rows, spr
         out = torch.empty(stop - start, dtype=dtype)
         t.parse(blob).read(start * dtype.itemsize, stop * dtype.itemsize, out.data_ptr(), ENGINE)
         assert t.same(out, values.view(-1)[start:stop])
+
+
+def test_room_for_a_blob_is_reserved_a_band_at_a_time():
+    levels = t.levels(4096, 256, band_rows=64)
+    encode_levels(levels.between(0, 64), ENGINE)  # which loads the kernels
+    tracemalloc.start()
+    blob = encode_levels(levels, ENGINE)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < 2 * 4096 * 256 and contents(t.parse(blob).levels(ENGINE)) == contents(levels)
+    noise = joined([one_band(t.noise(rows * 64, torch.int32).view(rows, 64)) for rows in (1, 64, 9)], (74, 64))
+    assert contents(t.parse(encode_levels(noise, ENGINE)).levels(ENGINE)) == contents(noise)
 
 
 def test_any_integer_is_held():

@@ -284,6 +284,11 @@ class Calibrated(Node):
         heights = tuple(band.rows for band in self._bands)
         return Levels(self._dtype, self._shape, self.columns, heights, lambda number: self._band(number, engine))
 
+    @staticmethod
+    def largest_band(rows: int, columns: int) -> int:
+        """Return the most bytes that a band takes: 4 for each level, row and column, and some for headers."""
+        return 4 * (rows * columns + rows + columns + 16)
+
     @classmethod
     def write(
         cls, sink: Sink, levels: Levels, write_child: ChildWriter, write_integers: Callable[[Sink, np.ndarray], None]
@@ -293,6 +298,7 @@ class Calibrated(Node):
             sink.write(_HEADER.pack(levels.columns, highest))
             for band in levels.bands():
                 rows = len(band.integers)
+                sink.make_room(cls.largest_band(rows, levels.columns))
                 flags = 0 if band.row_shifts is None else _HAS_SHIFTS
                 if rows < min(highest, left):
                     sink.write(bytes([flags | _HAS_HEIGHT]) + _HEIGHT.pack(rows))

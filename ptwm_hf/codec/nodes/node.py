@@ -129,6 +129,12 @@ class Sink:
         self.size += size
         return self.buffer[self.size - size : self.size]
 
+    def make_room(self, size: int) -> None:
+        """Grow, if `size` more bytes would not fit. No result of `reserve` may be used afterwards."""
+        if self.size + size > len(self.buffer):
+            self.limit = self.size + size
+            self.buffer.resize(self.limit, refcheck=False)
+
     def write(self, data: bytes | np.ndarray) -> None:
         flat = np.frombuffer(data, np.uint8) if isinstance(data, bytes) else data.view(np.uint8)
         self.reserve(len(flat))[:] = flat
@@ -136,10 +142,10 @@ class Sink:
     @contextmanager
     def node(self, kind: int) -> Iterator[None]:
         """Make what the block writes the content of a node of that kind."""
-        header = self.reserve(NODE_HEADER.size)
+        self.reserve(NODE_HEADER.size)
         start = self.size
         yield
-        NODE_HEADER.pack_into(header.data, 0, kind, self.size - start)
+        NODE_HEADER.pack_into(self.buffer.data, start - NODE_HEADER.size, kind, self.size - start)
 
     def write_smallest(self, writers: Sequence[Callable[["Sink"], None]], below: int) -> bool:
         """Keep the smallest output of `writers`, the earliest on a tie. Return whether any is under `below` bytes."""
