@@ -101,33 +101,6 @@ def is_named(name: str, parts: Iterable[str] | None) -> bool:
     return any(f".{part}." in path for part in parts or ())
 
 
-def as_saved(model: torch.nn.Module, state: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
-    """Convert a state to the form of transformers' checkpoints, in which each expert may be a tensor of its own."""
-    if not hasattr(type(model), "can_generate"):
-        return state
-    from transformers.core_model_loading import revert_weight_conversion
-
-    return revert_weight_conversion(model, state)
-
-
-def in_own_names(model: torch.nn.Module, parts: Collection[str]) -> list[str]:
-    """Replace each entry of `modules_to_not_convert` that only the model's checkpoint has by the weights it names.
-
-    transformers renames some weights as it loads them, and a class without a head drops the base model's prefix.
-    """
-    shapes = {slot.name: slot.tensor.shape for slot in slots(model)} if parts else {}
-    unknown = [part for part in parts if not any(is_named(name, [part]) for name in shapes)]
-    if not unknown:
-        return list(parts)
-    keys = {name: list(as_saved(model, {name: torch.empty(shapes[name], device="meta")})) for name in shapes}
-    prefix = getattr(model, "base_model_prefix", "")
-    found = []
-    for part in parts:
-        named = [name for name in keys if any(is_named(f"{prefix}.{key}", [part]) for key in keys[name])]
-        found += named if named and part in unknown else [part]
-    return found
-
-
 def slots(model: torch.nn.Module) -> list[Slot]:
     """List every place in `model` that holds a tensor. A tied weight has several."""
     found = []
@@ -169,7 +142,6 @@ def is_excluded(slot: Slot, names: Collection[str] | None) -> bool:
 
 def exclude(model: torch.nn.Module, names: Collection[str], besides_earlier: bool = False) -> None:
     """Record on each module which of its parameters `names` exclude. That survives copies, pickles and wrapping."""
-    names = in_own_names(model, names)
     keys: dict[torch.nn.Module, set[str]] = {}
     for slot in slots(model):
         if slot.module is not None:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import warnings
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeAlias
@@ -132,11 +132,40 @@ def excluded_by(config: PtwmConfig | None, model: torch.nn.Module) -> list[str] 
     from ptwm_hf import nn  # which plain loads and saves never import
 
     if config and config.modules_to_not_convert is not None:
-        return config.modules_to_not_convert
+        return in_own_names(model, config.modules_to_not_convert)
     for part in model.modules():
         if excluded := _stored(part).get("excluded"):
-            nn.exclude(part, excluded, besides_earlier=True)
+            nn.exclude(part, in_own_names(part, excluded), besides_earlier=True)
     return None
+
+
+def as_saved(model: torch.nn.Module, state: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
+    """Convert a state to the form of transformers' checkpoints, in which each expert may be a tensor of its own."""
+    if not hasattr(type(model), "can_generate"):
+        return state
+    from transformers.core_model_loading import revert_weight_conversion
+
+    return revert_weight_conversion(model, state)
+
+
+def in_own_names(model: torch.nn.Module, parts: Collection[str]) -> list[str]:
+    """Replace each entry of `modules_to_not_convert` that only the model's checkpoint has by the weights it names.
+
+    transformers renames some weights as it loads them, and a class without a head drops the base model's prefix.
+    """
+    from ptwm_hf import nn
+
+    shapes = {slot.name: slot.tensor.shape for slot in nn.slots(model)} if parts else {}
+    unknown = [part for part in parts if not any(nn.is_named(name, [part]) for name in shapes)]
+    if not unknown:
+        return list(parts)
+    keys = {name: list(as_saved(model, {name: torch.empty(shapes[name], device="meta")})) for name in shapes}
+    prefix = getattr(model, "base_model_prefix", "")
+    found = []
+    for part in parts:
+        named = [name for name in keys if any(nn.is_named(f"{prefix}.{key}", [part]) for key in keys[name])]
+        found += named if named and part in unknown else [part]
+    return found
 
 
 def _stored(model: object) -> Mapping[str, Any]:

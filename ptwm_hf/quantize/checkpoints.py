@@ -42,6 +42,7 @@ from ptwm_hf.quantize.data import pick_evenly
 from ptwm_hf.quantize.model import Request, round_model, warn_of_second_rounding
 from ptwm_hf.quantize.scratch import Scratch
 from ptwm_hf.quantize.size import item_of
+from ptwm_hf.save_settings import as_saved
 from ptwm_hf.tensor.view import is_kept
 
 if TYPE_CHECKING:
@@ -128,7 +129,7 @@ def _items_to_save(model: "PreTrainedModel", scratch: Scratch) -> dict[str, Item
         layers.setdefault(numbered[0] if numbered else "", {})[name] = tensor
     saved: dict[str, torch.Tensor] = {}
     for state in layers.values():
-        saved |= {name: _in_scratch(tensor, scratch) for name, tensor in nn.as_saved(model, state).items()}
+        saved |= {name: _in_scratch(tensor, scratch) for name, tensor in as_saved(model, state).items()}
     return {name: item_of(tensor) for name, tensor in saved.items()}
 
 

@@ -45,7 +45,7 @@ from ptwm_hf.quantize.scratch import Scratch, ScratchBlob
 from ptwm_hf.quantize.size import TOLERANCE, FileSize, OutOfReach, Search, corrected
 from ptwm_hf.quantize.statistics import Importance, Statistics
 from ptwm_hf.quantize.weights import Weight, some_names, warn, weights_of
-from ptwm_hf.save_settings import SaveSettings, excluded_by
+from ptwm_hf.save_settings import SaveSettings, excluded_by, in_own_names
 
 if TYPE_CHECKING:
     from ptwm_hf.config import PtwmConfig
@@ -192,7 +192,7 @@ def _plain_torch(model: torch.nn.Module, device: torch.device | None) -> Iterato
 def _weights(model: torch.nn.Module, request: Request) -> list[Weight]:
     """List the model's weights, or refuse a model that cannot be rounded."""
     names = [slot.name for slot in nn.slots(model)]
-    excluded = None if request.excluded is None else nn.in_own_names(model, request.excluded)
+    excluded = None if request.excluded is None else in_own_names(model, request.excluded)
     if unknown := [part for part in excluded or () if not any(nn.is_named(name, [part]) for name in names)]:
         warn(f"modules_to_not_convert has {unknown[0]!r}, which names no weight")
     weights = weights_of(model, excluded, request.device)

@@ -25,6 +25,7 @@ from ptwm_hf.quantize.rounding import Rounder
 from ptwm_hf.quantize.scratch import Scratch
 from ptwm_hf.quantize.statistics import Importance
 from ptwm_hf.quantize.weights import MatrixShape, Weight, is_in_range, place_of, streamed
+from ptwm_hf.save_settings import as_saved
 
 TOLERANCE = 0.05  # bits a parameter by which a result may fall short
 _MARGIN = 0.004  # bits a parameter, for the headers of further shards
@@ -87,7 +88,7 @@ class FileSize:
 
     def _saved_shapes(self, state: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:
         empty = {name: torch.empty(x.shape, dtype=x.dtype, device="meta") for name, x in state.items()}
-        return nn.as_saved(self._model, empty)
+        return as_saved(self._model, empty)
 
 
 def item_of(tensor: torch.Tensor) -> writer.Item:

@@ -20,6 +20,7 @@ from ptwm_hf.container.shard import Shard
 from ptwm_hf.layouts.base import Role
 from ptwm_hf.layouts.device import backends
 from ptwm_hf.layouts.device.kernel_layout import REFERENCE_SCRATCH, REFERENCE_WINDOW
+from ptwm_hf.save_settings import in_own_names
 from ptwm_hf.tensor.view import is_kept
 
 if TYPE_CHECKING:
@@ -51,7 +52,8 @@ class KeptLoad:
         self._shapes = {name: parameter.shape for name, parameter in parameters.items()}
         self._dtypes = {name: parameter.dtype for name, parameter in parameters.items()}
         self._slots = {slot.name: slot for slot in nn.slots(model)}
-        self._to_keep = _names_to_keep(model, parameters, config.modules_to_not_convert)
+        self._excluded = in_own_names(model, config.modules_to_not_convert or ())
+        self._to_keep = _names_to_keep(model, parameters, self._excluded)
         self._to_convert: set[str] = set()  # those of them that transformers passes to `convert`
         self._keep_at_end: set[str] = set()  # those that it loads plain
         self._reader = KeptReader(())
@@ -100,7 +102,7 @@ class KeptLoad:
         for slot in slots:
             if is_kept(slot.tensor) and not slot.tensor.is_cpu:
                 slot.tensor.store.layout()  # nothing more will be joined to it, so it can go to its device
-        nn.exclude(self.model, self._config.modules_to_not_convert or ())
+        nn.exclude(self.model, self._excluded)
         nn.note_fused(slots, self._config.fused)
         self._reader.finish_reading((slot.tensor for slot in slots), self._checkpoint)
 
@@ -124,12 +126,11 @@ class KeptLoad:
 
 
 def _names_to_keep(
-    model: PreTrainedModel, parameters: dict[str, torch.Tensor], excluded_modules: list[str] | None
+    model: PreTrainedModel, parameters: dict[str, torch.Tensor], excluded_modules: list[str]
 ) -> set[str]:
     """Return the names of the matrices that are neither excluded nor tied to one that is."""
     ties = getattr(model, "all_tied_weights_keys", None) or {}
-    parts = nn.in_own_names(model, excluded_modules or ())
-    excluded = {ties.get(name, name) for name in parameters if nn.is_named(name, parts)}
+    excluded = {ties.get(name, name) for name in parameters if nn.is_named(name, excluded_modules)}
     return {
         name for name, weight in parameters.items() if nn.is_matrix(weight) and ties.get(name, name) not in excluded
     }
