@@ -79,12 +79,12 @@ def main(folder: Path, threads: int) -> None:
     size = in_child(__file__, "calibrate", folder, threads)
     held = 16 * in_child(__file__, "resident", folder, threads) / size
     rows = [("Bits a weight of process memory", "16", f"{held:.2f}", f"{held / 16:.2f}")]
-    for number, name in enumerate(instruction_sets()):
-        is_held = number > 0  # torch has no quick bfloat16 product of matrices then, so prefill would take minutes
-        found = in_child(__file__, "held" if is_held else "run", folder, threads, env=held_to(name))
+    for name in instruction_sets():
+        with_prefill = name != "avx2"  # torch has no quick bfloat16 matmul there, so the plain one would take minutes
+        found = in_child(__file__, "all" if with_prefill else "generate", folder, threads, env=held_to(name))
         plain, exact, fused = (TOKENS / found["steps"][way] for way in ("plain", "exact", "fused"))
         rows += [row(f"Tokens/s, fused, {name}", plain, fused), row(f"Tokens/s, exact, {name}", plain, exact)]
-        if not is_held:
+        if with_prefill:
             plain, ours = (512 / found["fills"][way] for way in ("plain", "fused"))
             rows.append(row("Prefill of 512, tokens/s", plain, ours))
     table("A Llama of 1B at 4 bits", ("Measure", "Plain", "Calibrated", "Ratio"), rows)
@@ -95,7 +95,7 @@ if __name__ == "__main__":
         task, place = sys.argv[2], Path(sys.argv[3])
         torch.set_num_threads(int(sys.argv[4]))
         tasks = {"calibrate": calibrate, "resident": resident}
-        print(json.dumps(tasks.get(task, partial(run, rounds=ROUNDS, with_prefill=task == "run"))(place)))
+        print(json.dumps(tasks.get(task, partial(run, rounds=ROUNDS, with_prefill=task == "all"))(place)))
         sys.exit()
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--threads", type=int, default=2)

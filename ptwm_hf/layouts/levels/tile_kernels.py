@@ -34,12 +34,21 @@ from ptwm_hf.codec.language.memory import (
 )
 from ptwm_hf.codec.language.vector import from_signed, store, to_double
 from ptwm_hf.layouts.levels import jobs
-from ptwm_hf.layouts.levels.jobs import BLOCK_ROWS, GROUP_COLUMNS, HALF_GROUP, PART_BYTES, TILE_ROWS, WORD_BITS
+from ptwm_hf.layouts.levels.jobs import (
+    BLOCK_ROWS,
+    GROUP_COLUMNS,
+    HALF_GROUP,
+    PART_BYTES,
+    TILE_ROWS,
+    WORD_BITS,
+    Pack,
+    PackedBand,
+    Unpack,
+)
 
 for _size in (jobs.part_list_bytes, jobs.large_arrays_at, jobs.tile_bytes):
     routine(_size)  # so that kernels can call it
 
-PackedBand, Pack, Unpack = jobs.PackedBand, jobs.Pack, jobs.Unpack
 TOP_BIT = 1 << (WORD_BITS - 1)
 BOTH_HALVES = (1 << WORD_BITS) | 1  # a word times this is in both halves of a lane
 COLUMN_BYTES = 4 * TILE_ROWS  # of an unpacked tile, as the next
