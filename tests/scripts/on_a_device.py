@@ -177,7 +177,9 @@ def test_a_device_calibrates_a_model_that_stays_on_the_host(saved, tmp_path, mon
     monkeypatch.setattr(reading, "ROW", 16)
     monkeypatch.setattr(pipeline, "OWN_TOKENS", 256)
     monkeypatch.setattr(generation, "free_memory", lambda device: room)
-    plain, sent, write = build(name), [], generation.write_text
+    source, sent, write = saved(name, compress=False), [], generation.write_text
+    # Loaded, as the checkpoint's is: a model that is built and then cast has rounded rotary frequencies.
+    plain, model, on_the_host = (type(build(name)).from_pretrained(source) for _ in range(3))
     data = list(torch.rand(2, 16, 3, 16, 16, generator=torch.Generator().manual_seed(0))) if name == "vit" else None
 
     def counted(*arguments):
@@ -187,13 +189,14 @@ def test_a_device_calibrates_a_model_that_stays_on_the_host(saved, tmp_path, mon
         return text
 
     monkeypatch.setattr(generation, "write_text", counted)
-    model = ptwm_hf.quantize_model(build(name), 6, data, device=DEVICE)
+    ptwm_hf.quantize_model(model, 6, data, device=DEVICE)
     assert any(copy.to_device for copy in bus) and all(x.is_cpu for x in model.state_dict().values())
     assert name != "llama" or (sent[0] == 0) == (room > 0)  # with room, no token sends the matrices again
     config = PtwmConfig(lossy="calibrated", lossy_bits=6)
-    ptwm_hf.compress_checkpoint(saved(name, compress=False), tmp_path, config, data=data, device=DEVICE)
+    ptwm_hf.compress_checkpoint(source, tmp_path, config, data=data, device=DEVICE)
     assert same_weights(type(plain).from_pretrained(tmp_path), model)
-    on_the_host, unseen = ptwm_hf.quantize_model(build(name), 6, data), data or [TOKENS]
+    ptwm_hf.quantize_model(on_the_host, 6, data)
+    unseen = data or [TOKENS]
     ours, theirs = (ptwm_hf.compare_models(each, plain, unseen).relative_error for each in (model, on_the_host))
     assert 0 < ours < 1.5 * theirs
 
