@@ -15,7 +15,7 @@ from ptwm_hf.layouts.source import Source
 from ptwm_hf.tensor.conversions import storage_of
 from ptwm_hf.tensor.storage import ALIGNMENT, Storage, recompress_all
 from ptwm_hf.tensor.subclass import CompressedTensor
-from ptwm_hf.tensor.view import PLAIN_TYPES, is_dense, is_kept
+from ptwm_hf.tensor.view import ORDINARY_TYPES, is_dense, is_kept
 
 _EXCLUDED = "_ptwm_hf_excluded"  # a module's attribute: the keys of its parameters that stay plain
 _FUSED = "_ptwm_hf_fused"  # a module's attribute: its kept weights were fused, so new ones are to be too
@@ -249,7 +249,7 @@ def _nominal_bytes(tensor: torch.Tensor) -> int:
 
 
 def _has_plain_memory(tensor: torch.Tensor) -> bool:
-    is_ordinary = type(tensor) in PLAIN_TYPES and tensor.layout == torch.strided
+    is_ordinary = type(tensor) in ORDINARY_TYPES and tensor.layout == torch.strided
     return is_ordinary and not (tensor.is_meta or tensor.is_nested or tensor.is_quantized) and tensor.numel() > 0
 
 

@@ -37,7 +37,7 @@ class Patch:
         uses: The original's parameters that the handler reads by name.
         everywhere: Also replace the original in each module that has imported it by name.
         after: Wait until this module is imported too. By default, that is the library's top-level package.
-        is_needed_by: Tells from a call's arguments that the call must fail, rather than bypass the handler.
+        refuses_call_if: If the patch does not fit, a call whose arguments pass this test raises an error.
         stays_while: Keeps the patch in place after `uninstall()`, for as long as it returns True.
     """
 
@@ -48,7 +48,7 @@ class Patch:
     uses: tuple[str, ...] = ()
     everywhere: bool = False
     after: str | None = None
-    is_needed_by: Callable[..., bool] | None = None
+    refuses_call_if: Callable[..., bool] | None = None
     stays_while: Callable[[], bool] | None = None
 
     def __post_init__(self) -> None:
@@ -159,7 +159,7 @@ class Patch:
             if not self._is_active() or self._outermost.get() not in (None, call):
                 return function(*args, **kwargs)
             if problem := self.problem():
-                if self.is_needed_by and self.is_needed_by(*args, **kwargs):
+                if self.refuses_call_if and self.refuses_call_if(*args, **kwargs):
                     raise unavailable(f"this use of {self.name}", [problem])
                 return function(*args, **kwargs)
             assert self._handler

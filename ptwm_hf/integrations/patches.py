@@ -33,9 +33,13 @@ def _asks_to_compress(model: object, /, *args: object, **kwargs: object) -> bool
 
 
 # A method that gains `compress=` must never swallow that argument and write plain files.
-_save_patch = partial(Patch, needed_for=SAVING, uses=("save_directory", "push_to_hub"), is_needed_by=_asks_to_compress)
-_push_patch = partial(Patch, uses=("repo_id",), is_needed_by=_asks_to_compress)
+_save_patch = partial(
+    Patch, needed_for=SAVING, uses=("save_directory", "push_to_hub"), refuses_call_if=_asks_to_compress
+)
+_push_patch = partial(Patch, uses=("repo_id",), refuses_call_if=_asks_to_compress)
 
+# A row has the library's module, its function, and our handler, whose module is named from this package. So
+# "safetensors:load" is `load` in integrations/safetensors.py. Then comes any feature that needs the patch.
 _SAFETENSORS = [
     Patch("safetensors", "safe_open", "safetensors:safe_open", LOADING, everywhere=True),
     Patch("safetensors", "deserialize", "safetensors:deserialize", LOADING, everywhere=True),
@@ -47,7 +51,7 @@ _SAFETENSORS = [
 _CONFIG = "transformers.configuration_utils"
 _MODELING = "transformers.modeling_utils"
 _TRAINER = "transformers.trainer"
-_trainer_patch = partial(Patch, after=_TRAINER)
+_after_trainer = partial(Patch, after=_TRAINER)  # for other modules, which need a patch only once Trainer is imported
 _UPLOAD_OPTIONS = ("folder_path", "ignore_patterns", "delete_patterns")
 
 _TRANSFORMERS = [
@@ -93,10 +97,10 @@ _TRANSFORMERS = [
     # Trainer's checkpoints
     Patch(_TRAINER, "Trainer._load_from_checkpoint", "transformers.trainer:resume"),
     Patch(_TRAINER, "Trainer._load_best_model", "transformers.trainer:load_best_model"),
-    _trainer_patch(
+    _after_trainer(
         "transformers.trainer_utils", "sort_checkpoints", "transformers.trainer:sort_checkpoints", everywhere=True
     ),
-    _trainer_patch(
+    _after_trainer(
         "transformers.trainer_pt_utils",
         "remove_dummy_checkpoint",
         "transformers.trainer:remove_weights",
@@ -107,7 +111,7 @@ _TRANSFORMERS = [
     Patch(_TRAINER, "Trainer._push_from_checkpoint", "transformers.trainer:push_checkpoint"),
     Patch(_TRAINER, "Trainer.push_to_hub", "transformers.trainer:push_to_hub"),
     Patch(_TRAINER, "Trainer._finish_current_push", "transformers.trainer:before_last_upload"),
-    _trainer_patch(
+    _after_trainer(
         "huggingface_hub.hf_api", "HfApi.upload_folder", "transformers.trainer:upload_folder", uses=_UPLOAD_OPTIONS
     ),
     # What early releases of transformers 5 have in place of `sort_checkpoints` and `HfApi.upload_folder`
@@ -156,7 +160,10 @@ _DIFFUSERS = [
     _push_patch(_PIPELINES, "DiffusionPipeline.push_to_hub", "diffusers.pipelines:push_to_hub"),
     Patch(_MODULAR, "ModularPipeline.load_components", "diffusers.pipelines:load_components"),
     Patch(
-        _MODULAR, "ModularPipeline.save_pretrained", "diffusers.pipelines:save_modular", is_needed_by=_asks_to_compress
+        _MODULAR,
+        "ModularPipeline.save_pretrained",
+        "diffusers.pipelines:save_modular",
+        refuses_call_if=_asks_to_compress,
     ),
     # Offloading
     Patch(_MODELS, "_determine_device_map", "diffusers.offloading:determine_device_map"),

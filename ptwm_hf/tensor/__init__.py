@@ -6,7 +6,8 @@ dispatch     The general rule that serves every torch operator. It is always rig
 probes       Experiments that show when a quicker product has torch's bits
 binding      Chooses a matrix product once for each kind of input
 products, lookups, conversions, joins
-             Shortcuts past the general rule. Each may return NotImplemented, which leaves the call to that rule
+             Shortcuts past the general rule. Each may return NotImplemented, which leaves the call to that rule.
+             `joins` also has that of `clone`, through which `contiguous()` comes
 linear       `F.linear`, caught before torch takes it apart
 compiling    torch.compile
 subclass     `CompressedTensor`, with the methods that bypass torch's dispatcher

@@ -24,7 +24,7 @@ _REUSED_SCRATCH = 64 << 20  # bytes; a larger buffer is not worth keeping betwee
 _MANY_ROWS = 64  # with more rows in x, torch's threads divide those between them, and each reads all the weight
 _PAST_CACHE_FROM = 1 << 20  # bytes; a larger weight that all threads read is decoded past the cache
 _local = threading.local()
-_linear = torch._C._nn.linear
+_torch_linear = torch._C._nn.linear
 
 
 def bind(
@@ -32,7 +32,10 @@ def bind(
 ) -> Product:
     """Return the product for inputs like `x` and `bias`, and remember it in the storage under `key`.
 
-    `x` is a matrix, or has the strides of a new tensor. The key holds all that this looks at.
+    `x` is a matrix, or has the strides of a new tensor. A later call with an equal key gets this product unchecked. So
+    the key must determine `matrix` and `may_fuse`; the shapes, strides, dtypes and devices of `x` and `bias`; and on
+    the CPU, whether `x` is aligned, and `probes.torch_settings()`. Callers share one dictionary, so their keys must
+    differ in form.
     """
     products = store.products  # before the layout: see `Storage._set_source`
     product = _from_layout(store, matrix, x, bias, may_fuse) or decoding_product(store, matrix, x, bias)
@@ -67,7 +70,7 @@ def decoding_product(store: Storage, matrix: Matrix, x: torch.Tensor, bias: torc
         else:
             values = scratch(align_offset + count, dtype, device).as_strided(size, stride, align_offset)
         decode(values)
-        return _linear(x, values, bias) if transposed else probes.multiply(x, values, bias)
+        return _torch_linear(x, values, bias) if transposed else probes.multiply(x, values, bias)
 
     return product
 

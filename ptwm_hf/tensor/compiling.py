@@ -17,7 +17,8 @@ from ptwm_hf.tensor.dispatch import aten, shortcut
 from ptwm_hf.tensor.storage import BaseStorage, Storage, needs_plain
 from ptwm_hf.tensor.view import Geometry, KeptView, is_kept
 
-# What the operator can run, given the weight and then the other tensors.
+# What the operator can run. Each key but "decode" is the name of an aten operator. Each function takes the weight, and
+# then the other tensors in the order in which its shortcut gives them to `_add_to_graph`.
 _CALLS: dict[str, Callable[..., torch.Tensor]] = {
     "decode": lambda weight: weight.decoded() if is_kept(weight) else weight,
     "mm": lambda weight, x: torch.mm(x, weight),

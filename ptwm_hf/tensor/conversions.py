@@ -80,10 +80,11 @@ def _without_round_trips(source: Source, casts: Casts, role: Role) -> Casts:
         known = _is_exact_round_trip.setdefault(source, {})
         can_compare = source.device.type != "meta" and not backends.is_capturing(source.device)
         if casts not in known and can_compare:  # even a trip through a wider dtype changes a NaN
-            known[casts] = have_same_bits(source.layout(role), source.layout(role), casts)
+            layout = source.layout(role)
+            known[casts] = have_same_bits(layout, layout, casts)  # its values, beside the same after the casts
         if known.get(casts):
             return ()
-    repeats_last_two = len(casts) >= 4 and casts[-4:-2] == casts[-2:]
+    repeats_last_two = len(casts) >= 4 and casts[-4:-2] == casts[-2:]  # as in float8, float32, float8, float32
     if repeats_last_two and casts[-1].itemsize != casts[-2].itemsize:
         return casts[:-2]  # a second round trip changes nothing, and layerwise casting makes one for each step
     return casts

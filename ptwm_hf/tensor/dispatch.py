@@ -37,21 +37,21 @@ _DIFFER_FOR_SUBCLASSES = (
     aten.linalg_eigvals, aten.linalg_eigvalsh, aten.linalg_svdvals, aten.linalg_matrix_rank, aten.prod, aten.cumprod,
 )  # fmt: skip
 
-# Called as handler(func, *args, **kwargs), before the rule. A handler may return NotImplemented.
+# A *shortcut* is called as function(func, *args, **kwargs), before the rule. It may return NotImplemented.
 _SHORTCUTS: dict[OpOverload, Callable[..., object]] = {}
 _TRACED_SHORTCUTS: dict[OpOverload, Callable[..., object]] = {}
 
 
 def shortcut(*operators: OpOverload, eager: bool = True, traced: bool = False) -> Callable[[Shortcut], Shortcut]:
-    """Register a handler for real tensors, for those that torch.compile traces, or for both."""
+    """Register a shortcut for real tensors, for those that torch.compile traces, or for both."""
 
-    def register(handler: Shortcut) -> Shortcut:
+    def register(function: Shortcut) -> Shortcut:
         for operator in operators:
             if eager:
-                _SHORTCUTS[operator] = handler
+                _SHORTCUTS[operator] = function
             if traced:
-                _TRACED_SHORTCUTS[operator] = handler
-        return handler
+                _TRACED_SHORTCUTS[operator] = function
+        return function
 
     return register
 
@@ -73,7 +73,7 @@ def run(func: OpOverload, args: Sequence[object], kwargs: dict[str, object]) -> 
             raise needs_plain("Tracing for TorchScript or ONNX")
     if table is _SHORTCUTS and torch._C._len_torch_dispatch_stack() and _rule_for(func) is not _view:
         return _under_a_mode(func, args, kwargs)
-    if (handler := table.get(func)) and (result := handler(func, *args, **kwargs)) is not NotImplemented:
+    if (quick_way := table.get(func)) and (result := quick_way(func, *args, **kwargs)) is not NotImplemented:
         return result
     # torch has switched off every key above ours. Kernels use these inside, and would ignore a lazy conjugate.
     with (

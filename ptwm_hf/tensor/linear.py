@@ -12,10 +12,13 @@ from torch.autograd import forward_ad
 from ptwm_hf.layouts.base import Matrix, Product
 from ptwm_hf.tensor import binding, probes
 from ptwm_hf.tensor.dispatch import FIRST_KEY
-from ptwm_hf.tensor.products import is_plain_bias, is_plain_input
-from ptwm_hf.tensor.view import PLAIN_TYPES, KeptView
+from ptwm_hf.tensor.products import is_ordinary_bias, is_ordinary_input
+from ptwm_hf.tensor.storage import ALIGNMENT
+from ptwm_hf.tensor.view import ORDINARY_TYPES, KeptView
 
-_MAX_FUSED_POSITIONS = 8  # a longer sequence is a prompt, which comes once, and may as well be exact
+# A longer sequence is a prompt, which comes once, and may as well be exact. Only this kernel sees the sequence's axis:
+# a product that goes through `products` is fused whenever the layout has a kernel for its number of rows.
+_MAX_FUSED_POSITIONS = 8
 _torch_linear = torch.library.get_kernel("aten::linear", FIRST_KEY)
 _is_grad_enabled = torch.is_grad_enabled
 _count_dispatch_modes = torch._C._len_torch_dispatch_stack
@@ -34,8 +37,8 @@ def _linear(
     if (
         has_only_autograd
         and isinstance(weight, KeptView)
-        and type(x) in PLAIN_TYPES
-        and (bias is None or type(bias) in PLAIN_TYPES)
+        and type(x) in ORDINARY_TYPES
+        and (bias is None or type(bias) in ORDINARY_TYPES)
         and not _count_dispatch_modes()
         and not (store := weight.store).is_traced
         and not (
@@ -48,7 +51,7 @@ def _linear(
             x.shape, x.stride(), x.dtype, x.device,
             weight.shape, weight.stride(), weight.storage_offset(), weight.dtype,
             None if bias is None else (bias.shape, bias.stride(), bias.dtype, bias.device),
-            x.is_cpu and (x.data_ptr() % 64 == 0, probes.torch_settings()),  # what the probes depend on
+            x.is_cpu and (x.data_ptr() % ALIGNMENT == 0, probes.torch_settings()),  # what the probes depend on
         )  # fmt: skip
         product = store.products.get(key) or _bind(key, x, weight, bias)
         if product and (result := product(x, bias)) is not None:
@@ -64,10 +67,10 @@ def _has_only_autograd(keys: DispatchKeySet) -> bool:
 
 def _bind(key: tuple[object, ...], x: torch.Tensor, weight: KeptView, bias: torch.Tensor | None) -> Product | None:
     """Bind the product for this call. Return None unless torch would compute it as one product of matrices."""
-    if x.dim() < 2 or weight.dim() != 2 or not x.numel() or not weight.numel() or not is_plain_input(x, weight):
+    if x.dim() < 2 or weight.dim() != 2 or not x.numel() or not weight.numel() or not is_ordinary_input(x, weight):
         return None
     outputs, inputs = weight.shape
-    if x.shape[-1] != inputs or weight.stride() != (inputs, 1) or not is_plain_bias(bias, x, outputs):
+    if x.shape[-1] != inputs or weight.stride() != (inputs, 1) or not is_ordinary_bias(bias, x, outputs):
         return None
     if x.stride() != torch.empty(x.shape, device="meta").stride() or not (bias is None or bias.stride() == (1,)):
         return None

@@ -10,7 +10,7 @@ from ptwm_hf.tensor.dispatch import aten, shortcut
 from ptwm_hf.tensor.storage import cast
 from ptwm_hf.tensor.view import is_kept
 
-_MAX_MODE = 2  # of an embedding bag
+_BAG_MODE_MAX = 2  # torch's number for the mode "max" of an embedding bag
 
 
 def _decode_rows(weight: torch.Tensor, indices: torch.Tensor | None, wrap: bool = False) -> torch.Tensor | None:
@@ -94,7 +94,7 @@ def _embedding_bag(
     padding = int(places[-1]) if padding_idx >= 0 else -1
     table_indices = places[: indices.numel()].view(indices.shape).to(indices)
     *results, max_indices = func(table, table_indices, offsets, *options, padding)
-    if mode == _MAX_MODE:  # backward needs the rows' own numbers; an empty bag has none
+    if mode == _BAG_MODE_MAX:  # backward needs the rows' own numbers; an empty bag has none
         bag_sizes = results[-1].view(-1, 1)[: len(max_indices)]
         max_indices = torch.where(bag_sizes > 0, used_rows.to(max_indices)[max_indices], max_indices)
     return *results, max_indices

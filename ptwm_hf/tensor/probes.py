@@ -22,6 +22,7 @@ from ptwm_hf.codec.native.engine import Engine
 from ptwm_hf.layouts.base import Matrix
 from ptwm_hf.layouts.tiered.jobs import MAX_BATCH
 from ptwm_hf.layouts.tiered.layout import TieredLayout, orders
+from ptwm_hf.tensor.storage import ALIGNMENT
 
 FEWEST_WEIGHTS = 1 << 16  # for `exact_order` to pay; fewer are decoded in less time than a call takes
 BAND_BYTES = 8 << 20
@@ -34,6 +35,9 @@ _PROBE_ROWS = _CANCELLING_ROWS + _ORDINARY_ROWS + _TINY_ROWS
 _MAX_ROUNDS = 6  # one row's rounding error may agree by chance, so small shapes get several inputs
 _WEIGHTS_IN_ALL_ROUNDS = 1 << 23
 _PROBED_INPUTS = 2048  # of a matrix whose outputs lie side by side
+_INPUT_MULTIPLE = 64  # our exact kernels take so many inputs at a time
+_BAND_MULTIPLE = 64  # outputs; bands of such widths all have the matrix's own alignment
+_LARGE_BIAS = 64  # scales a bias to the size of an ordinary sum
 _SMALL_BIAS = 2.0**-16  # scales a bias so that it hides no rounding error
 
 
@@ -70,13 +74,13 @@ def exact_order(x: torch.Tensor, matrix: Matrix, bias: torch.Tensor | None, alig
     The plain matrix would begin `align_offset` elements past an aligned address.
     """
     batch, inputs, outputs = x.shape[0], matrix.inputs, matrix.outputs
-    if not matrix.transposed or batch > MAX_BATCH or inputs % 64 or outputs <= _PROBE_ROWS:
+    if not matrix.transposed or batch > MAX_BATCH or inputs % _INPUT_MULTIPLE or outputs <= _PROBE_ROWS:
         return None
-    is_as_probed = x.stride() == (inputs, 1) and x.data_ptr() % 64 == 0 and (bias is None or bias.stride() == (1,))
-    if not (is_as_probed and x.is_cpu and _CAN_PROBE):
+    are_contiguous = x.stride() == (inputs, 1) and (bias is None or bias.stride() == (1,))
+    if not (are_contiguous and x.data_ptr() % ALIGNMENT == 0 and x.is_cpu and _CAN_PROBE):  # as in the probe
         return None
-    shape = matrix._replace(start=align_offset)
-    return _probe_orders(batch, shape, x.dtype, bias is not None, Engine.default().isa, torch_settings())
+    probed_matrix = matrix._replace(start=align_offset)  # only the alignment of its start matters
+    return _probe_orders(batch, probed_matrix, x.dtype, bias is not None, Engine.default().isa, torch_settings())
 
 
 def exact_band_width(x: torch.Tensor, matrix: Matrix, has_bias: bool, align_offset: int = 0) -> int | None:
@@ -91,25 +95,25 @@ def exact_band_width(x: torch.Tensor, matrix: Matrix, has_bias: bool, align_offs
         width = matrix.outputs // HUGE_BANDS
     else:
         return None
-    width = max(width - width % 64, 64)
+    width = max(width - width % _BAND_MULTIPLE, _BAND_MULTIPLE)
     if matrix.outputs <= width or x.dtype not in (torch.bfloat16, torch.float16, torch.float32):
         return None
-    shape = matrix._replace(start=align_offset)
-    return width if _probe_bands(len(x), shape, width, x.dtype, has_bias, torch_settings()) else None
+    probed_matrix = matrix._replace(start=align_offset)  # only the alignment of its start matters
+    return width if _probe_bands(len(x), probed_matrix, width, x.dtype, has_bias, torch_settings()) else None
 
 
 @functools.lru_cache(4096)
 def _probe_orders(
-    batch: int, shape: Matrix, dtype: torch.dtype, has_bias: bool, isa: str, settings: object
+    batch: int, probed_matrix: Matrix, dtype: torch.dtype, has_bias: bool, isa: str, settings: object
 ) -> int | None:
-    """Return the order in which our kernel has torch's bits for a matrix of `shape`, or None.
+    """Return the order in which our kernel has torch's bits for `probed_matrix`, or None.
 
     torch multiplies a matrix of that size, which is zeros but for copies of a few distinct rows. Our kernel multiplies
     only those rows, in each of its orders. `settings` serves only as a key of the cache.
     """
     if not (candidates := orders(dtype, isa)):
         return None
-    inputs, outputs = shape.inputs, shape.outputs
+    inputs, outputs = probed_matrix.inputs, probed_matrix.outputs
     random = np.random.default_rng(0)
     noise = functools.partial(_noise, random, dtype)
     left, right = torch.from_numpy(random.permutation(inputs)).view(2, -1)  # pairs of columns that cancel
@@ -125,7 +129,7 @@ def _probe_orders(
     small_row.numpy()[edges] = np.arange(len(edges)) % _CANCELLING_ROWS
     small_row.numpy()[scattered] = np.arange(len(scattered)) % _PROBE_ROWS
     probed = (small_row >= 0).nonzero()[:, 0]
-    large = _mostly_zeros(shape, dtype, lambda zeros: zeros.t().index_copy_(0, probed, rows[small_row[probed]]))
+    large = _mostly_zeros(probed_matrix, dtype, lambda zeros: zeros.t().index_copy_(0, probed, rows[small_row[probed]]))
     small = TieredLayout.encode(rows)
 
     def cancelling_case() -> tuple[torch.Tensor, torch.Tensor | None]:
@@ -137,8 +141,8 @@ def _probe_orders(
 
     rounds = min(_WEIGHTS_IN_ALL_ROUNDS // (inputs * outputs) + 1, _MAX_ROUNDS)
     cases = [cancelling_case() for _ in range(rounds)]
-    if has_bias:
-        cases.append((noise(batch, inputs), noise(_PROBE_ROWS) * 64))  # ordinary sums show how a bias is rounded
+    if has_bias:  # ordinary sums show how a bias is rounded
+        cases.append((noise(batch, inputs), noise(_PROBE_ROWS) * _LARGE_BIAS))
     expected = [multiply(x, large, None if bias is None else bias[small_row])[:, probed] for x, bias in cases]
 
     def agrees(order: int) -> bool:
@@ -154,25 +158,27 @@ def _probe_orders(
 
 
 @functools.lru_cache(4096)
-def _probe_bands(batch: int, shape: Matrix, width: int, dtype: torch.dtype, has_bias: bool, settings: object) -> bool:
-    """Run torch on a matrix of `shape`, whole and in bands, and say whether the results have the same bits."""
-    inputs, outputs = shape.inputs, shape.outputs
+def _probe_bands(
+    batch: int, probed_matrix: Matrix, width: int, dtype: torch.dtype, has_bias: bool, settings: object
+) -> bool:
+    """Run torch on `probed_matrix`, whole and in bands, and say whether the results have the same bits."""
+    inputs, outputs = probed_matrix.inputs, probed_matrix.outputs
     random = np.random.default_rng(0)
     noise = functools.partial(_noise, random, dtype)
     last_band = (outputs - 1) // width * width
     edges = _edge_outputs(outputs, [(0, outputs), (0, width), (last_band, outputs - last_band)])
     probed = torch.from_numpy(np.unique([*edges, *_scattered_outputs(random, outputs)]))
 
-    pairs = (inputs if shape.transposed else min(inputs, _PROBED_INPUTS)) // 2
+    pairs = (inputs if probed_matrix.transposed else min(inputs, _PROBED_INPUTS)) // 2
     left, right = torch.from_numpy(random.permutation(inputs)[: 2 * pairs]).view(2, -1)  # pairs of inputs that cancel
     x = torch.zeros(batch, inputs, dtype=dtype)
     x[:, left] = x[:, right] = noise(batch, pairs)
     values = noise(pairs, len(probed))
     places = torch.cat([left, right])[:, None], probed
-    matrix = _mostly_zeros(shape, dtype, lambda zeros: zeros.index_put_(places, values.repeat(2, 1)))
+    matrix = _mostly_zeros(probed_matrix, dtype, lambda zeros: zeros.index_put_(places, values.repeat(2, 1)))
 
     def band(first: int, last: int) -> torch.Tensor:
-        return matrix[:, first:last] if shape.transposed else matrix[:, first:last].contiguous()
+        return matrix[:, first:last] if probed_matrix.transposed else matrix[:, first:last].contiguous()
 
     def agrees(right_values: torch.Tensor, bias: torch.Tensor | None) -> bool:
         matrix[right[:, None], probed] = right_values
@@ -185,14 +191,14 @@ def _probe_bands(batch: int, shape: Matrix, width: int, dtype: torch.dtype, has_
     return agrees(noise(pairs, len(probed)), bias) and agrees(-values, bias * _SMALL_BIAS)  # ordinary sums, then zeros
 
 
-def _mostly_zeros(shape: Matrix, dtype: torch.dtype, fill: Callable[[torch.Tensor], object]) -> torch.Tensor:
+def _mostly_zeros(place: Matrix, dtype: torch.dtype, fill: Callable[[torch.Tensor], object]) -> torch.Tensor:
     """Return a matrix, as [inputs, outputs], of zeros but for what `fill` writes. Only that takes memory.
 
     Untouched pages all read as the system's one zero page. A huge zero page spares most of the page faults.
     """
-    memory = mmap.mmap(-1, shape.stop * dtype.itemsize, mmap.MAP_PRIVATE)
-    flat = torch.frombuffer(memory, dtype=dtype)[shape.start :]
-    matrix = flat.view(shape.outputs, shape.inputs).t() if shape.transposed else flat.view(shape.inputs, shape.outputs)
+    memory = mmap.mmap(-1, place.stop * dtype.itemsize, mmap.MAP_PRIVATE)
+    flat = torch.frombuffer(memory, dtype=dtype)[place.start :]
+    matrix = flat.view(place.outputs, place.inputs).t() if place.transposed else flat.view(place.inputs, place.outputs)
     with contextlib.suppress(AttributeError, OSError):
         memory.madvise(mmap.MADV_NOHUGEPAGE)
     fill(matrix)

@@ -9,14 +9,14 @@ from ptwm_hf.codec.tensors import extent
 from ptwm_hf.layouts.base import Matrix, Table, expert_of_each, experts_with_tokens
 from ptwm_hf.tensor import binding, probes
 from ptwm_hf.tensor.dispatch import aten, shortcut
-from ptwm_hf.tensor.storage import Storage
-from ptwm_hf.tensor.view import PLAIN_TYPES, KeptView, is_dense, is_kept
+from ptwm_hf.tensor.storage import ALIGNMENT, Storage
+from ptwm_hf.tensor.view import ORDINARY_TYPES, KeptView, is_dense, is_kept
 
 
-def is_plain_input(x: torch.Tensor, weight: KeptView) -> bool:
+def is_ordinary_input(x: torch.Tensor, weight: KeptView) -> bool:
     """Say whether `x` is a plain tensor that agrees with the compressed `weight`. Others get the general rule."""
     return (
-        type(x) in PLAIN_TYPES
+        type(x) in ORDINARY_TYPES
         and x.dtype == weight.dtype == weight.store.dtype
         and x.device == weight.store.device
         and x.layout == torch.strided
@@ -24,22 +24,23 @@ def is_plain_input(x: torch.Tensor, weight: KeptView) -> bool:
     )
 
 
-def is_plain_bias(bias: torch.Tensor | None, x: torch.Tensor, outputs: int) -> bool:
+def is_ordinary_bias(bias: torch.Tensor | None, x: torch.Tensor, outputs: int) -> bool:
     """Say whether `bias` is None, or a plain vector that suits the product."""
     return bias is None or (
-        type(bias) in PLAIN_TYPES and (bias.shape, bias.dtype, bias.device) == ((outputs,), x.dtype, x.device)
+        type(bias) in ORDINARY_TYPES and (bias.shape, bias.dtype, bias.device) == ((outputs,), x.dtype, x.device)
     )
 
 
 def _multiply(x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None) -> object:
     """Compute `x @ weight + bias` by a bound product, or return NotImplemented."""
-    if not isinstance(weight, KeptView) or not is_plain_input(x, weight):
+    if not isinstance(weight, KeptView) or not is_ordinary_input(x, weight):
         return NotImplemented
     store = weight.store
     matrix = _matrix_of(x.shape, weight.shape, weight.stride(), weight.storage_offset())
-    if not matrix or not is_plain_bias(bias, x, matrix.outputs):
+    if not matrix or not is_ordinary_bias(bias, x, matrix.outputs):
         return NotImplemented
-    probed_for = x.is_cpu and (x.data_ptr() % 64 == 0, probes.torch_settings())
+    probed_for = x.is_cpu and (x.data_ptr() % ALIGNMENT == 0, probes.torch_settings())
+    # The dtypes and devices need no place in the key: the checks above have found them equal to the storage's.
     key = matrix, x.shape, x.stride(), None if bias is None else bias.stride(), probed_for
     product = store.products.get(key) or binding.bind(store, key, matrix, x, bias)
     result = product(x, bias)
@@ -75,7 +76,7 @@ def _bmm(func: OpOverload, x: torch.Tensor, weight: torch.Tensor) -> object:
 
     `F.linear` comes here with a frozen weight and a slice of x.
     """
-    if not is_kept(weight) or not weight.store.role.fused or not is_plain_input(x, weight) or x.dim() != 3:
+    if not is_kept(weight) or not weight.store.role.fused or not is_ordinary_input(x, weight) or x.dim() != 3:
         return NotImplemented
     if weight.dim() != 3 or not 0 < len(x) == len(weight) or (len(x) > 1 and weight.stride(0)):
         return NotImplemented
@@ -85,7 +86,7 @@ def _bmm(func: OpOverload, x: torch.Tensor, weight: torch.Tensor) -> object:
 @shortcut(aten.convolution.default)
 def _convolution(func: OpOverload, x: torch.Tensor, weight: torch.Tensor, *rest: object) -> object:
     """Run torch's own convolution on the weight, decoded into scratch memory."""
-    if not is_kept(weight) or not is_plain_input(x, weight) or not weight.numel():
+    if not is_kept(weight) or not is_ordinary_input(x, weight) or not weight.numel():
         return NotImplemented
     store, start, span = weight.store, int(weight.storage_offset()), extent(weight.shape, weight.stride())
     align_offset = store.align_offset(start)
@@ -102,7 +103,7 @@ def _grouped_mm(
     func: OpOverload, x: torch.Tensor, weight: torch.Tensor, ends: torch.Tensor | None = None, *rest: object
 ) -> object:
     """Multiply tokens that are sorted by expert by a stack of experts. Experts without a token are not decoded."""
-    if not is_kept(weight) or not is_plain_input(x, weight) or (x.dim(), weight.dim()) != (2, 3):
+    if not is_kept(weight) or not is_ordinary_input(x, weight) or (x.dim(), weight.dim()) != (2, 3):
         return NotImplemented
     count, inputs, outputs = weight.shape
     store, start = weight.store, int(weight.storage_offset())

@@ -1,9 +1,16 @@
 """Holds the values that a kept tensor and all its views share, as ordinary tensors share a storage.
 
-A storage is in one of two states. Usually it is compressed: its `source` holds the values, and never changes. When
-something must write to the values, or hold their memory, the storage *lends* them: they are decoded, and stay so for as
-long as any ordinary tensor lies in that memory. So writes behave as in torch itself, from several threads or a
-collective's background work too. At the first use after the last such tensor is gone, `recompress` encodes them again.
+Usually a storage is compressed: its `source` holds the values, and never changes. When something must write to the
+values, or hold their memory, the storage *lends* them: they are plain for as long as any ordinary tensor lies in that
+memory. So writes behave as in torch itself, from several threads or a collective's background work too. At the first
+use after the last such tensor is gone, `recompress` encodes them again.
+
+    state                   entered by                           `recompress` then
+    compressed              `__init__`, `recompress`             does nothing
+    lent                    `lend`                               encodes, or restores the old source if unchanged
+    lent from the start     `over_memory`, for `.data = tensor`  encodes; with no old source, `discard` undoes nothing
+    lent for good           the same, if NumPy or another        does nothing
+                            process may write to that memory
 """
 
 import itertools
@@ -111,7 +118,7 @@ class Storage(BaseStorage):
     is_checkpoint_part = False  # of a checkpoint that is being loaded, whose tensors may be joined into one weight
     is_lent_for_good = False  # something other than a tensor may write to the lent memory
     _before_lending: tuple[Source, Casts] | None = None  # what it held when the values were lent
-    _handle: Callable[[], torch.Tensor | None] = staticmethod(lambda: None)  # a weak reference, once there is one
+    _weak_handle: Callable[[], torch.Tensor | None] = staticmethod(lambda: None)  # until there is a handle
 
     def __init__(self, source: Source, casts: Casts = (), role: Role = EXACT, first_align_offset: int = 0) -> None:
         super().__init__(casts[-1] if casts else source.dtype, math.prod(source.shape), source.device)
@@ -125,8 +132,11 @@ class Storage(BaseStorage):
         self.products: dict[Hashable, Product] = {}
 
     @classmethod
-    def borrowed_from(cls, tensor: torch.Tensor, shape: tuple[int, ...] | None, role: Role) -> "Storage":
-        """Make a storage over all the memory that `tensor` lies in. `shape` is how to encode it, if not flat."""
+    def over_memory(cls, tensor: torch.Tensor, shape: tuple[int, ...] | None, role: Role) -> "Storage":
+        """Make a storage that is lent from the start, over all the memory that `tensor` lies in.
+
+        `shape` is how to encode it later, if not flat.
+        """
         recompress_all()
         memory = tensor.untyped_storage()
         store = cls(_plain_source(tensor, shape or (memory.nbytes() // tensor.itemsize,)), role=role)
@@ -216,11 +226,11 @@ class Storage(BaseStorage):
     def recompress(self, discard: bool = False) -> None:
         """Compress the values again, if nothing else holds them. With `discard`, as they were before they were lent."""
         with forks.LOCK, _disable_current_modes():
-            if not self.is_lent or self.is_lent_for_good or (self._is_borrowed() and not discard):
+            if not self.is_lent or self.is_lent_for_good or (self._has_other_users() and not discard):
                 return
             if self._before_lending and (discard or self._is_unchanged()):  # so a mapped or quantized weight stays one
                 self._set_source(*self._before_lending)
-            elif self._is_borrowed():
+            elif self._has_other_users():
                 return
             else:
                 self._set_source(encode_source(self._lent_values(), self.role), ())
@@ -246,16 +256,20 @@ class Storage(BaseStorage):
             if readers and self.is_lent and not self._is_unchanged():
                 self.recompress(discard=True)
                 raise needs_plain(f"A write that {readers} to see")
-        if (handle := self._handle()) is not None:
+        if (handle := self._weak_handle()) is not None:
             torch.autograd.graph.increment_version(handle)  # a compiled graph has saved it for backward
 
     def handle(self) -> torch.Tensor:
-        """Return the one-byte tensor for compiled graphs. All handles are alike, so like layers share a graph."""
+        """Return the one-byte tensor for compiled graphs. All handles are alike, so like layers share a graph.
+
+        A kept tensor or a graph holds the handle, whose own memory holds this storage as its attribute "kept". The
+        storage refers back only weakly, so there is no cycle.
+        """
         with forks.LOCK, _disable_current_modes(), torch.inference_mode(False):
-            if (handle := self._handle()) is None:
+            if (handle := self._weak_handle()) is None:
                 handle = torch.empty(1, dtype=torch.uint8, device=self.device)
                 vars(handle.untyped_storage())["kept"] = self
-                self._handle = weakref.ref(handle)
+                self._weak_handle = weakref.ref(handle)
             return handle
 
     @staticmethod
@@ -275,7 +289,7 @@ class Storage(BaseStorage):
         values = data.new_empty(0, dtype=self.dtype).set_(data.untyped_storage())
         return values if flat else values.view(self.source.shape)
 
-    def _is_borrowed(self) -> bool:
+    def _has_other_users(self) -> bool:
         """Tell whether any other tensor lies in the lent memory. Our own tensor and its storage are two users."""
         memory = self._lent_bytes().untyped_storage()
         return torch._C._storage_Use_Count(memory._cdata) > 2

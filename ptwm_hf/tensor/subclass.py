@@ -17,7 +17,7 @@ from ptwm_hf.layouts.base import EXACT, Role
 from ptwm_hf.tensor import compiling, dispatch
 from ptwm_hf.tensor.conversions import storage_of
 from ptwm_hf.tensor.storage import Storage, needs_plain, recompress_all
-from ptwm_hf.tensor.view import PLAIN_TYPES, Geometry, KeptView, in_memory_order, is_dense, is_kept
+from ptwm_hf.tensor.view import ORDINARY_TYPES, Geometry, KeptView, in_memory_order, is_dense, is_kept
 
 _DATA = vars(torch._C.TensorBase)["data"]  # torch's own property
 
@@ -89,12 +89,12 @@ class CompressedTensor(KeptView):
         """Return a kept tensor in the very memory of `values`. It is compressed once the caller lets go of that."""
         if not isinstance(values, torch.Tensor):
             raise TypeError(f"Variable data has to be a tensor, but got {type(values).__name__}")
-        is_ordinary = type(values) in PLAIN_TYPES and values.layout == torch.strided
+        is_ordinary = type(values) in ORDINARY_TYPES and values.layout == torch.strided
         if not is_ordinary or values.is_meta or values.is_nested or values.is_conj() or values.is_neg():
             raise needs_plain(f"Assigning this {type(values).__name__} on {values.device} to .data")
         fills_storage = is_dense(values) and values.nbytes == values.untyped_storage().nbytes()
         shape = tuple(in_memory_order(values).shape) if fills_storage else None
-        return self.over(Storage.borrowed_from(values, shape, self.store.role), *Geometry.of(values))
+        return self.over(Storage.over_memory(values, shape, self.store.role), *Geometry.of(values))
 
     def data_ptr(self) -> int:
         return self.store.fake_address + int(self.storage_offset()) * self.element_size()

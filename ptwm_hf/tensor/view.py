@@ -8,7 +8,7 @@ import torch
 from ptwm_hf.codec.tensors import extent
 from ptwm_hf.tensor.storage import BaseStorage, Storage, needs_plain
 
-PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)  # exactly these: a subclass may hold its values in any way
+ORDINARY_TYPES = (torch.Tensor, torch.nn.Parameter)  # no other subclass, which may hold its values in any way
 
 
 class Geometry(NamedTuple):
