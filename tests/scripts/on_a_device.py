@@ -173,13 +173,15 @@ def test_levels_stay_levels_on_a_device_and_in_its_saves(tmp_path, lossy):
 
 
 @pytest.mark.parametrize(("name", "room"), [("llama", 0), ("llama", 1 << 32), ("moe", 1 << 32), ("vit", 0)])
-def test_a_device_calibrates_a_model_that_stays_on_the_host(saved, tmp_path, monkeypatch, name, room):
+def test_a_device_calibrates_a_model_that_stays_on_the_host(tmp_path, monkeypatch, name, room):
     monkeypatch.setattr(reading, "ROW", 16)
     monkeypatch.setattr(pipeline, "OWN_TOKENS", 256)
     monkeypatch.setattr(generation, "free_memory", lambda device: room)
-    source, sent, write = saved(name, compress=False), [], generation.write_text
+    source, small, sent, write = tmp_path / "plain", build(name), [], generation.write_text
+    small.config.update({"num_hidden_layers": 1, "num_local_experts": 3})  # the pretend device is slow
+    type(small)(small.config).bfloat16().save_pretrained(source)
     # Loaded, as the checkpoint's is: a model that is built and then cast has rounded rotary frequencies.
-    plain, model, on_the_host = (type(build(name)).from_pretrained(source) for _ in range(3))
+    plain, model, on_the_host = (type(small).from_pretrained(source) for _ in range(3))
     data = list(torch.rand(2, 16, 3, 16, 16, generator=torch.Generator().manual_seed(0))) if name == "vit" else None
 
     def counted(*arguments):
@@ -193,8 +195,8 @@ def test_a_device_calibrates_a_model_that_stays_on_the_host(saved, tmp_path, mon
     assert any(copy.to_device for copy in bus) and all(x.is_cpu for x in model.state_dict().values())
     assert name != "llama" or (sent[0] == 0) == (room > 0)  # with room, no token sends the matrices again
     config = PtwmConfig(lossy="calibrated", lossy_bits=6)
-    ptwm_hf.compress_checkpoint(source, tmp_path, config, data=data, device=DEVICE)
-    assert same_weights(type(plain).from_pretrained(tmp_path), model)
+    ptwm_hf.compress_checkpoint(source, tmp_path / "small", config, data=data, device=DEVICE)
+    assert same_weights(type(plain).from_pretrained(tmp_path / "small"), model)
     ptwm_hf.quantize_model(on_the_host, 6, data)
     unseen = data or [TOKENS]
     ours, theirs = (ptwm_hf.compare_models(each, plain, unseen).relative_error for each in (model, on_the_host))
