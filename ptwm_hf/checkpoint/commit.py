@@ -21,6 +21,9 @@ States. The state of a save is the name of its area's journal, so each change of
     cleared     moves the new files in                      (none)               undoing, once they are out again
     undoing     moves the old files back                    (none)               undoing
 
+An OSError leaves the state as it is in two cases, which cannot be undone: a resumed save that is already `cleared`, and
+a save of the first release. A later load then tries again.
+
 Invariants.
 
 1. Without a journal, the destination holds one whole checkpoint, and the area may be deleted.
@@ -141,18 +144,20 @@ def begin(area: Path, superseded: Callable[[Path, list[str]], list[str]] | None)
         os.replace(part / _DRAFT, part / _JOURNAL)
 
 
-def finish(area: Path, abandoned: bool = False) -> None:
-    """Carry out a committed save, from the state that it is in. It is `abandoned` if its saver stopped half way.
+def finish(area: Path, is_resumed: bool = False) -> None:
+    """Carry out a committed save, from the state that it is in. It `is_resumed` if an earlier call stopped half way.
 
+    On return the destination holds one whole checkpoint: the new one, or the old if the save was being undone.
     After an OSError the old checkpoint is back, unless the save `is_committed` still.
     """
-    parts = [_Part(path, _saved_since(path, area) if abandoned else frozenset()) for path in parts_of(area)]
+    parts = [_Part(path, _saved_since(path, area) if is_resumed else frozenset()) for path in parts_of(area)]
     if (area / _JOURNAL).exists():
         try:
             _move_old_aside(parts)
             os.replace(area / _JOURNAL, area / _CLEARED)
         except OSError:
-            if (area / _PARTS).exists():  # or it is the first release's
+            is_from_first_release = not (area / _PARTS).exists()
+            if not is_from_first_release:
                 os.replace(area / _JOURNAL, area / _UNDOING)
                 _undo(area, parts)
             raise
@@ -163,7 +168,7 @@ def finish(area: Path, abandoned: bool = False) -> None:
         try:
             _move_in(arrivals)
         except OSError:
-            if not abandoned:  # or `arrivals` would lack the files that moved in earlier
+            if not is_resumed:  # after a resumption, `arrivals` lacks the files that moved in earlier
                 _move_back_out(arrivals)
                 os.replace(area / _CLEARED, area / _UNDOING)
                 _undo(area, parts)
@@ -249,15 +254,15 @@ def _move_back_out(moves: list[_Move]) -> None:
 
 def _undo(area: Path, parts: list[_Part]) -> None:
     """Move the old files back, and end the state `undoing`."""
-    unblocked = [part.path for part in parts if (part.path / _BLOCKERS / names.CONFIG).exists()]
-    for path in unblocked:  # its old config never left its place, so the copy is not needed
+    never_blocked = [part.path for part in parts if (part.path / _BLOCKERS / names.CONFIG).exists()]
+    for path in never_blocked:  # its old config never left its place, so the copy is not needed
         _inside(path, f"{_OLD}/{names.CONFIG}").unlink(missing_ok=True)
     for aside, place in _moves(parts, _OLD):
         is_in_place = not aside.is_symlink() and disk.is_same(aside, place)  # a lone weight file
         if not is_in_place:
             disk.replace(aside, place)
     for path in (part.path for part in parts):
-        if path not in unblocked and (path / _BLOCKERS).exists() and is_half_saved(path.parent):
+        if path not in never_blocked and (path / _BLOCKERS).exists() and is_half_saved(path.parent):
             (path.parent / names.CONFIG).unlink()  # no old config has replaced the blocker, so there was none
     (area / _UNDOING).unlink()
 
@@ -291,9 +296,12 @@ def _saved_since(part: Path, area: Path) -> frozenset[str]:
         if (folder / entry).exists() and (folder / entry).stat().st_mtime_ns > committed
     }
     # A config that is for neither library gets no blocker, so the lack of one says nothing.
-    if newer and guard.INTERRUPTED.encode() in guard.add(config.read_bytes(), guard.INTERRUPTED):
-        return frozenset(newer)
-    return frozenset()
+    return frozenset(newer) if newer and _can_block(config) else frozenset()
+
+
+def _can_block(config: Path) -> bool:
+    """Whether `config` is of a kind that a guard can make refuse to load."""
+    return guard.INTERRUPTED.encode() in guard.add(config.read_bytes(), guard.INTERRUPTED)
 
 
 def _files_in(folder: Path) -> list[str]:
@@ -305,7 +313,10 @@ def _read_names(path: Path) -> list[str]:
         listed = json.loads(path.read_bytes())
         if isinstance(listed, list) and all(isinstance(name, str) and "\0" not in name for name in listed):
             return listed
-    raise CorruptCheckpointError(f"{path}: it is not the journal of a save; remove its folder")
+    raise CorruptCheckpointError(
+        f"{path}: this record of an unfinished save is damaged. The folders {NEW} and {_OLD} beside it may hold the "
+        "only copy of the weights; move those out, and then remove its folder"
+    )
 
 
 def _inside(folder: Path, name: str) -> Path:

@@ -111,7 +111,7 @@ def recover(folder: Path) -> None:
     for area in _committed_areas(folder):
         with _locking([part.parent for part in commit.parts_of(area)]):
             if commit.is_committed(area):
-                commit.finish(area, abandoned=True)
+                commit.finish(area, is_resumed=True)
                 commit.discard(area)
 
 
@@ -228,7 +228,7 @@ def _commit(area: Path, change: Change, by_name: bool) -> None:
     except BaseException as error:
         if commit.is_committed(area):
             error.add_note(f"The save to {change.folder} was under way; a load completes it, or takes it back.")
-            commit.finish(area, abandoned=True)
+            commit.finish(area, is_resumed=True)
         raise
 
 

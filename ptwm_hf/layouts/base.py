@@ -37,7 +37,10 @@ EXACT = Role()
 
 
 class Matrix(NamedTuple):
-    """A matrix within a flat tensor. It lies as [outputs, inputs] if `transposed`, as Linear's does."""
+    """The operand of `x @ matrix`, within a flat tensor.
+
+    If `transposed`, it lies as [outputs, inputs], as Linear's weight does. Otherwise it has its inputs first.
+    """
 
     start: int
     inputs: int
@@ -64,6 +67,9 @@ class Table(NamedTuple):
 class Layout(ABC):
     """One tensor's values. They never change. Positions count elements in row-major order.
 
+    A layout never rounds: it gives back the very bits that it was packed from, and a save writes those as lossless.
+    Only a lossy mode may round.
+
     A `bind_` method chooses and checks a kernel, and returns a function with nothing left to decide.
     The defaults serve any layout on the CPU, through `bind_decode`.
     """
@@ -75,7 +81,10 @@ class Layout(ABC):
 
     @classmethod
     def pack(cls, values: "Layout", role: Role, device: torch.device) -> Self | None:
-        """Return `values` in this layout, or None if it does not suit them. The result is on `device` or the CPU."""
+        """Return `values`, bit for bit, in this layout, or None if it does not suit them.
+
+        The result is on `device` or the CPU. A layout that `choice` lists must define this, or it is never chosen.
+        """
         return None
 
     @property
@@ -92,16 +101,17 @@ class Layout(ABC):
         """
 
     def bind_linear(self, matrix: Matrix, batch: tuple[int, ...], order: int | None = None) -> Product | None:
-        """Return the fused product for a contiguous x of shape [*batch, inputs], or None if no kernel serves it.
+        """Return a product for a contiguous x of shape [*batch, inputs], or None if no kernel serves it.
 
-        It sums in float32, in the layout's own order or else in `order`, which is one of `tiered.layout.orders`.
+        It reads the compressed weight, and sums in float32. With no `order` it is the fused product, which may sum in
+        any order. Otherwise it is an exact one, and sums in that order of torch's (see `tiered.layout.orders`).
         """
         return None
 
     def bind_routed(self, first: Matrix, experts: int, batch: int) -> Product | None:
         """Return the fused product with `experts` consecutive matrices, or None if no kernel serves it.
 
-        In place of a bias it takes an int64 tensor, which names each vector's expert.
+        It has no bias. Its second argument is an int64 tensor, which names each vector's expert.
         """
         return None
 

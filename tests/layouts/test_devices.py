@@ -129,7 +129,7 @@ def test_rows_are_packed_in_windows(role, monkeypatch):
 def test_levels_come_back_as_they_went(heights, shifted, role):
     levels = joined([t.levels(height, 333, shifted=shifted, seed=height) for height in heights], (70, 333))
     layout = LevelRowLayout.pack(LevelsLayout(levels), role, CPU)
-    assert layout.stack.is_transposed == (role.inputs_first and len(heights) == 1) and layout.nbytes < 1.4 * 70 * 333
+    assert layout.stack.inputs_first == (role.inputs_first and len(heights) == 1) and layout.nbytes < 1.4 * 70 * 333
     assert layout.blob().tobytes() == encode_levels(levels, Engine.default()).tobytes()
     devices.assert_decodes(layout, t.values_of(levels))
 

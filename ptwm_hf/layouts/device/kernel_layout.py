@@ -38,7 +38,11 @@ class KernelPlan(NamedTuple):
 
 
 class KernelLayout(DeviceLayout):
-    """What a layout's own module defines. `self_check.CheckedLayout` tries it, and puts it to use."""
+    """What a layout's own module defines. `self_check.CheckedLayout` tries it, and puts it to use.
+
+    Besides these methods, it defines `Layout.pack` and `DeviceLayout.set_buffer`. A layout that holds a matrix row by
+    row derives from `rows.RowLayout`, which has the rest; `float_rows` is the smallest example.
+    """
 
     @property
     @abstractmethod

@@ -22,12 +22,12 @@ GROUP = 32  # columns. Rows are padded with zeros to a multiple of it
 
 
 class Stack(NamedTuple):
-    """Matrices of [outputs, inputs], one after another. If `is_transposed`, the tensor has each the other way."""
+    """Matrices of [outputs, inputs], one after another. If `inputs_first`, the tensor has each the other way."""
 
     matrices: int
     rows: int
     columns: int
-    is_transposed: bool = False
+    inputs_first: bool = False
 
     @classmethod
     def of(cls, shape: tuple[int, ...], columns: int, role: Role) -> "Stack":
@@ -36,7 +36,7 @@ class Stack(NamedTuple):
         matrices = math.prod(shape[:-2]) if are_matrices else 1
         rows = math.prod(shape) // (matrices * columns)
         if are_matrices and role.inputs_first:
-            return cls(matrices, columns, rows, is_transposed=True)
+            return cls(matrices, columns, rows, inputs_first=True)
         return cls(matrices, rows, columns)
 
     @property
@@ -66,7 +66,7 @@ class RowLayout(CheckedLayout):
         self.stack = stack
         self.reference_rows = max(REFERENCE_WINDOW // (stack.columns + stack.padding + 4 * most_listed), 1)
         # The tensor and the stack have the same elements between any two multiples of this.
-        self._grain = stack.size if stack.is_transposed else stack.columns
+        self._grain = stack.size if stack.inputs_first else stack.columns
         super().__init__(data, dtype, shape)
 
     @abstractmethod
@@ -85,7 +85,7 @@ class RowLayout(CheckedLayout):
             else:
                 target.copy_(values.reshape(-1)[start - low : stop - low])
 
-        return read if (low, high) == (start, stop) and not self.stack.is_transposed else decode
+        return read if (low, high) == (start, stop) and not self.stack.inputs_first else decode
 
     def gather(self, table: Table, indices: torch.Tensor) -> torch.Tensor:
         if self._is_whole(table):
@@ -95,7 +95,7 @@ class RowLayout(CheckedLayout):
         return found.reshape(len(indices), table.width).view(self.dtype)
 
     def decode_used_experts(self, experts: Table, ends: torch.Tensor, out: torch.Tensor, tokens: int) -> None:
-        if self._is_whole(experts) and not self.stack.is_transposed:
+        if self._is_whole(experts) and not self.stack.inputs_first:
             super().decode_used_experts(experts, ends, out, tokens)
         else:
             self.decode(experts.start, experts.stop, out)
@@ -118,9 +118,10 @@ class RowLayout(CheckedLayout):
     def has_rows_of(self, matrix: Matrix) -> bool:
         """Whether each output of `matrix` is one row of the stack."""
         stack = self.stack
-        if matrix.transposed == stack.is_transposed or matrix.inputs != stack.columns or matrix.start % self._grain:
+        has_inputs_first = not matrix.transposed
+        if has_inputs_first != stack.inputs_first or matrix.inputs != stack.columns or matrix.start % self._grain:
             return False
-        return not stack.is_transposed or matrix.outputs == stack.rows
+        return not stack.inputs_first or matrix.outputs == stack.rows
 
     def product_of(self, shape: Sequence[int], bind: Callable[[int], Launch]) -> KernelProduct:
         """Return a product whose result has `shape`. `bind(has_bias)` gives its launch(out, x, bias, *experts)."""
@@ -142,7 +143,7 @@ class RowLayout(CheckedLayout):
         return not table.start % self._grain and not table.width % self._grain
 
     def _as_in_tensor(self, held: torch.Tensor) -> torch.Tensor:
-        return held.view(-1, self.stack.rows, self.stack.columns).mT if self.stack.is_transposed else held
+        return held.view(-1, self.stack.rows, self.stack.columns).mT if self.stack.inputs_first else held
 
 
 def with_entries(

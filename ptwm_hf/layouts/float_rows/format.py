@@ -81,7 +81,7 @@ def unpack(sections: FloatRows, counts: ExceptionCounts, rows: torch.Tensor) -> 
 def _rows(values: Layout, stack: Stack, device: torch.device) -> Iterator[torch.Tensor]:
     """Yield the bits of the stack's rows, a window at a time."""
     height = max(WINDOW // stack.columns, 1)
-    if stack.is_transposed:
+    if stack.inputs_first:
         for start, stop in windows(0, values.numel, stack.size):
             matrix = decode_to(values, start, stop, device).view(torch.int16).view(stack.columns, stack.rows).t()
             yield from (rows.contiguous() for rows in matrix.split(height))

@@ -31,10 +31,10 @@ class LevelRowLayout(RowLayout):
     def __init__(self, levels: Levels, stack: Stack, device: torch.device, narrowest: int | None = None) -> None:
         """Packs `levels`, on `device` if that is quick. A transposed stack has one band for each matrix."""
         packer = Packer(stack, levels.dtype, device if backends.packs_quickly(device) else CPU, narrowest)
-        bands = map(Band.transposed, levels.bands()) if stack.is_transposed else levels.bands()
+        bands = map(Band.transposed, levels.bands()) if stack.inputs_first else levels.bands()
         data, self._kind, self._counts = packer.pack(bands)
         self._columns, self._heights, self._fixed_point = levels.columns, levels.heights, levels.fixed_point
-        heights = [stack.rows] * stack.matrices if stack.is_transposed else levels.heights
+        heights = [stack.rows] * stack.matrices if stack.inputs_first else levels.heights
         self._band_starts = list(itertools.accumulate(heights, initial=0))
         super().__init__(data, levels.dtype, levels.shape, stack, self._counts.most_in_a_row)
 
@@ -43,7 +43,7 @@ class LevelRowLayout(RowLayout):
         if not values.numel or not (levels := values.levels()):
             return None
         stack = Stack.of(levels.shape, levels.columns, role)
-        if stack.is_transposed and set(levels.heights) != {stack.columns}:
+        if stack.inputs_first and set(levels.heights) != {stack.columns}:
             stack = Stack.of(levels.shape, levels.columns, EXACT)
         layout = cls(levels, stack, device)
         return layout if layout.nbytes < values.numel * values.dtype.itemsize else None
@@ -183,4 +183,4 @@ class LevelRowLayout(RowLayout):
         integers = torch.cat([format.levels_of(sections, self.stack, self._counts, part) for part in parts])
         scales, *shifts = zip(*format.factors_of(sections, self.stack, rows, number), strict=True)
         band = Band(integers, *scales, *(shifts[0] if shifts and shifts[0][0].any() else ()))
-        return band.transposed() if self.stack.is_transposed else band
+        return band.transposed() if self.stack.inputs_first else band
