@@ -130,7 +130,7 @@ def reads(copies):
 
 
 def kept(tensor):
-    return nn.compressed(tensor)
+    return nn.kept_if_smaller(tensor)
 
 
 def layout_of(weight):
@@ -175,11 +175,15 @@ def test_levels_stay_levels_on_a_device_and_in_its_saves(tmp_path, lossy):
 
 
 @pytest.mark.parametrize(("name", "room"), [("llama", 0), ("llama", 1 << 32), ("moe", 1 << 32), ("vit", 0)])
-def test_a_device_calibrates_a_model_that_stays_on_the_host(saved, tmp_path, monkeypatch, name, room):
+def test_a_device_calibrates_a_model_that_stays_on_the_host(tmp_path, monkeypatch, name, room):
     monkeypatch.setattr(reading, "ROW", 16)
     monkeypatch.setattr(pipeline, "OWN_TOKENS", 256)
     monkeypatch.setattr(generation, "free_memory", lambda device: room)
-    plain, sent, write = build(name), [], generation.write_text
+    source, small, sent, write = tmp_path / "plain", build(name), [], generation.write_text
+    small.config.update({"num_hidden_layers": 1, "num_local_experts": 3})  # the pretend device is slow
+    type(small)(small.config).bfloat16().save_pretrained(source)
+    # Loaded, as the checkpoint's is: a model that is built and then cast has rounded rotary frequencies.
+    plain, model, on_the_host = (type(small).from_pretrained(source) for _ in range(3))
     data = list(torch.rand(2, 16, 3, 16, 16, generator=torch.Generator().manual_seed(0))) if name == "vit" else None
 
     def counted(*arguments):
@@ -189,13 +193,14 @@ def test_a_device_calibrates_a_model_that_stays_on_the_host(saved, tmp_path, mon
         return text
 
     monkeypatch.setattr(generation, "write_text", counted)
-    model = ptwm_hf.quantize_model(build(name), 6, data, device=DEVICE)
+    ptwm_hf.quantize_model(model, 6, data, device=DEVICE)
     assert any(copy.to_device for copy in bus) and all(x.is_cpu for x in model.state_dict().values())
     assert name != "llama" or (sent[0] == 0) == (room > 0)  # with room, no token sends the matrices again
     config = PtwmConfig(lossy="calibrated", lossy_bits=6)
-    ptwm_hf.compress_checkpoint(saved(name, compress=False), tmp_path, config, data=data, device=DEVICE)
-    assert same_weights(type(plain).from_pretrained(tmp_path), model)
-    on_the_host, unseen = ptwm_hf.quantize_model(build(name), 6, data), data or [TOKENS]
+    ptwm_hf.compress_checkpoint(source, tmp_path / "small", config, data=data, device=DEVICE)
+    assert same_weights(type(plain).from_pretrained(tmp_path / "small"), model)
+    ptwm_hf.quantize_model(on_the_host, 6, data)
+    unseen = data or [TOKENS]
     ours, theirs = (ptwm_hf.compare_models(each, plain, unseen).relative_error for each in (model, on_the_host))
     assert 0 < ours < 1.5 * theirs
 
@@ -295,7 +300,7 @@ def test_record_stream_reaches_the_compressed_bytes(monkeypatch):
     weight, seen, stream = kept(weights(64, 64)).to(DEVICE), [], torch.Stream(device="cpu")
     monkeypatch.setattr(torch.Tensor, "record_stream", lambda x, stream: seen.append(x))
     torch.ops.aten.record_stream(weight, stream)
-    assert len(seen) == 1 and seen[0] is layout_of(weight).data and not weight.store.writes
+    assert len(seen) == 1 and seen[0] is layout_of(weight).data and not weight.store.times_lent
 
 
 @pytest.mark.parametrize("method", t.METHODS)
@@ -435,12 +440,12 @@ def test_what_rows_do_not_suit_keeps_the_tiles(with_triton):
     one_wild_row[7, 0], far_apart[:, ::50] = 1000, 2.0**-30
     cases = [one_wild_row, far_apart, weights(64, 256, dtype=torch.float16), weights(512, 8), weights(64, 16, 3, 3)]
     for values in [weights(64, 256), *cases]:
-        weight = nn.compressed(values.to(DEVICE), Role(fused=True))
+        weight = nn.kept_if_smaller(values.to(DEVICE), Role(fused=True))
         assert type(layout_of(weight)) is (TileLayout if any(values is each for each in cases) else FloatRowLayout)
 
 
 def test_without_triton_fused_weights_keep_the_smaller_tiles():
-    assert type(layout_of(nn.compressed(weights(64, 256).to(DEVICE), Role(fused=True)))) is TileLayout
+    assert type(layout_of(nn.kept_if_smaller(weights(64, 256).to(DEVICE), Role(fused=True)))) is TileLayout
 
 
 def test_a_prompt_is_exact_and_a_batch_is_fused(launches):
