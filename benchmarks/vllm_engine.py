@@ -8,7 +8,6 @@ import multiprocessing
 import os
 import sys
 import tempfile
-import time
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
@@ -16,7 +15,6 @@ from common import memory, race, seconds, table
 
 ENVIRONMENT = {
     "VLLM_ENABLE_V1_MULTIPROCESSING": "0",  # so the process that we measure is the worker
-    "VLLM_CPU_KVCACHE_SPACE": "1",
     "VLLM_CPU_OMP_THREADS_BIND": "nobind",
     "VLLM_NO_USAGE_STATS": "1",
     "VLLM_HOST_IP": "127.0.0.1",
@@ -25,7 +23,7 @@ ENVIRONMENT = {
 SHAPE = {"vocab_size": 128256, "hidden_size": 2048, "intermediate_size": 8192, "num_hidden_layers": 16}
 SHAPE |= {"num_attention_heads": 32, "num_key_value_heads": 8, "tie_word_embeddings": True}
 SPREAD = 0.015  # with steps of 2 ** -8, these weights take 4 bits in a file
-TOKENS = {1: 12, 16: 3}  # for each request, by the number of requests
+TOKENS = {1: 24, 16: 6}  # for each request, by the number of requests
 engine = None
 
 
@@ -46,15 +44,15 @@ def write_checkpoints(root: Path) -> None:
     compress_checkpoint(root / "plain", root / "levels", PtwmConfig(lossy="fixed_point", lossy_bits=8))
 
 
-def start(folder: Path, quantization: str | None) -> float:
-    """Start this process's engine, and return the seconds of CPU time that it took."""
+def start(folder: Path, quantization: str | None) -> None:
+    """Start this process's engine, with a KV cache of a fixed size."""
     from vllm import LLM
 
     global engine
-    before = time.process_time()
     limits = {"max_model_len": 32, "max_num_batched_tokens": 32, "max_num_seqs": max(TOKENS)}
-    engine = LLM(str(folder), quantization=quantization, enforce_eager=True, skip_tokenizer_init=True, **limits)
-    return time.process_time() - before
+    engine = LLM(
+        str(folder), quantization=quantization, kv_cache_memory_bytes=128 << 20, skip_tokenizer_init=True, **limits
+    )
 
 
 def speed(requests: int) -> float:
@@ -85,8 +83,8 @@ def main(root: Path) -> None:
     def ask(name: str, *call: object) -> float:
         return processes[name].submit(*call).result()
 
-    starts = {name: processes[name].submit(start, root / folder, flag) for name, (folder, flag) in entrants.items()}
-    started = {name: future.result() for name, future in starts.items()}
+    for name, (folder, flag) in entrants.items():
+        ask(name, start, root / folder, flag)
     speeds = [race({name: functools.partial(ask, name, speed, count) for name in entrants}, 3) for count in TOKENS]
     sizes = {name: (root / folder / "model.safetensors").stat().st_size for name, (folder, _) in entrants.items()}
     held, plain = {name: ask(name, memory, "VmRSS") for name in entrants}, "Plain vLLM"
@@ -97,12 +95,11 @@ def main(root: Path) -> None:
             f"{held[name] / 1e9:.2f}",
             f"{(held[plain] - held[name]) / sizes[plain]:.2f}",
             f"{ask(name, memory, 'VmHWM') / 1e9:.2f}",
-            f"{started[name]:.0f}",
             *(f"{each[name]:.1f} ({each[name] / each[plain]:.2f}x)" for each in speeds),
         ]
         for name in entrants
     ]
-    headings = ["", "Bits in the file", "Memory, GB", "Saved, of the plain weights", "Peak, GB", "CPU seconds to start"]
+    headings = ["", "Bits in the file", "Memory, GB", "Saved, of the plain weights", "Peak, GB"]
     table("vLLM", [*headings, *(f"Tokens/s, {count} at once" for count in TOKENS)], rows)
     for process in processes.values():
         process.shutdown()

@@ -72,19 +72,19 @@ def assert_would_answer(llm, prompts, found, tolerance):
             assert max(each.logprob for each in step.values()) - step[token].logprob < tolerance
 
 
-@pytest.mark.parametrize("name", ["qwen", "moe"])
-def test_a_packed_model_answers_as_the_decoded_one(name):
+@pytest.mark.parametrize(("name", "kind"), [("qwen", "calibrated"), ("moe", "calibrated"), ("deepseek", "fixed_point")])
+def test_a_packed_model_answers_as_the_decoded_one(name, kind):
     """In float32, where the order of sums cannot change a token."""
-    with engine(checkpoint(name, "calibrated"), dtype="float32") as llm:
+    with engine(checkpoint(name, kind), dtype="float32") as llm:
         expected = answers(llm)
-    with engine(checkpoint(name, "calibrated"), dtype="float32", quantization="ptwm") as llm:
+    with engine(checkpoint(name, kind), dtype="float32", quantization="ptwm") as llm:
         assert_agree(answers(llm), expected)
 
 
 @pytest.mark.parametrize(
     ("name", "options"),
     [
-        *((name, {}) for name in UNUSUAL),
+        *((name, {}) for name in UNUSUAL if name != "deepseek"),  # plain vLLM scores its own text differently
         ("moe", {"model_impl": "transformers"}),
         ("qwen", {"speculative_config": {"method": "ngram", "num_speculative_tokens": 2, "prompt_lookup_max": 3}}),
     ],
