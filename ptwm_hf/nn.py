@@ -11,6 +11,7 @@ from ptwm_hf.codec.tensors import extent
 from ptwm_hf.errors import PtwmError
 from ptwm_hf.layouts.base import EXACT, Layout, Role
 from ptwm_hf.layouts.joined import join, parts_of, segments_of
+from ptwm_hf.layouts.plain import PlainLayout
 from ptwm_hf.layouts.source import Source
 from ptwm_hf.tensor.conversions import storage_of
 from ptwm_hf.tensor.storage import ALIGNMENT, Storage, recompress_all
@@ -233,7 +234,10 @@ def held_bytes(tensors: Iterable[torch.Tensor]) -> int:
     recompress_all()
     places = [Slot("", {"": tensor}, "", None) for tensor in tensors]
     parts = {part for slot in places if is_kept(slot.tensor) for part in parts_of(slot.tensor.store.source)}
-    kept_bytes = sum(part.nbytes for part in parts)
+    # Weights that were given views of one plain tensor each hold all of its memory.
+    plain_parts = {part.data.data_ptr(): part for part in parts if isinstance(part, PlainLayout)}
+    kept_bytes = sum(part.nbytes for part in plain_parts.values())
+    kept_bytes += sum(part.nbytes for part in parts if not isinstance(part, PlainLayout))
     plain_bytes = sum(stop - start for start, stop in map(_address_range, _by_memory(places)))
     # Other subclasses and layouts keep their memory in their own way.
     others = {

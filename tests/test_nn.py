@@ -175,3 +175,10 @@ def test_the_process_shrinks_with_the_model():
     """
     held, peak = map(float, run_code(code).stdout.split())
     assert held < 0.78 and peak < 1.1
+
+
+def test_the_footprint_counts_once_a_plain_tensor_that_kept_weights_were_given_views_of():
+    model = torch.nn.Sequential(*(torch.nn.Linear(256, 256, bias=False) for _ in range(3))).bfloat16()
+    flat = torch.nn.utils.parameters_to_vector(ptwm_hf.compress_model(model).parameters())
+    torch.nn.utils.vector_to_parameters(flat, model.parameters())
+    assert ptwm_hf.memory_footprint(model) == flat.nbytes

@@ -58,10 +58,12 @@ def report(location: Location, against: Location | None) -> Report:
     for key, shard in counterparts.items():
         message = f"{location.name}: it lacks tensor {key.name!r} of {shard.source.name}"
         problems.append(_problem(location.name, message, key.name))
+    manifests = [shard.manifest for shard in checkpoint.shards if shard.manifest]
     return found | {
         "tensors": len(tensors),
         "without_checksums": sum(shard.manifest is None for _, shard in tensors),
-        "lossy": any(shard.manifest and shard.manifest.recipe.lossy for shard in checkpoint.shards),
+        "lossy": any(manifest.recipe.lossy for manifest in manifests),
+        "base_models": sorted({str(manifest.base) for manifest in manifests if manifest.base}),
         "ok": not problems,
         "problems": problems,
     }
@@ -85,6 +87,8 @@ def render(found: Report) -> None:
         )
     else:
         output.line(f"OK: the checksums of all {found['tensors']:,} tensors hold")
+    for base in found.get("base_models", ()):
+        output.line(f"It is a difference, and cannot be read without the base model {base}")
 
 
 def _problem(file: str, error: Exception | str, tensor: str | None = None) -> Report:

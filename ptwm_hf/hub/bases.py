@@ -177,9 +177,24 @@ def _locate(access: HubAccess, base: BaseReference, source: Source, moved: str |
     except PtwmError as error:
         advice = f"; {_HOW_TO_MOVE}" if repos.is_missing_on_hub(error) else ""
         raise PtwmError(f"it needs the base model {base} ({error}){advice}") from error
-    if not any(entry for _, entry in found):
-        raise PtwmError(f"it needs the base model {base}, which is not at {found[0][0].label}; {_HOW_TO_MOVE}")
-    return [(tree, entry) for tree, entry in found if entry]
+    places = [(tree, entry) for tree, entry in found if entry]
+    if not places:
+        where = "which is not there" if found[0][0].label == str(base) else f"which is not at {found[0][0].label}"
+        raise PtwmError(f"it needs the base model {base}, {where}; {_HOW_TO_MOVE}")
+    if not moved and base.path and source.path:
+        _warn_if_outside_its_run(Path(source.path).parent, [Path(tree.label) for tree, _ in places])
+    return places
+
+
+def _warn_if_outside_its_run(checkpoint: Path, places: list[Path]) -> None:
+    """Warn of a checkpoint that was copied out of its run. It loads only for as long as the run keeps its anchor."""
+    runs = [place.parent.parent for place in places if place.parent.name == names.ANCHORS]
+    if len(runs) == len(places) and not any(disk.is_within(checkpoint, run) for run in runs):
+        message = (
+            f"{checkpoint} is a difference from {places[0]}, and is lost when that run deletes its anchor or is "
+            "deleted itself; `ptwm-hf compress SRC DST` writes it whole"
+        )
+        warnings.warn(printable(message), stacklevel=1)
 
 
 def _find_after_a_move(file: str, base: BaseReference) -> Iterator[tuple[Tree, str | None]]:

@@ -152,6 +152,19 @@ def test_anchors_outlive_rotation_and_no_longer(tmp_path, monkeypatch, links):
     assert is_compressed(run / "model.safetensors") and same_weights(Auto.from_pretrained(run), trainer.model)
 
 
+@pytest.mark.filterwarnings("error:.*is a difference from")
+def test_a_checkpoint_that_is_copied_out_of_its_run_says_that_it_needs_the_run(tmp_path):
+    train(build(), tmp_path / "run", PtwmCallback(differences=True), max_steps=2)
+    shutil.copytree(tmp_path / "run", tmp_path / "whole")
+    shutil.copytree(tmp_path / "run/checkpoint-2", tmp_path / "best")
+    (tmp_path / "link").symlink_to(tmp_path / "run/checkpoint-2")
+    for name in ("run/checkpoint-2", "whole/checkpoint-2", "link"):
+        Auto.from_pretrained(tmp_path / name)
+    assert f"without the base model {tmp_path / 'run' / ANCHORS}" in command("verify", tmp_path / "link")
+    with pytest.warns(UserWarning, match="best is a difference from .* lost when that run"):
+        Auto.from_pretrained(tmp_path / "best")
+
+
 def test_differences_that_never_pay_leave_no_anchor(tmp_path):
     watcher = Watching(tmp_path, jolts=range(9))
     with pytest.warns(UserWarning, match="change too much"):
