@@ -109,6 +109,8 @@ def _remarks(outcome: Outcome, is_undo: bool) -> Iterator[str]:
             advice = f"to convert it, give {path} as SRC"
         if discovery.repo_around(path):
             cause = "the cache has no record that --in-place compressed it"
+        elif (anchors := path.parent.parent / names.ANCHORS).is_dir():
+            cause = f"it was saved compressed, and may be a difference that needs {anchors}"
         else:
             cause = "it was saved compressed"
         yield f"{outcome.name}: left, since {cause}; {advice}"

@@ -161,6 +161,7 @@ def test_a_checkpoint_that_is_copied_out_of_its_run_says_that_it_needs_the_run(t
     for name in ("run/checkpoint-2", "whole/checkpoint-2", "link"):
         Auto.from_pretrained(tmp_path / name)
     assert f"without the base model {tmp_path / 'run' / ANCHORS}" in command("verify", tmp_path / "link")
+    assert f"needs {tmp_path / 'run' / ANCHORS}" in command("decompress", tmp_path / "run", "--in-place")
     with pytest.warns(UserWarning, match="best is a difference from .* lost when that run"):
         Auto.from_pretrained(tmp_path / "best")
 
