@@ -34,6 +34,7 @@ if _libc:
 _OWN_PAGES = 64 << 10  # bytes; below this the unused part of the last page would count
 _TRIM_EVERY = 32 << 20  # bytes of blobs
 _glibc = ctypes.CDLL(None) if platform.libc_ver()[0] == "glibc" else None
+_release_tcmalloc = getattr(_glibc, "MallocExtension_ReleaseFreeMemory", None)
 _since_trim = 0  # races between threads only make this inexact
 
 
@@ -72,8 +73,10 @@ def lasting_copy(data: np.ndarray) -> np.ndarray:
 
 
 def trim() -> None:
-    """Have glibc return its free memory to the system."""
+    """Have malloc return its free memory to the system: glibc's, and tcmalloc's, which vLLM's workers preload."""
     global _since_trim
     _since_trim = 0
     if _glibc:
         _glibc.malloc_trim(0)
+    if _release_tcmalloc:
+        _release_tcmalloc()

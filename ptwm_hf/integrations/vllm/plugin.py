@@ -49,6 +49,7 @@ class PtwmQuantizationConfig(QuantizationConfig):
         self.excluded = modules_to_not_convert or []
         if not isinstance(self.excluded, list) or not all(isinstance(name, str) for name in self.excluded):
             raise TypeError("modules_to_not_convert must be a list of module names")
+        self.unused_names = set(self.excluded)  # which no layer has had so far
 
     @classmethod
     def from_config(cls, config: dict[str, list[str]]) -> PtwmQuantizationConfig:
@@ -94,7 +95,9 @@ class PtwmQuantizationConfig(QuantizationConfig):
         if own in _READ_DIRECTLY:
             return True
         paths = [f".{parent}.{part}." for part in (own, *self.packed_modules_mapping.get(own, ()))]
-        return any(f".{name}." in path for name in self.excluded for path in paths)
+        names = {name for name in self.excluded for path in paths if f".{name}." in path}
+        self.unused_names -= names
+        return bool(names)
 
 
 def _reads_embeddings(config: VllmConfig) -> bool:
@@ -119,6 +122,13 @@ class PtwmModelLoader(DefaultModelLoader):
         self._packer: Packer | None = None
         self._files: list[str] = []
 
+    def load_model(self, vllm_config: VllmConfig, *args: object, **kwargs: object) -> torch.nn.Module:
+        model = super().load_model(vllm_config, *args, **kwargs)
+        if isinstance(config := vllm_config.quant_config, PtwmQuantizationConfig) and config.unused_names:
+            names = printable(sorted(config.unused_names))
+            logger.warning("ptwm ignores %s in modules_to_not_convert: it would pack no such layer here.", names)
+        return model
+
     def load_weights(self, model: torch.nn.Module, model_config: ModelConfig) -> None:
         if model_config.quantization != NAME and not _has_our_layers(model):
             return super().load_weights(model, model_config)
@@ -134,7 +144,7 @@ class PtwmModelLoader(DefaultModelLoader):
         finally:
             self._packer = None
         packer.finish()
-        _report(packer)
+        _report(packer, model)
 
     def track_weights_loading(self, model: torch.nn.Module, loaded_weights: set[str] | None, **options: bool) -> None:
         if _has_our_layers(model):
@@ -186,10 +196,13 @@ def _levels_in(files: list[str], prefix: str) -> Callable[[str], Levels | None]:
     return lambda name: homes[name].open(name.removeprefix(prefix)).levels() if name in homes else None
 
 
-def _report(packer: Packer) -> None:
+def _report(packer: Packer, model: torch.nn.Module) -> None:
     size = sum(weight.layout.nbytes for weight in packer.packed)
     plain = sum(weight.layout.numel * weight.dtype.itemsize for weight in packer.packed)
-    logger.info("ptwm holds %d weights in %.1f MB, for %.1f MB plain.", len(packer.packed), size / 1e6, plain / 1e6)
+    rest = sum(weight.nbytes for weight in model.parameters())  # a packed parameter has no bytes of its own
+    figures = len(packer.packed), size / 1e6, plain / 1e6, rest / 1e6
+    log = logger.info if packer.packed else logger.warning
+    log("ptwm holds %d weights in %.1f MB, for %.1f MB plain. Another %.1f MB stay plain.", *figures)
     if names := packer.without_levels:
         logger.warning(
             "ptwm holds %d calibrated weights, such as %s, at their lossless size: the model changes them as it "

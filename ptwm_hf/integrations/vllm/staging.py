@@ -124,6 +124,7 @@ class Arrival:
         self.is_written = torch.zeros(weight.numel() // self.width, dtype=torch.bool, device="cpu")
         self.origins: dict[int, Rows] = {}  # by their first row here
         self.is_calibrated = False
+        self.is_followed = True  # every write so far has been a copy of whole rows
 
     def note_copy(self, target: torch.Tensor, values: torch.Tensor, source: Calibrated | None) -> None:
         if target.dim() > 2:
@@ -133,11 +134,21 @@ class Arrival:
         self.is_calibrated |= bool(source)
         first, offset = divmod(int(target.storage_offset()), self.width)
         if offset or target.shape[1:] != (self.width,) or not target.is_contiguous():
+            self.is_followed = False
             return
         self.is_written[first : first + len(target)] = True
         for rows in (source and source.find(values.cpu())) or ():
             self.origins[first] = rows
             first += len(rows.numbers)
+
+    def lacks_values(self) -> bool:
+        """Whether the checkpoint has left the weight empty, or a projection or an expert that is joined in it."""
+        values = self.weight.data.view(-1, self.width)
+        if not self.is_written.any():
+            return not values.any()
+        if self.target.is_embedding or not self.is_followed or self.is_written.all():
+            return False
+        return not values[~self.is_written].any()
 
     def levels(self) -> Levels | None:
         """The levels that the weight should have, if its rows all come from levels or are padding."""
@@ -188,18 +199,23 @@ class Packer(TorchDispatchMode):
 
     def __torch_dispatch__(
         self,
-        func: Callable[..., object],
+        func: torch._ops.OpOverload,
         types: Collection[type],
         args: tuple[torch.Tensor, ...] = (),
         kwargs: dict[str, object] | None = None,
     ) -> object:
         result = func(*args, **(kwargs or {}))
-        if func is torch.ops.aten.copy_.default and (address := _address(args[0])) in self._arriving:
+        is_write = func._schema.is_mutable and args and isinstance(args[0], torch.Tensor)
+        if not is_write or (address := _address(args[0])) not in self._arriving:
+            return result
+        if func is torch.ops.aten.copy_.default:
             target, values = args[:2]
             # Some models read all of the checkpoint before they load any of it.
             source = getattr(self._held.get(_address(values)), _SOURCE, self._latest)
             self._arriving[address].note_copy(target, values.expand_as(target), source)
             self._touched.add(address)
+        else:
+            self._arriving[address].is_followed = False
         return result
 
     def watch(
@@ -223,8 +239,11 @@ class Packer(TorchDispatchMode):
         """Pack what is left: embeddings, padded weights, and those whose loading we could not follow."""
         while self._arriving:
             arrival = self._arriving.popitem()[1]
-            if not arrival.is_written.any() and not arrival.weight.data.any():
-                raise PtwmError(f"the checkpoint has no values for {printable(arrival.name)}")
+            if arrival.lacks_values():
+                raise PtwmError(
+                    f"the checkpoint has no values for {printable(arrival.name)}, or for a part of it. If that part is "
+                    "only padding, name the layer in modules_to_not_convert"
+                )
             self._pack(arrival)
         self._refuse_views()
         heap.trim()

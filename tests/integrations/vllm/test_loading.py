@@ -174,6 +174,15 @@ def test_a_layer_that_is_not_told_its_name_can_be_excluded():
     assert {"model.embed_tokens.weight", "lm_head.weight"} & packed_weights(model).keys() == {"lm_head.weight"}
 
 
+def test_the_log_tells_what_stays_plain_and_which_names_are_unknown(monkeypatch):
+    lines = []
+    for level in ("info", "warning"):
+        monkeypatch.setattr(f"ptwm_hf.integrations.vllm.plugin.logger.{level}", lambda text, *a: lines.append(text % a))
+    settings = {"quant_method": "ptwm", "modules_to_not_convert": ["embed_tokens", "nonsense"]}
+    model_of(checkpoint("llama"), hf_overrides={"quantization_config": settings}, **PTWM)
+    assert "Another 0.1 MB stay plain" in lines[0] and "ignores ['nonsense']" in lines[1]
+
+
 def test_a_tied_head_is_held_once():
     model = model_of(checkpoint("qwen", "calibrated"), **PTWM)
     assert model.lm_head.weight.packed is model.model.embed_tokens.weight.packed
@@ -192,10 +201,11 @@ def test_excluded_layers_stay_plain():
     assert model.model.embed_tokens(torch.tensor([3])).any()
 
 
-@pytest.mark.parametrize("name", ["model.layers.1.mlp.down_proj.weight", "model.norm.weight"])
+@pytest.mark.parametrize("name", ["mlp.down_proj", "self_attn.v_proj", "input_layernorm"])
 def test_a_missing_weight_is_refused(name, tmp_path):
+    name = f"model.layers.1.{name}.weight"
     folder = changed_copy(checkpoint("qwen", "lossless"), tmp_path, lambda tensors: tensors.pop(name))
-    with pytest.raises((PtwmError, ValueError), match=name):
+    with pytest.raises((PtwmError, ValueError), match=name.replace("v_proj", "qkv_proj")):
         model_of(folder, **PTWM)
 
 

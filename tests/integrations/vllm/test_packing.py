@@ -47,7 +47,12 @@ def test_levels_survive_a_transpose():
 def test_joined_projections_keep_their_own_scales_and_padding_is_zero():
     parts = {"k": t.levels(32, 64, seed=1), "q": t.levels(64, 64, seed=2)}
     model, starts = model_of(layer=(100, 64)), {"q": 0, "k": 64}
-    load(model, parts, lambda name, tensor: model.layer.weight.data[starts[name] :][: len(tensor)].copy_(tensor))
+
+    def put(name, tensor):
+        model.layer.weight.data[starts[name] :][: len(tensor)].copy_(tensor)
+        model.layer.weight.data[96:].fill_(0)
+
+    load(model, parts, put)
     expected = torch.cat([values_of(parts["q"]), values_of(parts["k"]), torch.zeros(4, 64).bfloat16()])
     weight = model.layer.weight.packed
     assert weight.layout.levels().heights == (64, 32, 4) and same(weight.decoded(), expected)
@@ -159,6 +164,8 @@ def test_one_exclusion_serves_every_block():
     assert '["mlp.experts"]' in str(weights.direct_use_error("model.layers.12.mlp.experts.routed_experts.w2_weight"))
 
 
-def test_a_missing_weight_is_refused():
+@pytest.mark.parametrize("parts", ["", "q"])
+def test_a_missing_weight_or_projection_is_refused(parts):
+    model = model_of(layer=(64, 64))
     with pytest.raises(PtwmError, match=r"no values for layer\.weight"):
-        load(model_of(layer=(64, 64)), {}, None)
+        load(model, dict.fromkeys(parts, t.weights(32, 64)), lambda _, w: model.layer.weight.data[:32].copy_(w))
