@@ -97,6 +97,8 @@ def quantize_model(
     """Round the matrices of `model`, in place, so that it saves in `bits` a parameter (2 to 8); and return it.
 
     This is lossy. The weights are then kept small in memory too. After an error, the model is as it was.
+    `bits` counts the whole file, with tied weights once; each further shard adds about 500 bytes. All random draws
+    have a fixed seed, so a run repeats on the same machine with the same threads.
 
     `data` is what to calibrate on: the `Path` of a text file; texts, conversations or rows of token ids; or batches,
     each a dictionary of the arguments of `forward`, a tuple of them, `(args, kwargs)` or a tensor. A causal language
