@@ -1,6 +1,7 @@
 """Packed levels give the format's values, multiply as they do, and stay small."""
 
 import pickle
+import weakref
 
 import numpy as np
 import pytest
@@ -275,3 +276,12 @@ def test_no_kernel_leaves_its_buffers(guarded_scratch, monkeypatch):  # noqa: F8
             x[-inputs:] = t.weights(inputs)
             assert result is None or layouts.product(layout, matrix, x[None, -inputs:], bias).any()
             layouts.product(layout, matrix, x.view(8, inputs), bias, LANES)
+
+
+def test_a_bound_decoder_keeps_the_memory_that_it_reads():
+    layout = LevelsLayout(levels := t.levels(8, 64))
+    launch, band = layout._bind_unpack(layout._bands[0], 0, 8, torch.int32), weakref.ref(layout._bands[0])
+    del layout
+    assert band() is not None
+    launch((out := torch.empty((8, 64), dtype=torch.int32)).data_ptr())
+    assert torch.equal(out, levels.band(0).integers)

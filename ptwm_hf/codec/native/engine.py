@@ -67,11 +67,23 @@ class Engine(NamedTuple):
         return _launch(*self._prepare(kernel, variant, job, items, scratch))
 
     def bind(
-        self, kernel: Kernel[Job], variant: object, job: Job, items: int, scratch: int, operands: int
+        self,
+        kernel: Kernel[Job],
+        variant: object,
+        job: Job,
+        items: int,
+        scratch: int,
+        operands: int,
+        owner: object = None,
     ) -> Callable[..., int]:
-        """Return `run` as a function of the job's last `operands` fields."""
+        """Return `run` as a function of the job's last `operands` fields.
+
+        The function keeps `owner` alive, whose memory the job's other fields point into.
+        """
         function, workers, control = self._prepare(kernel, variant, job, items, scratch)
-        return functools.partial(_launch, function, workers, control[:-operands])
+        launch = functools.partial(_launch, function, workers, control[:-operands])
+        vars(launch)["owner"] = owner
+        return launch
 
     def _prepare(
         self, kernel: Kernel[Job], variant: object, job: Job, items: int, scratch: int

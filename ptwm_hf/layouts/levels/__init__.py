@@ -10,5 +10,6 @@ Read `jobs` first: it describes the bytes, and the scratch memory of the kernels
 | `fused_kernels` | The quick matmuls, in 16-bit integers |
 | `exact_kernels` | The matmul that has torch's bits |
 
-Only the compiler imports the last three, which need numba.
+Only the compiler imports the last three, which need numba. The words *tile*, *group* and *plane* are this package's
+own: they mean other things in files, and in the layouts of devices.
 """

@@ -9,8 +9,8 @@ Each row of x is first *prepared* in scratch, as:
 
 - float32 `[position]`, which the outliers are multiplied by.
 - int16 `[limb][group][lane][half]`. Each group has a power of two as its *unit*, so an input is off by at most 2**-14
-  of its group's largest. Where that is much beside the largest of the quietest group, what is left over is multiplied
-  as well, as a second *limb*.
+  of its group's largest. A group whose rounding error would swamp the quietest group's inputs gets a second *limb*,
+  which holds what is left over.
 - A note for each `[limb][group]`: the unit as float32, or 0 for a limb that is not needed; and the sum of its values.
 - A *term list* for each class: its part list, joined with this input. A term is one part times one limb.
 
@@ -50,6 +50,7 @@ _factors1, _factors32, _factors64 = (v.float_loader("bfloat16", lanes) for lanes
 # Preparing an input
 
 _ROUNDER = 1.5 * 2**23  # adding it leaves the nearest integer in a float's low bits
+_LIMB_BITS = 14  # of an input's magnitude, in units
 _FEW_GROUPS = 8  # of fewer, each may hold one input far above the rest; so all get two limbs
 _FURTHEST_FROM_ONE, _FURTHEST_FROM_MEAN = 60, 20  # octaves that the largest input may be from 1, and the geometric mean
 # Exponents are as float32 stores them. The least keeps every unit and scale a normal number.
@@ -80,13 +81,14 @@ def _term_list_of(band: PackedBand, x: int, tile_class: int) -> int:
 @routine
 def _largest_exponent(values: Any) -> int:
     """The exponent of the largest magnitude; or the next, if that would round up to 2**14 units."""
-    return min((v.largest(as_integers(values) & 0x7FFFFFFF) + 0x400) >> _MANTISSA_BITS, _INFINITE)
+    unit = 1 << (_MANTISSA_BITS + 1 - _LIMB_BITS)  # in the float's last places
+    return min((v.largest(as_integers(values) & 0x7FFFFFFF) + unit) >> _MANTISSA_BITS, _INFINITE)
 
 
 @routine
 def _write_limb(band: PackedBand, x: int, limb: int, group: int, values: Any, exponent: int) -> Any:
     """Write a group's values as integers, with their note, and return what is left over."""
-    unit_exponent, note = max(exponent, _LEAST_EXPONENT) - 13, _note_of(band, x, limb, group)
+    unit_exponent, note = max(exponent, _LEAST_EXPONENT) + 1 - _LIMB_BITS, _note_of(band, x, limb, group)
     unit, reciprocal = unit_exponent << _MANTISSA_BITS, (2 * _EXPONENT_OF_ONE - unit_exponent) << _MANTISSA_BITS
     raised = fma(values, as_floats(_bits32(reciprocal)), _fill32(_ROUNDER))
     bits, rounded = as_integers(raised), (raised - _ROUNDER) * as_floats(_bits32(unit))
@@ -103,14 +105,16 @@ def _to_integers(band: PackedBand, x: int, precision: int) -> bool:
 
     Returns False if they are not finite, or so large, so small or so far apart that a matmul could lose most of them.
     """
-    quietest, loudest = _INFINITE if band.groups >= _FEW_GROUPS else 0, 0
+    quietest = _INFINITE if band.groups >= _FEW_GROUPS else 0
+    loudest = 0
     exponent_sums = nonzero_counts = _bits32(0)
     for group in range(band.groups):
         values = _load32(x + 4 * GROUP_COLUMNS * group)
         largest, exponents = _largest_exponent(values), (as_integers(values) >> _MANTISSA_BITS) & 255
         put32(_note_of(band, x, 0, group), 0, largest)  # until the limb is written
         quietest, loudest = min(quietest, largest or _INFINITE), max(loudest, largest)
-        exponent_sums, nonzero_counts = exponent_sums + exponents, nonzero_counts + ((exponents + 255) >> 8)
+        exponent_sums = exponent_sums + exponents
+        nonzero_counts = nonzero_counts + ((exponents + 255) >> 8)  # 1 where the exponent is not zero
     count = v.sum_of(nonzero_counts)
     is_extreme = abs(loudest - _EXPONENT_OF_ONE) > _FURTHEST_FROM_ONE
     if count and (is_extreme or (loudest - _FURTHEST_FROM_MEAN) * count > v.sum_of(exponent_sums)):
@@ -119,7 +123,7 @@ def _to_integers(band: PackedBand, x: int, precision: int) -> bool:
         largest = get32(_note_of(band, x, 0, group), 0)
         left_over = _write_limb(band, x, 0, group, _load32(x + 4 * GROUP_COLUMNS * group), largest)
         put32(_note_of(band, x, 1, group), 0, 0)
-        if largest - 14 > quietest - precision:
+        if largest - _LIMB_BITS > quietest - precision:
             _write_limb(band, x, 1, group, left_over, _largest_exponent(left_over))
     return True
 
@@ -200,8 +204,8 @@ def _row_totals(eights: Any) -> Any:
 def _block_factors(band: PackedBand, first: int) -> Any:
     """A block's `scale` and `shift`, where a weight is `(scale * level + shift * column shift) * column scale`."""
     if band.kind == jobs.ROWWISE:
-        minimum = _load64(band.row_scales + 4 * first)
-        scale = v.quotient(_load64(band.row_shifts + 4 * first) - minimum, _fill64(band.top))
+        minimum, maximum = _load64(band.row_scales + 4 * first), _load64(band.row_shifts + 4 * first)
+        scale = v.quotient(maximum - minimum, _fill64(band.top))
         return scale, fma(scale, _fill64((band.top + 1) >> 1), minimum)
     scale = _factors64(band.row_scales + 2 * first)
     if band.kind == jobs.SHIFTED:
@@ -280,7 +284,8 @@ def _dot_tile(band: PackedBand, tile: int, batch: int, inputs: int, scratch: int
 
 
 def kernels(variant: str, vectorised: bool) -> dict[Kernel, Any]:
-    size, narrow = 4 if variant == "float32" else 2, v.narrower(variant)
+    size = 4 if variant == "float32" else 2
+    narrow = v.narrower(variant)
     precision = {"bfloat16": 9, "float16": 12, "float32": 25}[variant]  # a bit more than the dtype's own
     is_precise = variant == "float32"
     load_group, load_block = v.float_loader(variant, GROUP_COLUMNS), v.float_loader(variant, BLOCK_ROWS)
@@ -378,4 +383,4 @@ def kernels(variant: str, vectorised: bool) -> dict[Kernel, Any]:
                 store(out + 4 * column, fma(total, column_scale, _load1(out + 4 * column)))
         return 0
 
-    return {jobs.LEVEL_DOT: dot, jobs.LEVEL_ROWS: weighted_rows}
+    return {jobs.LEVEL_DOT: dot, jobs.WEIGHTED_ROWS: weighted_rows}

@@ -2,18 +2,22 @@
 
 Entropy-coded levels are too slow to multiply from, so in memory each level gets a *field* of fixed width.
 
-Order. Columns are sorted by the spread of their levels, and cut into *groups* of 32; a column's *position* is its
-index after sorting. Rows are sorted within *blocks* of 64, and cut into *tiles* of 4. Tiles of like spread form a
-*class*. A class has one field width for each group, and a *sequence* in which its groups are stored.
+Order. Columns are sorted by the *spread*, or typical size, of their levels, and cut into *groups* of 32; a column's
+*position* is its index after sorting. Rows are sorted within *blocks* of 64, and cut into *tiles* of 4. Tiles of like
+spread form a *class*. A class has one field width for each group, and a *sequence* in which its groups are stored.
 
 Words. A tile has 4 x 32 = 128 streams of 16-bit words: one for each row, and each column of a group. A stream holds
 one field of each group, in the class's sequence, from the lowest bit up. A field may continue in the next word, but the
 sequence makes that rare. One word of every stream makes a *tile word* of 256 bytes, as `[run of 2][row][lane of 8]
-[half]`, where columns i and i + 16 of a group are the two halves of a 32-bit lane. Whole words have their top bit
-flipped, so that a signed multiplication reads them as unsigned, less a constant.
+[half]`, where columns i and i + 16 of a group are the two halves of a 32-bit lane. The first run has columns 0 to 7, in
+lanes 0 4 1 5 2 6 3 7, and the second has columns 8 to 15 likewise. Whole words have their top bit flipped, so that a
+signed multiplication reads them as unsigned, less a constant.
 
 Tail. The widths of a class add up to a multiple of 4. What does not fill a last word is stored as up to three *planes*
-of 64 bytes, each with 4 bits of every stream.
+of 64 bytes, each with 4 bits of every stream: a byte for each lane, whose low 4 bits are its first half's.
+
+Example. With five groups of widths 5, 5, 3, 3 and 4, a stream has its first four fields in bits 0-4, 5-9, 10-12 and
+13-15 of one word, and the fifth in a plane. So a tile takes 256 + 64 bytes.
 
 Outliers. A field holds its level plus half its range. A level that does not fit is split into one that does, and one
 or more of `OUTLIER_VALUES`. A tile's outliers are listed by position, two bytes each: the positions to move on, then
@@ -36,11 +40,13 @@ TILE_WORD_BYTES = TILE_ROWS * GROUP_COLUMNS * WORD_BITS // 8
 PLANE_BYTES = TILE_ROWS * GROUP_COLUMNS * PLANE_BITS // 8
 DENSE_OUTLIERS = 12  # every size up to this is among the values
 _OUTLIER_SIZES = [*range(1, DENSE_OUTLIERS + 1), 24, 48, *(96 * 3**power for power in range(16))]
+# Pairs of a size and its negative. The first pair of zeros gives a small size n the index 2n; the last pads to 64.
 OUTLIER_VALUES = [0, 0, *(sign * size for size in _OUTLIER_SIZES for sign in (1, -1)), 0, 0]
+assert len(OUTLIER_VALUES) * TILE_ROWS == 256  # an outlier's second byte
 
 MAX_BATCH = 8  # rows of input in one matmul
 DECLINED = 1  # the status of a matmul whose inputs are out of range
-PARTIAL_SUMS = 8  # of a `LEVEL_ROWS` matmul; fixed, so that a result does not depend on the number of threads
+PARTIAL_SUMS = 8  # of a `WEIGHTED_ROWS` matmul; fixed, so that a result does not depend on the number of threads
 
 # The kinds of band, by the value that a level stands for.
 SCALED = 0  # level * row scale * column scale
@@ -87,7 +93,7 @@ class Unpack(NamedTuple):
     blocks_per_item: int
     as_integers: int  # 1: write int32 levels, and not values
     past_cache: int  # 1: store past the cache
-    out: int
+    out: int = 0  # given with each launch
 
 
 class FusedMatmul(NamedTuple):
@@ -96,11 +102,12 @@ class FusedMatmul(NamedTuple):
     last: int
     blocks_per_item: int
     batch: int
-    x: int
-    x_stride: int  # in elements, as the next
-    out_stride: int
-    bias: int  # or 0
-    out: int
+    # These are given with each launch.
+    x: int = 0
+    x_stride: int = 0  # in elements, as the next
+    out_stride: int = 0
+    bias: int = 0  # 0 for none
+    out: int = 0
 
 
 class ExactMatmul(NamedTuple):
@@ -113,10 +120,11 @@ class ExactMatmul(NamedTuple):
     batch: int
     done: int  # the matrix's rows before `first`
     rows: int  # of the whole matrix
-    strict: int  # always 1: decline a result in whose bits torch might differ
-    x: int
-    bias: int  # or 0
-    out: int
+    strict: int = 1  # decline a result in whose bits torch might differ
+    # These are given with each launch.
+    x: int = 0
+    bias: int = 0  # 0 for none
+    out: int = 0
 
 
 _PACKAGE = "ptwm_hf.layouts.levels"
@@ -124,7 +132,7 @@ PACK = Kernel(f"{_PACKAGE}.tile_kernels", "pack", Pack)
 PACK_VARIANT = "int32"  # that of every other kernel is the dtype of its floats
 UNPACK = Kernel(f"{_PACKAGE}.tile_kernels", "unpack", Unpack)
 LEVEL_DOT = Kernel(f"{_PACKAGE}.fused_kernels", "dot", FusedMatmul)
-LEVEL_ROWS = Kernel(f"{_PACKAGE}.fused_kernels", "weighted_rows", FusedMatmul)
+WEIGHTED_ROWS = Kernel(f"{_PACKAGE}.fused_kernels", "weighted_rows", FusedMatmul)
 EXACT_DOT = Kernel(f"{_PACKAGE}.exact_kernels", "dot", ExactMatmul)
 
 # A thread's scratch memory holds, in this order: a byte for each class, which says whether its part list is written;
@@ -167,7 +175,7 @@ def scratch_bytes(kernel: Kernel, groups: int, classes: int, batch: int = 0) -> 
     """The scratch memory that one thread of `kernel` needs, for `batch` rows of input."""
     if kernel is LEVEL_DOT:
         large_arrays = batch * prepared_input_bytes(groups, classes)
-    elif kernel is LEVEL_ROWS:  # a tile, and its sums for each input
+    elif kernel is WEIGHTED_ROWS:  # a tile, and its sums for each input
         large_arrays = (1 + batch) * tile_bytes(groups)
     elif kernel is EXACT_DOT:  # a tile as int16; and four bytes a column for offsets, scales, shifts and each input
         large_arrays = tile_bytes(groups) // 2 + (3 + batch) * 4 * GROUP_COLUMNS * groups

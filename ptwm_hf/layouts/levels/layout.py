@@ -29,7 +29,7 @@ _SHORTEST_ROW = 16  # a shorter one takes more room packed than plain
 
 
 class PackedLayout(Layout):
-    """A tensor as packed bands. Its bound functions refer to it, which keeps alive the memory that they point into."""
+    """A tensor as packed bands. Each launch holds addresses in a band, and so names that band as its `owner`."""
 
     def __init__(self, dtype: torch.dtype, shape: tuple[int, ...], bands: list[BandBuffer]) -> None:
         super().__init__(dtype, shape, CPU)
@@ -52,7 +52,7 @@ class PackedLayout(Layout):
 
         def decode_rows(out: torch.Tensor) -> None:
             for launch, done in launches:
-                launch(out.data_ptr() + done * self._columns * dtype.itemsize)
+                launch(out.data_ptr() + done * width * dtype.itemsize)
 
         def decode_part(out: torch.Tensor) -> None:
             decode_rows(rows := empty((last - first) * width, dtype, CPU))
@@ -100,7 +100,7 @@ class PackedLayout(Layout):
         return product
 
     def _bind_weighted_rows(self, matrix: Matrix, batch: tuple[int, ...]) -> Product:
-        launches = self._bind_bands(jobs.LEVEL_ROWS, matrix, math.prod(batch), jobs.PARTIAL_SUMS)
+        launches = self._bind_bands(jobs.WEIGHTED_ROWS, matrix, math.prod(batch), jobs.PARTIAL_SUMS)
 
         def product(x: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
             partial = x.new_zeros((jobs.PARTIAL_SUMS, *batch, matrix.outputs), dtype=torch.float32)
@@ -117,9 +117,9 @@ class PackedLayout(Layout):
         engine, launches = Engine.default(), []
         for band, low, high, done in self._spans(matrix.start // self._columns, matrix.stop // self._columns):
             blocks_per_item, items = band.split(low, high, most_items)
-            job = FusedMatmul(band.address, low, high, blocks_per_item, batch, 0, 0, 0, 0, 0)
+            job = FusedMatmul(band.address, low, high, blocks_per_item, batch)
             scratch = band.scratch_bytes(kernel, batch)
-            launches.append((engine.bind(kernel, self._variant, job, items, scratch, operands=5), done))
+            launches.append((engine.bind(kernel, self._variant, job, items, scratch, operands=5, owner=band), done))
         return launches
 
     def _bind_unpack(
@@ -131,11 +131,11 @@ class PackedLayout(Layout):
         blocks_per_item, items = band.split(first, last, threads)
         as_integers = dtype == torch.int32
         variant = element_of(self._kernel_dtype()).name  # every variant writes integers
-        job = Unpack(band.address, first, last, blocks_per_item, as_integers, past_cache, 0)
-        return engine.bind(jobs.UNPACK, variant, job, items, band.scratch_bytes(jobs.UNPACK), operands=1)
+        job = Unpack(band.address, first, last, blocks_per_item, as_integers, past_cache)
+        return engine.bind(jobs.UNPACK, variant, job, items, band.scratch_bytes(jobs.UNPACK), operands=1, owner=band)
 
     def _kernel_dtype(self) -> torch.dtype:
-        """The dtype that the kernel decodes to. Without vector instructions there is none to make a float16 either."""
+        """Return the dtype that the kernel decodes to. Scalar CPUs cannot convert to float16, so they use float32."""
         return torch.float32 if Engine.default().isa == "scalar" else self.dtype
 
     def _spans(self, first: int, last: int) -> Iterator[tuple[BandBuffer, int, int, int]]:
@@ -165,13 +165,14 @@ class LevelsLayout(PackedLayout):
         spans = list(self._spans(matrix.start // self._columns, matrix.stop // self._columns))
         if self.dtype.itemsize != 2 or self._columns % 64 or not all(band.fits_16_bits for band, *_ in spans):
             return None
-        engine, inputs, launches = Engine.default(), math.prod(batch), []
+        engine, vectors, launches = Engine.default(), math.prod(batch), []
         for band, low, high, done in spans:
             blocks_per_item, _ = band.split(low, high, engine.threads)
-            scratch = band.scratch_bytes(jobs.EXACT_DOT, inputs)
-            job = ExactMatmul(band.address, low, high, blocks_per_item, inputs, done, matrix.outputs, 1, 0, 0, 0)
-            # Even a thread without rows must say whether it flushes denormals: torch might have given it some.
-            launches.append(engine.bind(jobs.EXACT_DOT, self._variant, job, engine.threads, scratch, operands=3))
+            scratch = band.scratch_bytes(jobs.EXACT_DOT, vectors)
+            job = ExactMatmul(band.address, low, high, blocks_per_item, batch=vectors, done=done, rows=matrix.outputs)
+            # It runs on every thread, because torch might compute these rows on one that flushes denormals.
+            launch = engine.bind(jobs.EXACT_DOT, self._variant, job, engine.threads, scratch, operands=3, owner=band)
+            launches.append(launch)
         shape = (*batch, matrix.outputs)
 
         def product(x: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor | None:

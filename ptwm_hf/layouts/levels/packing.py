@@ -1,6 +1,7 @@
 """Chooses the order and the field widths for a band's levels, and packs them. `jobs` has the bytes."""
 
 import functools
+import itertools
 from array import array
 from typing import NamedTuple
 
@@ -38,8 +39,8 @@ class BandBuffer:
         self.fits_16_bits = bool(integers.min() >= -(1 << 15) and integers.max() < (1 << 15))
         tables = _tables(integers)
         self._classes, self._groups = tables["widths"].shape
-        self._sizes = {"rows": self.rows, "columns": self.columns, "groups": self._groups, "classes": self._classes}
-        self._sizes |= {"kind": kind, "top": top}
+        self._header = {"rows": self.rows, "columns": self.columns, "groups": self._groups, "classes": self._classes}
+        self._header |= {"kind": kind, "top": top}
 
         # A first pass counts each tile's outliers, which the buffer's size depends on.
         tile_index = tables["tiles"]
@@ -55,14 +56,15 @@ class BandBuffer:
         sizes["outliers"] = 4 * int(tile_index[-1, 1])
         sizes |= {name: table.nbytes for name, table in tables.items()}
         self.memory = heap.lasting_copy(np.zeros(sum(sizes.values()), np.uint8))
-        regions = dict(zip(sizes, np.split(self.memory, np.cumsum(list(sizes.values()))[:-1]), strict=True))
+        starts = list(itertools.accumulate(sizes.values(), initial=0))
+        regions = dict(zip(sizes, np.split(self.memory, starts[1:-1]), strict=True))
         for name, table in tables.items():
             regions[name][:] = table.reshape(-1).view(np.uint8)
         self.factors = Factors(
             *(regions[name].view(values.dtype)[: len(values)] for name, values in factors._asdict().items())
         )
-        addresses = {name: address(regions[name]) for name in tables if sizes[name]}
-        self._point_to(addresses | {"words": address(self.memory), "outliers": address(self.memory) + sizes["words"]})
+        addresses = {name: address(self.memory) + start for name, start in zip(sizes, starts, strict=False)}
+        self._point_to({name: addresses[name] for name in sizes if sizes[name] or name not in Factors._fields})
         self._pack(integers, 0, engine)
 
     @property
@@ -81,7 +83,7 @@ class BandBuffer:
 
     def _point_to(self, addresses: dict[str, int]) -> None:
         """Write the record. The arrays that are not named get the address 0."""
-        fields = self._sizes | addresses | {"outlier_values": address(_outlier_values())}
+        fields = self._header | addresses | {"outlier_values": address(_outlier_values())}
         self._record = array("q", (fields.get(name, 0) for name in jobs.PackedBand._fields))
 
     def _pack(self, integers: np.ndarray, counts: int, engine: Engine) -> None:
@@ -119,7 +121,7 @@ def _sorted_within(spreads: np.ndarray, run: int, multiple: int) -> np.ndarray:
 def _classes(row_spreads: np.ndarray) -> np.ndarray:
     """Give each tile a class, by the spreads of its rows."""
     octaves = np.log2(np.square(row_spreads, dtype=np.float64).mean(1)) / 2
-    half = 1 << (CLASS_BITS - 1)
+    half = 1 << (CLASS_BITS - 1)  # the range below has as many grades as there can be classes
     grades = np.rint((octaves - np.median(octaves)) * _CLASSES_PER_OCTAVE).clip(2 - half, half + 1)
     return np.unique(grades, return_inverse=True)[1].astype(np.uint32)
 
@@ -158,7 +160,7 @@ def _in_whole_planes(costs: np.ndarray) -> np.ndarray:
     groups, cheapest = np.arange(len(costs)), costs.argmin(1)
     impossible = 1e9
     fenced, options = np.pad(costs, ((0, 0), (1, 1)), constant_values=impossible), []
-    for direction in (1, -1):
+    for direction in (-1, 1):  # on a tie, the narrower
         widths, added_cost = cheapest.copy(), 0.0
         for _ in range((-direction * int(cheapest.sum())) % multiple):
             rises = fenced[groups, widths + 1 + direction] - fenced[groups, widths + 1]
@@ -166,8 +168,8 @@ def _in_whole_planes(costs: np.ndarray) -> np.ndarray:
             if added_cost > impossible / 10:
                 break
             widths[rises.argmin()] += direction
-        options.append((added_cost, direction, widths))
-    return min(options)[2]
+        options.append((added_cost, widths))
+    return min(options, key=lambda option: option[0])[1]
 
 
 def _sequence(widths: np.ndarray) -> np.ndarray:
@@ -182,6 +184,7 @@ def _sequence(widths: np.ndarray) -> np.ndarray:
         ordered_widths += fillings[best] * repeats[best]
         left -= needs[best] * repeats[best]
     ordered_widths += np.arange(WIDEST_FIELD + 1).repeat(left)[::-1].tolist()
+    # The n-th place in the sequence that wants a width gets the n-th group that has it.
     groups_by_width, ranks = widths.argsort(stable=True), np.argsort(ordered_widths, stable=True).argsort()
     return groups_by_width[ranks].astype(np.uint32)
 

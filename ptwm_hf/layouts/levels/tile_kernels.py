@@ -377,7 +377,8 @@ def _rowwise_values(band: PackedBand, levels: Any, column: int, minimum: Any, ma
 
 def _unpacker(dtype: str) -> Any:
     """Make the `UNPACK` kernel for values of this dtype."""
-    size, narrow = 4 if dtype == "float32" else 2, v.narrower(dtype, may_be_nan=False)
+    size = 4 if dtype == "float32" else 2
+    narrow = v.narrower(dtype, may_be_nan=False)
 
     def chunk_writer(values_of: Any) -> Any:
         @routine
