@@ -154,7 +154,7 @@ def raw_to_tensor(raw: bytes, shape: list[int] | tuple[int, ...] | None, dtype_n
         raise ValueError(f"{len(data)} bytes are not a {dtype} tensor of shape {list(shape)}")
     tensor = torch.empty(shape, dtype=dtype, device="cpu")
     if len(data):
-        np.from_dlpack(tensor.view(-1).view(torch.uint8))[:] = data
+        tensor.view(-1).view(torch.uint8).copy_(torch.tensor(data, device="cpu"))
     return tensor
 
 

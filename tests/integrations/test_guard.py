@@ -104,6 +104,7 @@ def test_a_local_config_keeps_its_guard_while_it_is_pushed_without(saved, hub, t
         return commit(*arguments, **options)
 
     monkeypatch.setattr(HfApi, "create_commit", create_commit)
+    monkeypatch.setattr("transformers.utils.hub.create_commit", HfApi().create_commit, raising=False)  # its early way
     config = AutoConfig.from_pretrained(folder, rms_norm_eps=0.25)
     config.save_pretrained(str(folder), push_to_hub=True, repo_id="me/plain")
     pushed = json.loads(hub.files("me/plain")["config.json"])

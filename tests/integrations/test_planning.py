@@ -20,7 +20,8 @@ KEEP = PtwmConfig(keep_compressed=True)
 
 @pytest.mark.parametrize("room", [23.5e9, 34e9, 38e9])
 def test_a_plan_leaves_room_for_a_decoded_weight(monkeypatch, room):
-    monkeypatch.setattr(planner, "accelerate_max_memory", dict)  # two GPUs that need not exist
+    name = "accelerate_max_memory" if hasattr(planner, "accelerate_max_memory") else "get_max_memory"
+    monkeypatch.setattr(planner, name, dict)  # two GPUs that need not exist
     with torch.device("meta"):
         model = transformers.AutoModelForCausalLM.from_config(transformers.MixtralConfig(), dtype=torch.bfloat16)
     limits, quantizer = {0: int(room), 1: int(room), "cpu": 10**12}, PtwmQuantizer(KEEP, pre_quantized=False)

@@ -240,6 +240,7 @@ def test_a_conversion_to_another_dtype_is_saved_exactly_with_a_warning(tmp_path)
     assert same_weights(AutoModelForCausalLM.from_pretrained(tmp_path), converted)
 
 
+@pytest.mark.skipif(transformers.__version__.startswith("5.0."), reason="there the model makes its cache itself")
 @pytest.mark.parametrize("name", ["llama", "gpt2"])
 def test_a_cache_in_scratch_space_gives_the_same_text(name, tmp_path, monkeypatch):
     model = build(name, torch.float32)

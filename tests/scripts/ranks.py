@@ -57,6 +57,8 @@ def load_and_save(plain, compressed, out):
 
 def train_and_resume(root):
     """A run that resumes from compressed checkpoints ends with the bits of one without the callback."""
+    # transformers 5.0 loads any optimizer of a run on several CPUs to "cpu:0", which torch does not know.
+    torch.serialization.register_package(0, lambda _: None, lambda storage, tag: storage if tag == "cpu:0" else None)
     options = {"ddp_backend": "gloo", "save_total_limit": 3}
     plain = train(build(), root / "plain", **options)
     train(build(), root / "run", ptwm_hf.PtwmCallback(differences=True), **options)

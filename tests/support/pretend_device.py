@@ -7,6 +7,7 @@ CPU's, and a value reaches the host only by a copy. `bus` lists those copies.
 from typing import NamedTuple
 
 import torch
+import transformers
 from torch.utils._pytree import tree_leaves, tree_map
 from torch.utils.backend_registration import _DummyBackendModule, _setup_privateuseone_for_python_backend
 
@@ -148,3 +149,6 @@ _library.impl(
 torch.accelerator.empty_cache = lambda: None
 torch.serialization.register_package(0, lambda storage: None, _restore_storage)
 _library.impl("copy_", _copy, "PrivateUse1")
+
+if transformers.__version__.startswith("5.0."):  # it takes fractional sizes only for CUDA and XPU
+    transformers.modeling_utils.caching_allocator_warmup = lambda *_: None

@@ -69,7 +69,9 @@ def sort_checkpoints(original: Callable[..., list[str]], *args: Any, **kwargs: A
     if len(ordered) < 2:
         return ordered
     # Rotation spares the newest. The last clean-up, which names the best checkpoint, spares only that one.
-    at_risk = ordered if kwargs.get("best_model_checkpoint") else ordered[:-1]
+    state = getattr(args[0], "state", None) if args else None  # in early releases this is a method of Trainer
+    best = state.best_model_checkpoint if state else kwargs.get("best_model_checkpoint")
+    at_risk = ordered if best else ordered[:-1]
     run = Path(ordered[-1]).parent
     uses = Dependents([run], bases.opener(), SHALLOW_DEPTH).of_folders(map(Path, at_risk))
     spared = set()

@@ -92,7 +92,7 @@ class FloatRowLayout(RowLayout):
         if vectors > MAX_BATCH or not backends.has_bfloat16_dot(self.device):
             return None
         together, length = max(1 << (vectors - 1).bit_length(), 16), self.stack.groups * GROUP // 4
-        rows = 32 if matrix.outputs <= 1024 else 64
+        rows = 32 if matrix.outputs <= 1024 or together == 64 else 64  # 64 rows by 64 vectors would spill registers
         blocks = -(-matrix.outputs // rows)
         step, split = 64, split_for(blocks, -(-length // 64))
         if rows == 64 and split > 1 and length <= 1024:
