@@ -153,7 +153,9 @@ class LevelRowLayout(RowLayout):
         inline = (ptx.levels(kind.narrowest), ptx.constraints(kind.narrowest)) if mode.uses_ptx else (None, None)
         constants = kind.narrowest, kind.load, plan.vectors, plan.step, *inline
         weight = sections.words, sections.blocks, *firsts, stack.groups, plan.split, *constants
-        multiply = launch.bind(batch_kernel, (blocks, plan.split), self, weight, mode, num_warps=4, num_stages=3)
+        # Unless it is told that all registers are free to use, the assembler may spill some to stay within 128.
+        options = {"num_warps": 4, "num_stages": 3, "maxnreg": 255}
+        multiply = launch.bind(batch_kernel, (blocks, plan.split), self, weight, mode, **options)
 
         buffers = sections.blocks, sections.offsets, sections.row_factors, sections.starts, sections.outliers
         numbers = *firsts, *self._sizes(), count, plan.split, chunks, has_bias
