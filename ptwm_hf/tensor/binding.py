@@ -128,8 +128,6 @@ def _from_layout(
         if x.is_contiguous() and (bias is None or bias.is_contiguous()):
             return fused
         return lambda x, bias: fused(x.contiguous(), None if bias is None else bias.contiguous())
-    if matrix.inputs * matrix.outputs < probes.FEWEST_WEIGHTS:
-        return None
     order = probes.exact_order(x.flatten(0, -2), matrix, bias, store.align_offset(matrix.start))
     return None if order is None else layout.bind_linear(matrix, batch, order)
 

@@ -24,7 +24,6 @@ from ptwm_hf.layouts.tiered.jobs import MAX_BATCH
 from ptwm_hf.layouts.tiered.layout import TieredLayout, orders
 from ptwm_hf.tensor.storage import ALIGNMENT
 
-FEWEST_WEIGHTS = 1 << 16  # for `exact_order` to pay; fewer are decoded in less time than a call takes
 BAND_BYTES = 8 << 20
 HUGE_BYTES, HUGE_BANDS = 256 << 20, 8  # a vocabulary's matrix, decoded whole, would undo much of the saving
 

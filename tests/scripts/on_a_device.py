@@ -36,7 +36,7 @@ from ptwm_hf.tensor.view import is_kept
 from tests.support import devices, pretend_device
 from tests.support import tensors as t
 from tests.support.files import contents, damage
-from tests.support.models import TOKENS, build, same_weights
+from tests.support.models import TOKENS, build, needs_a_plain_round_trip, same_weights
 from tests.support.packing import assert_experts_agree, packed
 from tests.support.pretend_device import DEVICE, bus
 from tests.support.tensors import same, weights
@@ -143,6 +143,7 @@ def test_the_torch_back_end():
 
 @pytest.mark.parametrize(("name", "compress"), [("llama", True), ("gpt2", False), ("moe", True), ("moe", False)])
 def test_a_kept_load_crosses_once_and_is_exact(saved, name, compress, tmp_path):
+    needs_a_plain_round_trip(name)
     plain = Auto.from_pretrained(saved(name, compress=False)).to(DEVICE)
     with traffic() as copies:
         model = Auto.from_pretrained(
