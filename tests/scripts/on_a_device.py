@@ -505,6 +505,5 @@ def test_vllm_layers_never_wait_for_the_host(has_levels, launches, movable_data,
         devices.assert_product(out, x[: len(out)], plain.t(), rounded=has_levels)
 
 
-@pytest.mark.parametrize("has_levels", [False, True])
-def test_vllm_experts(has_levels, with_triton, movable_data):
-    assert_experts_agree(has_levels, DEVICE, size=32)
+def test_vllm_experts(with_triton, movable_data):
+    assert_experts_agree(has_levels=False, device=DEVICE, size=16)

@@ -110,6 +110,8 @@ def _reads_embeddings(config: VllmConfig) -> bool:
 class PtwmModelLoader(DefaultModelLoader):
     """vLLM's default loader, reading one tensor at a time. It packs the weights that `--quantization ptwm` staged."""
 
+    enable_weights_track: bool | None
+
     def __init__(self, load_config: LoadConfig) -> None:
         config = copy.copy(load_config)
         options = config.model_loader_extra_config = dict(config.model_loader_extra_config)
