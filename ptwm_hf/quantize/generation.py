@@ -126,6 +126,8 @@ def _scratch_layer_class() -> type:
             if not self._stored:
                 self._stored = [self._scratch.reserve((self._most, *x.shape[1:]), x.dtype) for x in new]
                 self.is_initialized = True
+            if (needed := self._length + keys.shape[2]) > self._most:  # some models add several positions a token
+                self._grow(2 * needed)
             for stored, states in zip(self._stored, new, strict=True):
                 stored.write(states, self._length * states[0].numel())
             self._length += keys.shape[2]
@@ -133,6 +135,12 @@ def _scratch_layer_class() -> type:
 
         def get_seq_length(self) -> int:
             return self._length
+
+        def _grow(self, most: int) -> None:
+            larger = [self._scratch.reserve((most, *old.shape[1:]), old.dtype) for old in self._stored]
+            for old, new in zip(self._stored, larger, strict=True):
+                new.write(old.decode(0, old.numel // self._most * self._length))
+            self._stored, self._most = larger, most
 
         def _read(self, number: int, device: torch.device) -> torch.Tensor:
             stored = self._stored[number]

@@ -30,6 +30,7 @@ from ptwm_hf.save_settings import as_saved
 TOLERANCE = 0.05  # bits a parameter by which a result may fall short
 _MARGIN = 0.004  # bits a parameter, for the headers of further shards
 _FEWEST_BITS = 0.5  # a weight; with less, most of a model is zeros
+_BLOB_BYTES = 64  # that a tensor takes more, for each further piece that it is saved as
 _ATTEMPTS = 20
 _GROUPS, _SMALLEST_GROUP = 8, 1 << 21  # the most groups, and the fewest weights that are worth one
 _CLOSE_ENOUGH = 0.06  # octaves between a group's base scale and the best one
@@ -73,7 +74,9 @@ class FileSize:
         else:  # through `save_file`
             header = writer.header_room(specs, manifest.Manifest(writer.unannounced(self._how.recipe)), {})
         rounded = {_identity(weight.slots[0].tensor) for weight in weights}
-        exact = sum(self._size(name, x) for name, x in self._state.items() if _identity(x) not in rounded)
+        kept_exact = {name: x for name, x in self._state.items() if _identity(x) not in rounded}
+        exact = sum(self._size(name, x) for name, x in kept_exact.items())
+        exact += _BLOB_BYTES * max(len(self._saved_shapes(kept_exact)) - len(kept_exact), 0)
         carried = sum(writer.stored_size(name, item, self._how) for name, item in self._carried.items())
         return 8 + header + exact + carried
 

@@ -249,5 +249,9 @@ def test_a_cache_in_scratch_space_gives_the_same_text(name, tmp_path, monkeypatc
     with Scratch(tmp_path) as scratch:
         text = generation.write_text(model, 256, 0, scratch)
         assert scratch.reserve((), torch.uint8)._offset > 0
+        layer, states = generation._scratch_layer_class()(scratch, 2, False), torch.randn(2, 3, 7, 4)
+        for part in states.split(2, 2):  # more positions than it has room for
+            keys, values = layer.update(part, -part)
+        assert torch.equal(keys, states) and torch.equal(values, -states)
     monkeypatch.setattr(generation, "_cache_in", lambda *_: contextlib.nullcontext())
     assert torch.equal(text, generation.write_text(model, 256, 0, Scratch()))
