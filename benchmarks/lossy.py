@@ -124,7 +124,7 @@ def draw(results: dict[str, dict[str, list[Point]]], path: Path) -> None:
         plot.set(title=repo.partition("/")[2], xlabel="Bits a parameter", xlim=(2.7, 9.7))
         plot.grid(alpha=0.3)
     axes[0].set_ylabel("KL divergence, nats a token (lower is better)")
-    axes[0].legend(loc="lower left")
+    figure.legend(*axes[0].get_legend_handles_labels(), loc="outside lower center", ncols=4)
     figure.savefig(path, dpi=110)
 
 
