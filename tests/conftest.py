@@ -40,6 +40,12 @@ def saved(tmp_path_factory):
 
 
 @pytest.fixture
+def exact_products_decode(monkeypatch):
+    """Turns off the exact kernels, so that a product which decodes nothing is a fused one."""
+    monkeypatch.setattr("ptwm_hf.tensor.probes.exact_order", lambda *_: None)
+
+
+@pytest.fixture
 def hub(monkeypatch, tmp_path):
     """Points the real client, here and in child processes, at a loopback Hub with an empty cache."""
     import huggingface_hub

@@ -195,6 +195,7 @@ def test_texts_calibrate_other_models_too(plain):
 
 
 @pytest.mark.parametrize("name", ["llama", "gpt2", "moe"])
+@pytest.mark.usefixtures("exact_products_decode")
 def test_fused_products_read_the_levels(name, tmp_path, monkeypatch):
     ptwm_hf.quantize_model(build(name), 4).save_pretrained(tmp_path)
     decoded, fused = (AutoModelForCausalLM.from_pretrained(tmp_path, quantization_config=c) for c in (None, FUSED))

@@ -68,6 +68,7 @@ def test_backward_saves_no_weight_and_lookups_stay_lazy(backend, autocast, decod
 
 @pytest.mark.skipif(isa.default() == "scalar", reason="fused products need vector instructions")
 @pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.usefixtures("exact_products_decode")
 def test_fused(backend, decoded):
     model, x = ptwm_hf.compress_model(block(), PtwmConfig(keep_compressed=True, fused=True)), weights(1, 128)
     with torch.no_grad():

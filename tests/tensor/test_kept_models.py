@@ -134,6 +134,7 @@ def test_an_optimizer_step_takes_effect(model, plain):
 
 
 @pytest.mark.parametrize("implementation", ["eager", "grouped_mm", "batched_mm"])
+@pytest.mark.usefixtures("exact_products_decode")
 def test_only_routed_experts_are_decoded(saved, implementation, monkeypatch):
     options = {"experts_implementation": implementation}
     model, plain = (Auto.from_pretrained(saved("moe"), quantization_config=c, **options) for c in (KEEP, None))

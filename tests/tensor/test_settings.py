@@ -23,6 +23,7 @@ from tests.support.files import run_code
 from tests.support.tensors import same, weights, with_outliers
 
 CONFIG = PtwmConfig(keep_compressed=True, fused=True, modules_to_not_convert=["1"])
+pytestmark = pytest.mark.usefixtures("exact_products_decode")
 needs_vectors = pytest.mark.skipif(isa.default() == "scalar", reason="fused products need vector instructions")
 
 

@@ -13,6 +13,7 @@ import torch
 from ptwm_hf.api import files
 from ptwm_hf.checkpoint import names
 from ptwm_hf.container.marks import is_marked
+from ptwm_hf.container.shard import Shard
 from ptwm_hf.integrations import loading
 from ptwm_hf.integrations.patches import LOADING, require
 from ptwm_hf.integrations.state import LOAD, Load
@@ -93,13 +94,21 @@ def load_state_dict(
         from ptwm_hf.integrations.diffusers import kept_weights
 
         if shard:
-            return kept_weights.read(shard, load)
+            return _as_state_dict(kept_weights.read(shard, load), shard)
         return kept_weights.compress_state_dict(original(checkpoint_file, *args, **kwargs))
     if not shard and is_marked(checkpoint_file):
         shard = files.open_shard(checkpoint_file)
     if shard and shard.format != "safetensors":
-        return files.SafeFile(shard, "pt", kwargs.get("map_location")).get_tensors()
+        return _as_state_dict(files.SafeFile(shard, "pt", kwargs.get("map_location")).get_tensors(), shard)
     return original(checkpoint_file, *args, **kwargs)
+
+
+def _as_state_dict(tensors: Tensors, shard: Shard) -> Tensors:
+    """Return `tensors` as diffusers does. From 0.44 on, that is a dictionary which holds the file's metadata too."""
+    from diffusers.utils import state_dict_utils
+
+    with_metadata = getattr(state_dict_utils, "_TorchStateDict", None)
+    return with_metadata(tensors, metadata=dict(shard.metadata or {})) if with_metadata else tensors
 
 
 @contextlib.contextmanager
