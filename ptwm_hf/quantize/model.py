@@ -58,6 +58,7 @@ CPU_ROWS, DEVICE_ROWS = 2, 4
 # The smallest matrices, up to this share of all, get finer scales for next to nothing. Routers are among them, whose
 # choices of experts no gradient sees.
 _SMALL_SHARE, _SMALL_BITS = 0.003, 3
+_MOST_CATCHING_UP = 30  # bits; a matrix of zeros would never reach the average
 
 
 @dataclass(frozen=True)
@@ -289,18 +290,25 @@ def _importance_of_embedding(found: Statistics, sizes: torch.Tensor, matrix: int
 def _boost(rounders: list[Rounder], unreached: set[Rounder]) -> None:
     """Give finer scales to the weights that calibration never reached, and to the smallest ones."""
     total = sum(rounder.numel for rounder in rounders)
-    reached = [rounder for rounder in rounders if rounder not in unreached]
-    if unreached and reached:
+    # A weight has one more bit for each doubling of its spread, or of its boost.
+    octaves = {
+        rounder: float(rounder.spreads().mean().clamp(min=1e-30).log2())
+        for rounder in rounders
+        if rounder not in unreached
+    }
+    if not octaves:
+        return
+    reached_numel = sum(rounder.numel for rounder in octaves)
+    average = sum(rounder.numel * own for rounder, own in octaves.items()) / reached_numel
+    for rounder in unreached:
         # They get the average weight's bits, and from 1 to 6 more: the fewer they are, the more.
-        octaves = sum(rounder.numel * float(rounder.spreads().mean().clamp(min=1e-30).log2()) for rounder in reached)
-        share = sum(rounder.numel for rounder in unreached) / total
-        average, extra_bits = octaves / (total - share * total), min(max(0.05 / share, 1), 6)
-        for rounder in unreached:
-            rounder.boost = 2 ** (average + extra_bits)
+        extra_bits = min(max(0.05 * total / (total - reached_numel), 1), 6)
+        rounder.boost = 2 ** (average + extra_bits)
     counts = [rounder.numel for rounder in rounders]
-    for rounder in reached:
+    for rounder, own in octaves.items():
         if sum(count for count in counts if count <= rounder.numel) <= _SMALL_SHARE * total:
-            rounder.boost = 2**_SMALL_BITS
+            # From the average weight's bits at least: a router that picks one expert has next to no gradient.
+            rounder.boost = 2 ** (min(max(average - own, 0), _MOST_CATCHING_UP) + _SMALL_BITS)
 
 
 def _results(rounders: list[Rounder], recipe: Recipe) -> Rounded:

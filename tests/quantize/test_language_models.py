@@ -256,3 +256,16 @@ def test_a_cache_in_scratch_space_gives_the_same_text(name, tmp_path, monkeypatc
         assert torch.equal(keys, states) and torch.equal(values, -states)
     monkeypatch.setattr(generation, "_cache_in", lambda *_: contextlib.nullcontext())
     assert torch.equal(text, generation.write_text(model, 256, 0, Scratch()))
+
+
+def test_a_router_that_picks_one_expert_stays_precise():
+    """Its expert's share is always 1, so its gradient is only rounding noise. A router of zeros stays zeros."""
+    torch.manual_seed(0)
+    config = build("moe").config
+    config.update({"num_experts_per_tok": 1, "num_local_experts": 4})
+    model = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
+    first, second = (layer.mlp.gate for layer in model.model.layers)
+    before = first.weight.detach().float()
+    torch.nn.init.zeros_(second.weight)
+    ptwm_hf.quantize_model(model, 4, BATCHES)
+    assert (first.weight.float() - before).norm() < 0.03 * before.norm() and not second.weight.any()

@@ -49,7 +49,11 @@ CLOSE = 0.1  # a relative error of the logits. Random weights in bfloat16 pass o
 def batch(model, tokens, seed=0):
     torch.manual_seed(seed)
     is_vision = model.main_input_name == "pixel_values"
-    return torch.randn(1, 3, 224, 224).bfloat16() if is_vision else torch.arange(3, 3 + tokens)[None] + 50 * seed
+    return (
+        torch.randn(1, 3, 224, 224).bfloat16().to(model.dtype)
+        if is_vision
+        else torch.arange(3, 3 + tokens)[None] + 50 * seed
+    )
 
 
 def logits(model):
@@ -102,6 +106,8 @@ def check_calibrated(plain, auto, source, expected, in_memory):
         assert abs((again := saved_bits()) - bits) < 0.02, f"saved again in {again:.3f} bits"
     results = logits(rounded)
     assert all(same(logits(model), results) for model in models), "other results after a reload"
+    if plain.config.model_type == "bit":  # in bfloat16, the plain model is itself about CLOSE from its float32 results
+        results, expected = logits(rounded.float()), logits(plain.float())
     error = (results.float() - expected.float()).norm() / expected.float().norm().clamp(min=1e-30)
     assert error < CLOSE, f"a relative error of {error:.3f}"
 
