@@ -50,7 +50,7 @@ def batch(model, tokens, seed=0):
     torch.manual_seed(seed)
     is_vision = model.main_input_name == "pixel_values"
     return (
-        torch.randn(1, 3, 224, 224).bfloat16().to(model.dtype)
+        torch.randn(1, 3, 224, 224).bfloat16()
         if is_vision
         else torch.arange(3, 3 + tokens)[None] + 50 * seed
     )
@@ -63,6 +63,8 @@ def logits(model):
 def tiny(model_type, auto, folder):
     default = transformers.AutoConfig.for_model(model_type)
     sizes = {key: size for size, keys in SIZES.items() for key in keys.split() if key in vars(default)}
+    if auto is transformers.AutoModelForImageClassification:
+        sizes["num_labels"] = 64  # the default two logits may both be near zero, which makes any relative error large
     config = transformers.AutoConfig.for_model(model_type, **sizes)
     with torch.device("meta"):
         assert auto.from_config(config).num_parameters() < MOST_PARAMETERS
@@ -106,8 +108,6 @@ def check_calibrated(plain, auto, source, expected, in_memory):
         assert abs((again := saved_bits()) - bits) < 0.02, f"saved again in {again:.3f} bits"
     results = logits(rounded)
     assert all(same(logits(model), results) for model in models), "other results after a reload"
-    if plain.config.model_type == "bit":  # in bfloat16, the plain model is itself about CLOSE from its float32 results
-        results, expected = logits(rounded.float()), logits(plain.float())
     error = (results.float() - expected.float()).norm() / expected.float().norm().clamp(min=1e-30)
     assert error < CLOSE, f"a relative error of {error:.3f}"
 
