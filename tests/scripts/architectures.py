@@ -49,11 +49,7 @@ CLOSE = 0.1  # a relative error of the logits. Random weights in bfloat16 pass o
 def batch(model, tokens, seed=0):
     torch.manual_seed(seed)
     is_vision = model.main_input_name == "pixel_values"
-    return (
-        torch.randn(1, 3, 224, 224).bfloat16()
-        if is_vision
-        else torch.arange(3, 3 + tokens)[None] + 50 * seed
-    )
+    return torch.randn(1, 3, 224, 224).bfloat16() if is_vision else torch.arange(3, 3 + tokens)[None] + 50 * seed
 
 
 def logits(model):

@@ -111,9 +111,9 @@ class LevelRowLayout(RowLayout):
         has_dot = self.dtype == torch.bfloat16 and backends.has_bfloat16_dot(self.device)
         if experts or vectors == 1 or (not has_dot and vectors <= MAX_SEPARATE):
             is_long = self._kind.load == 8 and length >= 192
-            return KernelPlan(
-                is_routed=bool(experts), is_aligned=is_long, rows=VECTOR_ROWS, step=128 if is_long else 32
-            )
+            has_shifts = self._kind.factors == 2
+            rows = VECTOR_ROWS // 2 if is_long and has_shifts else VECTOR_ROWS  # more would spill registers
+            return KernelPlan(is_routed=bool(experts), is_aligned=is_long, rows=rows, step=128 if is_long else 32)
         if not has_dot or vectors > MAX_BATCH or self._kind.narrowest == format.NARROWEST[-1]:
             return None
         split = split_for(-(-self._counts.matrix_blocks // 2), -(-length // _BATCH_STEP))
