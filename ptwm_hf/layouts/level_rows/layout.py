@@ -25,6 +25,7 @@ MAX_BATCH = 32
 MAX_SEPARATE = 4  # vectors of another dtype than bfloat16, each of which reads the weight for itself
 VECTOR_ROWS = 4  # that share each scaled input
 _BATCH_STEP, _SCALE_STEP, _FINISH_ROWS = 16, 256, 8
+_ALL_REGISTERS = 255  # unless it is offered them, the assembler may spill some to fit more programs on a processor
 
 
 class LevelRowLayout(RowLayout):
@@ -136,7 +137,8 @@ class LevelRowLayout(RowLayout):
         buffers = sections.words, sections.blocks, sections.offsets, *self._factors_and_outliers()
         constants = kind.narrowest, kind.factors, plan.rows, plan.step
         fixed = *no_experts, *buffers, number * blocks, blocks, *self._sizes(), has_bias, *constants
-        return launch.bind(vector_kernel, (blocks * BLOCK // plan.rows, count), self, fixed, mode, num_warps=1)
+        grid = blocks * BLOCK // plan.rows, count
+        return launch.bind(vector_kernel, grid, self, fixed, mode, num_warps=1, maxnreg=_ALL_REGISTERS)
 
     def _bind_batch(self, plan: KernelPlan, number: int, count: int, has_bias: int, mode: LaunchMode) -> Launch:
         from ptwm_hf.layouts.level_rows.kernels import batch_kernel, finish_kernel, scale_kernel
@@ -153,8 +155,7 @@ class LevelRowLayout(RowLayout):
         inline = (ptx.levels(kind.narrowest), ptx.constraints(kind.narrowest)) if mode.uses_ptx else (None, None)
         constants = kind.narrowest, kind.load, plan.vectors, plan.step, *inline
         weight = sections.words, sections.blocks, *firsts, stack.groups, plan.split, *constants
-        # Unless it is told that all registers are free to use, the assembler may spill some to stay within 128.
-        options = {"num_warps": 4, "num_stages": 3, "maxnreg": 255}
+        options = {"num_warps": 4, "num_stages": 3, "maxnreg": _ALL_REGISTERS}
         multiply = launch.bind(batch_kernel, (blocks, plan.split), self, weight, mode, **options)
 
         buffers = sections.blocks, sections.offsets, sections.row_factors, sections.starts, sections.outliers
