@@ -274,7 +274,7 @@ def _before_data_assignment(keys: torch._C.DispatchKeySet, tensor: torch.Tensor,
         if values.store.is_traced or values.store.is_seen_by_other_processes():
             raise needs_plain("Sharing a weight's memory with an ordinary tensor (assign its .clone() instead)")
         torch._functionalize_unsafe_set(values, values.borrowed())
-    return _torchs_own[_BEFORE_DATA_ASSIGNMENT].call_boxed(keys, tensor, values)
+    return torchs_own[_BEFORE_DATA_ASSIGNMENT].call_boxed(keys, tensor, values)
 
 
 def _run_on_copy(
@@ -283,7 +283,7 @@ def _run_on_copy(
     """Run one of `_DIFFER_FOR_SUBCLASSES` on a decoded copy. Other subclasses pass through."""
     if is_kept(x):
         return func(x.clone(), *args, **kwargs)
-    return _torchs_own[func].call_boxed(keys, x, *args, **kwargs)
+    return torchs_own[func].call_boxed(keys, x, *args, **kwargs)
 
 
 def _run_control_flow(operator: HigherOrderOperator, *args: object, **kwargs: object) -> object:
@@ -299,16 +299,16 @@ def serve_control_flow(kind: type[KeptView]) -> None:
             operator.py_impl(kind)(functools.partial(_run_control_flow, operator))
 
 
-def _stand_before(func: OpOverload, kernel: Callable[..., object]) -> None:
+def stand_before(func: OpOverload, kernel: Callable[..., object]) -> None:
     """Register `kernel` at FIRST_KEY, and remember the one that torch has there."""
-    _torchs_own[func] = torch.library.get_kernel(func, FIRST_KEY)
+    torchs_own[func] = torch.library.get_kernel(func, FIRST_KEY)
     _library.impl(func, kernel, FIRST_KEY.name, with_keyset=True)
 
 
 _library = torch.library.Library("aten", "IMPL")
-_torchs_own: "dict[OpOverload, torch._C._SafeKernelFunction]" = {}
-_stand_before(_BEFORE_DATA_ASSIGNMENT, _before_data_assignment)
+torchs_own: "dict[OpOverload, torch._C._SafeKernelFunction]" = {}
+stand_before(_BEFORE_DATA_ASSIGNMENT, _before_data_assignment)
 for _packet in _DIFFER_FOR_SUBCLASSES:
     for _func in (getattr(_packet, overload) for overload in _packet.overloads()):
         if torch._C._dispatch_has_kernel(_func.name()):
-            _stand_before(_func, functools.partial(_run_on_copy, _func))
+            stand_before(_func, functools.partial(_run_on_copy, _func))

@@ -11,7 +11,7 @@ from torch.autograd import forward_ad
 
 from ptwm_hf.layouts.base import Matrix, Product
 from ptwm_hf.tensor import binding, probes
-from ptwm_hf.tensor.dispatch import FIRST_KEY
+from ptwm_hf.tensor.dispatch import FIRST_KEY, aten, stand_before, torchs_own
 from ptwm_hf.tensor.products import is_ordinary_bias, is_ordinary_input
 from ptwm_hf.tensor.storage import ALIGNMENT
 from ptwm_hf.tensor.view import ORDINARY_TYPES, KeptView
@@ -19,7 +19,6 @@ from ptwm_hf.tensor.view import ORDINARY_TYPES, KeptView
 # A longer sequence is a prompt, which comes once, and may as well be exact. Only this kernel sees the sequence's axis:
 # a product that goes through `products` is fused whenever the layout has a kernel for its number of rows.
 _MAX_FUSED_POSITIONS = 8
-_torch_linear = torch.library.get_kernel("aten::linear", FIRST_KEY)
 _is_grad_enabled = torch.is_grad_enabled
 _count_dispatch_modes = torch._C._len_torch_dispatch_stack
 _has_only_autograd_by_keys: dict[int, bool] = {}  # the answers of `_has_only_autograd`
@@ -56,7 +55,7 @@ def _linear(
         product = store.products.get(key) or _bind(key, x, weight, bias)
         if product and (result := product(x, bias)) is not None:
             return result
-    return _torch_linear.call_boxed(keys, x, weight, bias)
+    return torchs_own[aten.linear.default].call_boxed(keys, x, weight, bias)
 
 
 def _has_only_autograd(keys: DispatchKeySet) -> bool:
@@ -79,5 +78,4 @@ def _bind(key: tuple[object, ...], x: torch.Tensor, weight: KeptView, bias: torc
     return binding.bind(weight.store, key, matrix, x, bias, may_fuse=not is_prompt)
 
 
-_library = torch.library.Library("aten", "IMPL")
-_library.impl("linear", _linear, FIRST_KEY.name, with_keyset=True)
+stand_before(aten.linear.default, _linear)
