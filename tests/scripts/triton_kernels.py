@@ -14,6 +14,8 @@ from unittest import mock
 
 import numpy as np
 import torch
+from triton.backends.compiler import GPUTarget
+from triton.compiler import make_backend
 from triton.runtime import interpreter
 
 from benchmarks import gpu_counts
@@ -137,6 +139,15 @@ def compile_all(everything):
     print(f"{len(chosen)} variants")
 
 
+def check_amd_takes_the_launch_options():
+    """Triton refuses an option that the device's back end does not know."""
+    known = vars(make_backend(GPUTarget("hip", "gfx942", 64)).parse_options({}))
+    with mock.patch.object(torch.version, "hip", "7.0"):
+        launches = launches_of(TARGET.level_rows(t.levels(64, 96)), (1, 16))
+    assert {"vector_kernel", "batch_kernel"} <= {launch.kernel.__name__ for launch in launches}
+    assert {name for launch in launches for name in launch.options} <= known.keys()
+
+
 def check_samples_launch_the_real_kernels():
     """Whatever the sizes and addresses of a call, Triton gives it a binary that its trial ran."""
 
@@ -176,5 +187,6 @@ if __name__ == "__main__":
         with bounds_checked():
             {"reads": interpret_reads, "products": interpret_products}[sys.argv[2]]()
     else:
+        check_amd_takes_the_launch_options()
         check_samples_launch_the_real_kernels()
         compile_all(everything="--all" in sys.argv)

@@ -69,6 +69,14 @@ def bind(
     return launch
 
 
+def all_registers() -> dict[str, int]:
+    """Return the launch option that offers a kernel every register. Triton for AMD has no such option.
+
+    Without it, NVIDIA's assembler may spill some to fit more programs on a processor.
+    """
+    return {} if torch.version.hip else {"maxnreg": 255}
+
+
 def can_be_direct(device: torch.device) -> bool:
     return device.type == "cuda" and all(hasattr(torch._C, name) for name in _CUDA_QUERIES)
 

@@ -25,7 +25,6 @@ MAX_BATCH = 32
 MAX_SEPARATE = 4  # vectors of another dtype than bfloat16, each of which reads the weight for itself
 VECTOR_ROWS = 4  # that share each scaled input
 _BATCH_STEP, _SCALE_STEP, _FINISH_ROWS = 16, 256, 8
-_ALL_REGISTERS = 255  # unless it is offered them, the assembler may spill some to fit more programs on a processor
 
 
 class LevelRowLayout(RowLayout):
@@ -138,7 +137,7 @@ class LevelRowLayout(RowLayout):
         constants = kind.narrowest, kind.factors, plan.rows, plan.step
         fixed = *no_experts, *buffers, number * blocks, blocks, *self._sizes(), has_bias, *constants
         grid = blocks * BLOCK // plan.rows, count
-        return launch.bind(vector_kernel, grid, self, fixed, mode, num_warps=1, maxnreg=_ALL_REGISTERS)
+        return launch.bind(vector_kernel, grid, self, fixed, mode, num_warps=1, **launch.all_registers())
 
     def _bind_batch(self, plan: KernelPlan, number: int, count: int, has_bias: int, mode: LaunchMode) -> Launch:
         from ptwm_hf.layouts.level_rows.kernels import batch_kernel, finish_kernel, scale_kernel
@@ -155,7 +154,7 @@ class LevelRowLayout(RowLayout):
         inline = (ptx.levels(kind.narrowest), ptx.constraints(kind.narrowest)) if mode.uses_ptx else (None, None)
         constants = kind.narrowest, kind.load, plan.vectors, plan.step, *inline
         weight = sections.words, sections.blocks, *firsts, stack.groups, plan.split, *constants
-        options = {"num_warps": 4, "num_stages": 3, "maxnreg": _ALL_REGISTERS}
+        options = {"num_warps": 4, "num_stages": 3, **launch.all_registers()}
         multiply = launch.bind(batch_kernel, (blocks, plan.split), self, weight, mode, **options)
 
         buffers = sections.blocks, sections.offsets, sections.row_factors, sections.starts, sections.outliers
