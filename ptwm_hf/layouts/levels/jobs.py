@@ -130,7 +130,7 @@ class ExactMatmul(NamedTuple):
 _PACKAGE = "ptwm_hf.layouts.levels"
 PACK = Kernel(f"{_PACKAGE}.tile_kernels", "pack", Pack)
 PACK_VARIANT = "int32"  # that of every other kernel is the dtype of its floats
-UNPACK = Kernel(f"{_PACKAGE}.tile_kernels", "unpack", Unpack)
+UNPACK = Kernel(f"{_PACKAGE}.decode_kernels", "unpack", Unpack)
 LEVEL_DOT = Kernel(f"{_PACKAGE}.fused_kernels", "dot", FusedMatmul)
 WEIGHTED_ROWS = Kernel(f"{_PACKAGE}.fused_kernels", "weighted_rows", FusedMatmul)
 EXACT_DOT = Kernel(f"{_PACKAGE}.exact_kernels", "dot", ExactMatmul)

@@ -1,4 +1,4 @@
-"""Packs and decodes tiles of levels, and has the routines that all kernels read a tile with. `jobs` has the bytes.
+"""Writes a tile's levels as bytes, and has the routines that all kernels read them back with. `jobs` has the bytes.
 
 Data in scratch:
 
@@ -8,7 +8,7 @@ Data in scratch:
 - An unpacked tile is int32 `[position][row]`, so that one load or one addition serves a whole column.
 
 Invariants: every group has at least one part, even at a width of 0. A field's parts are listed from its lowest bits
-up, and parts in whole words come before those in the tail. Decoded values have the bits of `Band.values`.
+up, and parts in whole words come before those in the tail.
 """
 
 from typing import Any
@@ -17,34 +17,10 @@ from numba import types
 
 from ptwm_hf.codec.jobs import Kernel
 from ptwm_hf.codec.language import vector as v
-from ptwm_hf.codec.language.memory import (
-    fence,
-    fill,
-    get8,
-    get16,
-    get32,
-    move,
-    popcount,
-    prefetch,
-    put8,
-    put16,
-    put32,
-    record_reader,
-    routine,
-)
-from ptwm_hf.codec.language.vector import from_signed, store, to_double
+from ptwm_hf.codec.language.memory import fill, get8, get16, get32, popcount, put8, put16, put32, record_reader, routine
+from ptwm_hf.codec.language.vector import store
 from ptwm_hf.layouts.levels import jobs
-from ptwm_hf.layouts.levels.jobs import (
-    BLOCK_ROWS,
-    GROUP_COLUMNS,
-    HALF_GROUP,
-    PART_BYTES,
-    TILE_ROWS,
-    WORD_BITS,
-    Pack,
-    PackedBand,
-    Unpack,
-)
+from ptwm_hf.layouts.levels.jobs import BLOCK_ROWS, HALF_GROUP, PART_BYTES, TILE_ROWS, WORD_BITS, Pack, PackedBand
 
 for _size in (jobs.part_list_bytes, jobs.large_arrays_at, jobs.tile_bytes):
     routine(_size)  # so that kernels can call it
@@ -58,7 +34,7 @@ OFFSET, MASK, LOW_BITS, GROUP = range(4)  # a part
 
 read_band = record_reader(PackedBand)
 load64, _repeat64 = v.loader(types.uint32, 64), v.repeater(types.uint32, 64)
-_load_column, _widen = v.loader(types.uint32, TILE_ROWS), v.resizer(types.uint32)
+load_column, _widen = v.loader(types.uint32, TILE_ROWS), v.resizer(types.uint32)
 # The lane of each column of half a group. In this order, `_by_column` stays within 128 bits, where shuffles are cheap.
 LANE_OF = [8 * (column // 8) + (column % 8) // 2 + 4 * (column % 2) for column in range(HALF_GROUP)]
 # Between a tile word's [run][row][lane of 8] and an unpacked tile's [column][row].
@@ -208,7 +184,7 @@ def unpack_tile(band: PackedBand, tile: int, out: int, scratch: int) -> None:
             store(high, (bits >> WORD_BITS) - half_range)
     for outlier in range(outliers_of(band, tile), outliers_of(band, tile + 1), 2):
         out += COLUMN_BYTES * get8(outlier, 0)
-        store(out, _load_column(out) + _load_column(band.outlier_values + COLUMN_BYTES * get8(outlier, 1)))
+        store(out, load_column(out) + load_column(band.outlier_values + COLUMN_BYTES * get8(outlier, 1)))
 
 
 # Packing
@@ -307,137 +283,5 @@ def pack(job: Pack, item: int, scratch: int) -> int:
     return 0
 
 
-# Decoding
-
-_CHUNK_COLUMNS = 256  # are put back in order at a time, so that they and the whole tile fit the nearest cache
-_CHUNK_ROW_BYTES = 4 * _CHUNK_COLUMNS
-# The small arrays: a chunk as int32 [row][column], and the values of a row's last group, if it is not whole.
-_CHUNK_AT = jobs.SMALL_ARRAYS_AT
-_LAST_GROUP_AT = _CHUNK_AT + TILE_ROWS * _CHUNK_ROW_BYTES
-assert _LAST_GROUP_AT + 4 * GROUP_COLUMNS <= jobs.PART_LISTS_AT
-
-_load_levels, _repeat_double = v.loader(types.uint32, GROUP_COLUMNS), v.repeater(types.float64, GROUP_COLUMNS)
-_load_factors, _load_factor = v.float_loader("bfloat16", GROUP_COLUMNS), v.float_loader("bfloat16", 1)
-_load_float, _first_lane = v.loader(types.float32, 1), v.shuffler([0] * GROUP_COLUMNS)
-_join_to8, _join_to16 = v.shuffler(list(range(8))), v.shuffler(list(range(16)))
-# The two steps that transpose four vectors within each run of four lanes, where shuffles are cheap.
-_low_lanes, _high_lanes, _low_pairs, _high_pairs = (
-    v.shuffler([run + lane for run in (0, 4, 8, 12) for lane in lanes])
-    for lanes in ([0, 16, 1, 17], [2, 18, 3, 19], [0, 1, 16, 17], [2, 3, 18, 19])
-)
-
-
-@routine
-def _every_fourth_column(positions: int, levels: int) -> Any:
-    a = _load_column(levels + COLUMN_BYTES * get16(positions, 0))
-    b = _load_column(levels + COLUMN_BYTES * get16(positions, 4))
-    c = _load_column(levels + COLUMN_BYTES * get16(positions, 8))
-    d = _load_column(levels + COLUMN_BYTES * get16(positions, 12))
-    return _join_to16(_join_to8(a, b), _join_to8(c, d))
-
-
-@routine
-def _unsort_chunk(band: PackedBand, levels: int, start: int, chunk: int, next_tile: int) -> None:
-    """Copy the chunk that begins at column `start` from [position][row] to [row][column]."""
-    levels += COLUMN_BYTES * (start & -jobs.SORTED_COLUMNS)
-    for column in range(start, min(start + _CHUNK_COLUMNS, band.columns), HALF_GROUP):
-        prefetch(next_tile + 4 * column)
-        positions, out = band.positions + 2 * column, chunk + 4 * (column - start)
-        a, b = _every_fourth_column(positions, levels), _every_fourth_column(positions + 2, levels)
-        c, d = _every_fourth_column(positions + 4, levels), _every_fourth_column(positions + 6, levels)
-        store(out, _low_pairs(_low_lanes(a, b), _low_lanes(c, d)))
-        store(out + _CHUNK_ROW_BYTES, _high_pairs(_low_lanes(a, b), _low_lanes(c, d)))
-        store(out + 2 * _CHUNK_ROW_BYTES, _low_pairs(_high_lanes(a, b), _high_lanes(c, d)))
-        store(out + 3 * _CHUNK_ROW_BYTES, _high_pairs(_high_lanes(a, b), _high_lanes(c, d)))
-
-
-@routine
-def _for_a_group(one: Any) -> Any:
-    return _first_lane(one, one)
-
-
-@routine
-def _scaled_values(band: PackedBand, levels: Any, column: int, scale: Any, unused: Any) -> Any:
-    return from_signed(levels) * (scale * _load_factors(band.column_scales + 2 * column))
-
-
-@routine
-def _shifted_values(band: PackedBand, levels: Any, column: int, scale: Any, shift: Any) -> Any:
-    shifted = from_signed(levels) + shift * _load_factors(band.column_shifts + 2 * column)
-    return shifted * (scale * _load_factors(band.column_scales + 2 * column))
-
-
-@routine
-def _rowwise_values(band: PackedBand, levels: Any, column: int, minimum: Any, maximum: Any) -> Any:
-    levels = levels + ((band.top + 1) >> 1)
-    scale = v.quotient(to_double(maximum) - to_double(minimum), _repeat_double(band.top))
-    values = v.to_single(to_double(minimum) + to_double(from_signed(levels)) * scale)
-    return v.where(v.below(levels, band.top), values, maximum)
-
-
-def _unpacker(dtype: str) -> Any:
-    """Make the `UNPACK` kernel for values of this dtype."""
-    size = 4 if dtype == "float32" else 2
-    narrow = v.narrower(dtype, may_be_nan=False)
-
-    def chunk_writer(values_of: Any) -> Any:
-        @routine
-        def write(job: Unpack, band: PackedBand, row: int, start: int, levels: int, factors: Any, spare: int) -> None:
-            out = job.out + size * (row - job.first) * band.columns
-            for column in range(start, min(start + _CHUNK_COLUMNS, band.columns), GROUP_COLUMNS):
-                values = narrow(values_of(band, _load_levels(levels + 4 * (column - start)), column, *factors))
-                if column + GROUP_COLUMNS > band.columns:
-                    store(spare, values)
-                    move(out + size * column, spare, size * (band.columns - column))
-                elif job.past_cache and (out & 63) == 0:
-                    v.store_past_cache(out + size * column, values)
-                else:
-                    store(out + size * column, values)
-
-        return write
-
-    write_scaled, write_shifted, write_rowwise = map(chunk_writer, (_scaled_values, _shifted_values, _rowwise_values))
-
-    @routine
-    def write_chunk(job: Unpack, band: PackedBand, row: int, start: int, levels: int, spare: int) -> None:
-        """Write one row's share of a chunk to the output."""
-        if job.as_integers:
-            out = job.out + 4 * ((row - job.first) * band.columns + start)
-            move(out, levels, 4 * min(_CHUNK_COLUMNS, band.columns - start))
-        elif band.kind == jobs.ROWWISE:
-            minimum = _for_a_group(_load_float(band.row_scales + 4 * row))
-            maximum = _for_a_group(_load_float(band.row_shifts + 4 * row))
-            write_rowwise(job, band, row, start, levels, (minimum, maximum), spare)
-        else:
-            scale = _for_a_group(_load_factor(band.row_scales + 2 * row))
-            if band.kind == jobs.SHIFTED:
-                shift = _for_a_group(_load_factor(band.row_shifts + 2 * row))
-                write_shifted(job, band, row, start, levels, (scale, shift), spare)
-            else:
-                write_scaled(job, band, row, start, levels, (scale, scale), spare)
-
-    @routine
-    def unpack(job: Unpack, item: int, scratch: int) -> int:
-        band = read_band(job.band)
-        (first, last), levels = item_rows(job, band, item), open_scratch(band, scratch)
-        for tile in range(first // TILE_ROWS, tiles_in(last)):
-            wanted = 0  # a bit for each of the tile's rows
-            for slot in range(TILE_ROWS):
-                wanted |= (job.first <= row_of(band, tile, slot) < job.last) << slot
-            if not wanted:
-                continue
-            unpack_tile(band, tile, levels, scratch)
-            for start in range(0, band.columns, _CHUNK_COLUMNS):
-                _unsort_chunk(band, levels, start, scratch + _CHUNK_AT, words_of(band, tile + 1))
-                for slot in range(TILE_ROWS):
-                    if (wanted >> slot) & 1:
-                        own = scratch + _CHUNK_AT + _CHUNK_ROW_BYTES * slot
-                        write_chunk(job, band, row_of(band, tile, slot), start, own, scratch + _LAST_GROUP_AT)
-        fence()
-        return 0
-
-    return unpack
-
-
 def kernels(variant: str, vectorised: bool) -> dict[Kernel, Any]:
-    return {jobs.PACK: pack} if variant == jobs.PACK_VARIANT else {jobs.UNPACK: _unpacker(variant)}
+    return {jobs.PACK: pack}
