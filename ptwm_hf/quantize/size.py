@@ -30,7 +30,6 @@ from ptwm_hf.save_settings import as_saved
 TOLERANCE = 0.05  # bits a parameter by which a result may fall short
 _MARGIN = 0.004  # bits a parameter, for the headers of further shards
 _FEWEST_BITS = 0.5  # a weight; with less, most of a model is zeros
-_BLOB_BYTES = 64  # that a tensor takes more, for each further piece that it is saved as
 _ATTEMPTS = 20
 _GROUPS, _SMALLEST_GROUP = 8, 1 << 21  # the most groups, and the fewest weights that are worth one
 _CLOSE_ENOUGH = 0.06  # octaves between a group's base scale and the best one
@@ -53,8 +52,7 @@ class FileSize:
     def pieces(self, weight: Weight) -> Sequence[int]:
         """Return the rows of each tensor that the weight is saved as."""
         matrices, rows, columns, _ = weight.shape
-        saved = self._saved.get(weight.name)
-        if weight.name not in self._state or (saved is not None and saved.shape == weight.values.shape):
+        if self._is_saved_as_it_is(weight.name):
             return [matrices * rows]
         parts = list(self._saved_shapes({weight.name: weight.values}).values())
         heights = [part.numel() // columns for part in parts]
@@ -74,9 +72,7 @@ class FileSize:
         else:  # through `save_file`
             header = writer.header_room(specs, manifest.Manifest(writer.unannounced(self._how.recipe)), {})
         rounded = {_identity(weight.slots[0].tensor) for weight in weights}
-        kept_exact = {name: x for name, x in self._state.items() if _identity(x) not in rounded}
-        exact = sum(self._size(name, x) for name, x in kept_exact.items())
-        exact += _BLOB_BYTES * max(len(self._saved_shapes(kept_exact)) - len(kept_exact), 0)
+        exact = sum(self._size(name, x) for name, x in self._state.items() if _identity(x) not in rounded)
         carried = sum(writer.stored_size(name, item, self._how) for name, item in self._carried.items())
         return 8 + header + exact + carried
 
@@ -87,7 +83,13 @@ class FileSize:
         return self._size(bias.name, corrected(bias, correction)) - self.exact_size(bias)
 
     def _size(self, name: str, tensor: torch.Tensor) -> int:
-        return writer.stored_size(name, writer.Item(_spec(tensor), functools.partial(bytes_of, tensor)), self._how)
+        """Count the bytes of a tensor that stays exact. Each piece that it is saved as is compressed for itself."""
+        pieces = {name: tensor} if self._is_saved_as_it_is(name) else as_saved(self._model, {name: tensor})
+        return sum(writer.stored_size(key, _plain_item(piece), self._how) for key, piece in pieces.items())
+
+    def _is_saved_as_it_is(self, name: str) -> bool:
+        """Whether saving neither renames nor reshapes the tensor."""
+        return name not in self._state or (name in self._saved and self._saved[name].shape == self._state[name].shape)
 
     def _saved_shapes(self, state: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:
         empty = {name: torch.empty(x.shape, dtype=x.dtype, device="meta") for name, x in state.items()}
@@ -96,8 +98,7 @@ class FileSize:
 
 def item_of(tensor: torch.Tensor) -> writer.Item:
     """Describe a tensor to the writer, with its blob and its levels if it is kept."""
-    item = writer.Item(_spec(tensor), functools.partial(bytes_of, tensor))
-    layout = nn.own_layout(tensor)
+    item, layout = _plain_item(tensor), nn.own_layout(tensor)
     return item._replace(blob=layout.blob, levels=layout.levels()) if layout else item
 
 
@@ -105,6 +106,10 @@ def corrected(bias: Weight, correction: torch.Tensor) -> torch.Tensor:
     """Add a flat correction to a bias, on the device that the model has it on."""
     values = nn.plain(bias.slots[0].tensor.detach())
     return (values.float() + correction.to(values.device).view(values.shape)).to(values.dtype)
+
+
+def _plain_item(tensor: torch.Tensor) -> writer.Item:
+    return writer.Item(_spec(tensor), functools.partial(bytes_of, tensor))
 
 
 def _identity(tensor: torch.Tensor) -> object:
@@ -127,9 +132,8 @@ class Search:
     """Rounds weights so that they take `budget` bytes, in a model of `parameters`. Their blobs go to `scratch`."""
 
     def __init__(self, rounders: Sequence[Rounder], budget: float, parameters: int, scratch: Scratch) -> None:
-        self._spreads = {
-            rounder: rounder.spreads().double() * rounder.boost for rounder in rounders
-        }  # of those to come
+        # Only of the weights still to come.
+        self._spreads = {rounder: rounder.spreads().double() * rounder.boost for rounder in rounders}
         self._surpluses: dict[Rounder, float] = {}  # bits a weight above the prediction, once it was rounded
         self._budget, self._spent, self._scratch = budget, 0, scratch
         self._bytes_per_bit = parameters / 8  # the bytes of one bit a parameter

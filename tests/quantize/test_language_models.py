@@ -269,3 +269,14 @@ def test_a_router_that_picks_one_expert_stays_precise():
     torch.nn.init.zeros_(second.weight)
     ptwm_hf.quantize_model(model, 4, BATCHES)
     assert (first.weight.float() - before).norm() < 0.03 * before.norm() and not second.weight.any()
+
+
+def test_the_size_is_met_when_an_exact_weight_is_saved_in_pieces(tmp_path):
+    """Each expert is saved as a tensor of its own, and these are too small to compress as well as their stack."""
+    needs_a_plain_round_trip("moe")
+    torch.manual_seed(0)
+    config = build("moe").config
+    config.update({"intermediate_size": 4, "vocab_size": 512})
+    model = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
+    ptwm_hf.quantize_model(model, 8, BATCHES, PtwmConfig(modules_to_not_convert=["experts"])).save_pretrained(tmp_path)
+    assert 7.95 <= bits_of(tmp_path, model) <= 8
