@@ -109,7 +109,9 @@ def variants(everything):
             TARGET.float_rows(t.weights(*shape)), (0, 1, 16, 32, 64) if everything or shape[0] > 4096 else (1, 16)
         )
     cases = [(4096, {"shifted": True}), (93, {"spread": 100})]
-    cases += [(4096, {}), (96, {"spread": 9000, "dtype": torch.float32}), (96, {"dtype": torch.float16})] * everything
+    if everything:
+        cases += [(4096, {}), (4096, {"spread": 100}), (96, {"shifted": True})]
+        cases += [(96, {"spread": 9000, "dtype": torch.float32}), (96, {"dtype": torch.float16})]
     for columns, options in cases:
         layout = TARGET.level_rows(t.levels(64, columns, **options))
         batches = ([0, 1] if everything else []) + ([16, 32] if layout.dtype == torch.bfloat16 else [])
@@ -143,7 +145,7 @@ def check_amd_takes_the_launch_options():
     """Triton refuses an option that the device's back end does not know."""
     known = vars(make_backend(GPUTarget("hip", "gfx942", 64)).parse_options({}))
     with mock.patch.object(torch.version, "hip", "7.0"):
-        launches = launches_of(TARGET.level_rows(t.levels(64, 96)), (1, 16))
+        launches = launches_of(TARGET.level_rows(t.levels(64, 4096)), (1, 16))
     assert {"vector_kernel", "batch_kernel"} <= {launch.kernel.__name__ for launch in launches}
     assert {name for launch in launches for name in launch.options} <= known.keys()
 

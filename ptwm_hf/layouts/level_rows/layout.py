@@ -137,7 +137,9 @@ class LevelRowLayout(RowLayout):
         constants = kind.narrowest, kind.factors, plan.rows, plan.step
         fixed = *no_experts, *buffers, number * blocks, blocks, *self._sizes(), has_bias, *constants
         grid = blocks * BLOCK // plan.rows, count
-        return launch.bind(vector_kernel, grid, self, fixed, mode, num_warps=1, **launch.all_registers())
+        # For short rows the assembler would fill every register that it is offered, and then spill.
+        registers = launch.all_registers() if plan.is_aligned else {}
+        return launch.bind(vector_kernel, grid, self, fixed, mode, num_warps=1, **registers)
 
     def _bind_batch(self, plan: KernelPlan, number: int, count: int, has_bias: int, mode: LaunchMode) -> Launch:
         from ptwm_hf.layouts.level_rows.kernels import batch_kernel, finish_kernel, scale_kernel

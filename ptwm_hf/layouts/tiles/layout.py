@@ -103,15 +103,11 @@ class TileLayout(CheckedLayout):
         grid, no_experts = (-(-outputs // WARPS), -(-vectors // plan.vectors)), [] if plan.is_routed else [None]
         numbers = start, inputs, outputs, tiles_spanned(start, inputs, inputs), vectors
         constants = *self._constants(plan.is_aligned), plan.vectors
+        would_spill = self.dtype == torch.float16 and plan.vectors == MAX_BATCH
+        options = _OPTIONS | (launch.all_registers() if would_spill else {})
+        leading = *no_experts, *self._buffers(), *numbers
         without_bias, with_bias = (
-            launch.bind(
-                dot_kernel,
-                grid,
-                self,
-                [*no_experts, *self._buffers(), *numbers, has_bias, *constants],
-                mode,
-                **_OPTIONS,
-            )
+            launch.bind(dot_kernel, grid, self, [*leading, has_bias, *constants], mode, **options)
             for has_bias in (0, 1)
         )
 
