@@ -126,6 +126,11 @@ def check(model_type, auto, calibrated=False, in_memory=False):
             assert same(logits(auto.from_pretrained(folder)), expected)
 
 
+def check_in_a_child(*arguments):
+    torch.set_num_threads(1)  # rebuilds torch's pool after the fork, which the loader's threads would race to do
+    check(*arguments)
+
+
 def main():
     parser = argparse.ArgumentParser()
     parser.add_argument("--calibrated", action="store_true")
@@ -142,7 +147,8 @@ def main():
     check("llama", transformers.AutoModelForCausalLM, *modes)  # imports, once for all children
     statuses = {}
     for name in options.names or CASES:
-        (child := multiprocessing.get_context("fork").Process(target=check, args=(name, CASES[name], *modes))).start()
+        child = multiprocessing.get_context("fork").Process(target=check_in_a_child, args=(name, CASES[name], *modes))
+        child.start()
         child.join()
         statuses[name] = child.exitcode
         if child.exitcode not in (0, SKIPPED):
