@@ -292,7 +292,7 @@ def _boost(rounders: list[Rounder], unreached: set[Rounder]) -> None:
     total = sum(rounder.numel for rounder in rounders)
     # A weight has one more bit for each doubling of its spread, or of its boost.
     octaves = {
-        rounder: float(rounder.spreads().mean().clamp(min=1e-30).log2())
+        rounder: float(rounder.spreads.mean().clamp(min=1e-30).log2())
         for rounder in rounders
         if rounder not in unreached
     }

@@ -7,6 +7,7 @@ errors so far. A column's importance is then only the part of its input that the
 The functions here work on a matrix as [outputs, inputs]. `Rounder` applies them to a weight, a band at a time.
 """
 
+import functools
 import itertools
 import math
 from collections.abc import Callable, Iterator, Sequence
@@ -181,6 +182,7 @@ class Rounder:
     def numel(self) -> int:
         return self.weight.values.numel()
 
+    @functools.cached_property
     def spreads(self) -> torch.Tensor:
         """Estimate quantiles of the standard deviations of its levels, at a base scale of 1 and before any boost."""
         found, shape = [], self.weight.shape

@@ -133,7 +133,7 @@ class Search:
 
     def __init__(self, rounders: Sequence[Rounder], budget: float, parameters: int, scratch: Scratch) -> None:
         # Only of the weights still to come.
-        self._spreads = {rounder: rounder.spreads().double() * rounder.boost for rounder in rounders}
+        self._spreads = {rounder: rounder.spreads.double() * rounder.boost for rounder in rounders}
         self._surpluses: dict[Rounder, float] = {}  # bits a weight above the prediction, once it was rounded
         self._budget, self._spent, self._scratch = budget, 0, scratch
         self._bytes_per_bit = parameters / 8  # the bytes of one bit a parameter
